@@ -1,0 +1,134 @@
+cmake_minimum_required(VERSION 3.25)
+project(anyshard LANGUAGES CXX)
+
+option(ANYSHARD_EXTENSION "Build anyshard._C" ON)
+option(ANYSHARD_TESTS "Build the C++ tests" OFF)
+option(ANYSHARD_WERROR "Treat compiler warnings as errors" OFF)
+option(ANYSHARD_UNITY "Compile each layer that includes torch as one file" ON)
+set(ANYSHARD_SANITIZE "" CACHE STRING "The value of -fsanitize, as in address,undefined")
+set(ANYSHARD_TORCH_DIR "" CACHE PATH "The torch package to build against")
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+if(NOT EXISTS "${ANYSHARD_TORCH_DIR}/include/ATen")
+  message(FATAL_ERROR "Set ANYSHARD_TORCH_DIR to torch's package folder, or build with `pip install .`")
+endif()
+if(ANYSHARD_SANITIZE)
+  add_compile_options(-fsanitize=${ANYSHARD_SANITIZE} -fno-sanitize-recover=all -g1 -O1)
+  add_link_options(-fsanitize=${ANYSHARD_SANITIZE})
+endif()
+
+find_package(Threads REQUIRED)
+# Without OpenMP, at::parallel_for is silently serial.
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+
+add_library(options INTERFACE)
+target_include_directories(options INTERFACE csrc)
+target_compile_options(options INTERFACE
+  $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers>
+  $<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${ANYSHARD_WERROR}>>:-Werror>)
+target_link_libraries(options INTERFACE Threads::Threads)
+
+# find_package(Torch) would demand a CUDA toolkit of a CUDA build, even for CPU code.
+add_library(torch_core INTERFACE)
+target_include_directories(torch_core SYSTEM INTERFACE
+  ${ANYSHARD_TORCH_DIR}/include ${ANYSHARD_TORCH_DIR}/include/torch/csrc/api/include)
+target_link_directories(torch_core INTERFACE ${ANYSHARD_TORCH_DIR}/lib)
+target_link_libraries(torch_core INTERFACE c10 torch_cpu)
+
+# Torch's headers are most of the build time, so a layer that includes them is one compilation.
+function(add_torch_layer name)
+  add_library(${name} OBJECT ${ARGN})
+  target_link_libraries(${name} PUBLIC options torch_core)
+  set_target_properties(${name} PROPERTIES UNITY_BUILD ${ANYSHARD_UNITY} UNITY_BUILD_BATCH_SIZE 0)
+endfunction()
+
+# Everything that needs no torch.
+add_library(core STATIC
+  csrc/layout/gather_plan.cpp
+  csrc/layout/shape.cpp
+  csrc/layout/wording.cpp
+  csrc/kernels/cpu/copy_cpu.cpp
+  csrc/comm/header.cpp
+  csrc/comm/turns.cpp
+  csrc/comm/shm/board.cpp
+  csrc/comm/shm/segment.cpp
+  csrc/comm/shm/shm_transport.cpp)
+target_link_libraries(core PUBLIC options)
+
+add_torch_layer(kernels
+  csrc/kernels/copy.cpp
+  csrc/kernels/dispatch.cpp
+  csrc/kernels/loss_rows.cpp
+  csrc/kernels/masked_gather.cpp
+  csrc/kernels/output.cpp
+  csrc/kernels/reduce.cpp
+  csrc/kernels/cpu/masked_gather_cpu.cpp)
+target_link_libraries(kernels PUBLIC core OpenMP::OpenMP_CXX)
+
+# The hot loops, once for each set of vector instructions. The baseline comes first: where these
+# objects share an inline function, the linker keeps the first copy, and that must run anywhere.
+set(capabilities DEFAULT)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  list(APPEND capabilities AVX2 AVX512)
+endif()
+set(flags_AVX2 -mavx2 -mfma -mf16c -mno-avx256-split-unaligned-load -mno-avx256-split-unaligned-store)
+set(flags_AVX512 -mavx512f -mavx512bw -mavx512vl -mavx512dq -mfma -mf16c)
+set(kernel_objects $<TARGET_OBJECTS:kernels>)
+foreach(capability IN LISTS capabilities)
+  add_library(kernels_${capability} OBJECT csrc/kernels/cpu/vector_kernels.cpp)
+  target_link_libraries(kernels_${capability} PRIVATE options torch_core)
+  target_compile_definitions(kernels_${capability} PRIVATE
+    CPU_CAPABILITY=${capability} CPU_CAPABILITY_${capability})
+  # GCC 12 warns about the deliberately undefined vectors in its own intrinsics.
+  target_compile_options(kernels_${capability} PRIVATE ${flags_${capability}}
+    $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized -Wno-uninitialized>)
+  list(APPEND kernel_objects $<TARGET_OBJECTS:kernels_${capability}>)
+endforeach()
+
+if(ANYSHARD_EXTENSION)
+  add_torch_layer(comm
+    csrc/comm/agreement.cpp
+    csrc/comm/collectives.cpp
+    csrc/comm/group.cpp
+    csrc/comm/meeting.cpp
+    csrc/comm/trace.cpp
+    csrc/comm/c10d/gloo_transport.cpp
+    csrc/comm/c10d/movement.cpp)
+  add_torch_layer(autograd
+    csrc/autograd/collectives.cpp
+    csrc/autograd/devices.cpp
+    csrc/autograd/loss_rows.cpp
+    csrc/autograd/masked_gather.cpp
+    csrc/autograd/node.cpp)
+  add_torch_layer(bindings
+    csrc/bindings/arguments.cpp
+    csrc/bindings/collectives.cpp
+    csrc/bindings/errors.cpp
+    csrc/bindings/group.cpp
+    csrc/bindings/kernels.cpp
+    csrc/bindings/module.cpp)
+
+  # pybind11 comes from torch's include folder: it has to be the one that torch was built with.
+  find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+  target_link_libraries(bindings PUBLIC Python::Module torch_python)
+  Python_add_library(_C MODULE WITH_SOABI
+    $<TARGET_OBJECTS:bindings> $<TARGET_OBJECTS:autograd> $<TARGET_OBJECTS:comm> ${kernel_objects})
+  target_link_libraries(_C PRIVATE core torch_core torch_python OpenMP::OpenMP_CXX)
+  # `import torch` has loaded its libraries by then, so the module needs no path to them.
+  set_target_properties(_C PROPERTIES LINKER_LANGUAGE CXX SKIP_BUILD_RPATH ON)
+endif()
+
+if(ANYSHARD_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

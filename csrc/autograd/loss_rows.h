@@ -1,0 +1,21 @@
+// The log-softmax of a sharded vocabulary at chosen classes: one collective, and none in backward.
+#pragma once
+
+#include "autograd/collectives.h"
+#include "kernels/loss_rows.h"
+
+namespace anyshard {
+
+// The same on all ranks, and all differentiable. What was not asked for is zero.
+struct LogProbs {
+  at::Tensor picked;    // (rows, picks): log p at each index, and 0 where it is negative
+  at::Tensor lse;       // (rows,)
+  at::Tensor entropy;   // (rows,)
+  at::Tensor weighted;  // (rows,): the sum of weight * log p over all classes
+};
+
+// The arguments are those of row_stats. `meeting` carries the caller's name, settings and checksum.
+LogProbs sharded_log_probs(const GroupPtr& group, const at::Tensor& logits, const at::Tensor& index,
+                           const at::Tensor& weight, const RowOptions& options, Call meeting);
+
+}  // namespace anyshard

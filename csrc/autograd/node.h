@@ -1,0 +1,40 @@
+// The one kind of autograd node that anyshard makes: a name, saved tensors and a function.
+//
+// torch::autograd::Function decides from its own inputs whether to record. A collective needs a
+// node when any rank's input needs a gradient, also on a rank that passed no input at all.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace anyshard {
+
+using Tensors = std::vector<at::Tensor>;
+
+// Rethrows the current exception in a form that keeps its Python class on the way through torch's
+// autograd engine. The bindings set it.
+inline void (*rethrow_for_engine)() = [] { throw; };
+
+struct Adjoint {
+  std::string name;
+  // From the outputs' gradients, zeros where unused, and the saved tensors, to the inputs'.
+  std::function<Tensors(const Tensors& grads, const Tensors& saved)> backward;
+  Tensors saved = {};
+  // The call's place in the order of backward, where it was issued earlier than it is recorded.
+  std::optional<uint64_t> sequence = {};
+};
+
+// Makes `adjoint` the history of those `outputs` whose dtype has gradients. An input may be
+// undefined.
+void record(at::TensorList inputs, at::TensorList outputs, Adjoint adjoint);
+
+bool wants_grad(const at::Tensor& input);
+
+// A second tensor on the memory of `input`, to be given a history of its own.
+at::Tensor alias_for_node(const at::Tensor& input);
+
+}  // namespace anyshard

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <pybind11/stl.h>
+#include <torch/csrc/utils/pybind.h>
+
+namespace anyshard::bindings {
+
+namespace py = pybind11;
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+// A dense tensor that holds its own data. Anything else is a TypeError that names `argument`.
+at::Tensor plain_tensor(py::handle object, const char* argument);
+
+// An int, or whatever stands for one as an index does.
+int64_t integer(py::handle object, const char* argument);
+std::vector<int64_t> integers(py::handle object, const char* argument);
+
+// The exception being handled, in a form that can be thrown again and again. Needs the GIL.
+std::exception_ptr lasting_exception();
+
+void bind_errors(py::module_& module);
+void bind_group(py::module_& module);
+void bind_collectives(py::module_& module);
+void bind_kernels(py::module_& module);
+
+}  // namespace anyshard::bindings

@@ -1,0 +1,89 @@
+#include "layout/errors.h"
+
+#include <torch/csrc/Exceptions.h>
+
+#include "autograd/node.h"
+#include "bindings/bindings.h"
+#include "comm/group.h"
+
+namespace anyshard::bindings {
+namespace {
+
+unsigned long main_thread = 0;
+
+// A peer's text may have been cut in the middle of a character.
+void set_error(py::handle type, std::string_view message) {
+  PyErr_SetObject(type.ptr(),
+                  py::reinterpret_steal<py::object>(
+                      PyUnicode_DecodeUTF8(message.data(), std::ssize(message), "replace"))
+                      .ptr());
+}
+
+// Sets Python's error for the exceptions that torch does not know, and rethrows the rest.
+void translate(std::exception_ptr error) {  // NOLINT(performance-unnecessary-value-param)
+  const auto ours = [](const char* name) -> py::object {
+    return py::module_::import("anyshard._errors").attr(name);
+  };
+  try {
+    if (error) std::rethrow_exception(error);
+  } catch (const MismatchError& e) {
+    set_error(ours("MismatchError"), e.what());
+  } catch (const PeerError& e) {
+    set_error(ours("PeerError"), e.what());
+  } catch (const std::system_error& e) {
+    set_error(PyExc_OSError, e.what());
+  } catch (const std::invalid_argument& e) {
+    set_error(PyExc_ValueError, e.what());
+  } catch (const std::out_of_range& e) {
+    set_error(PyExc_IndexError, e.what());
+  }
+}
+
+// Unlike pybind11's exception, this one can be restored more than once, as a handle's wait() needs.
+[[noreturn]] void throw_python_error() {
+  python_error error;
+  error.persist();
+  throw std::move(error);
+}
+
+}  // namespace
+
+std::exception_ptr lasting_exception() {
+  try {
+    try {
+      throw;
+    } catch (py::error_already_set& error) {
+      error.restore();
+      throw_python_error();
+    }
+  } catch (...) {
+    return std::current_exception();
+  }
+}
+
+void bind_errors(py::module_& /*module*/) {
+  py::register_local_exception_translator(translate);
+  py::register_local_exception_translator([](std::exception_ptr error) {
+    try {
+      if (error) std::rethrow_exception(error);
+    } catch (const c10::Error&) {
+      torch::translate_exception_to_python(error);
+    } catch (const python_error&) {
+      torch::translate_exception_to_python(error);
+    }
+  });
+  rethrow_for_engine = [] {
+    const py::gil_scoped_acquire gil;
+    translate(std::current_exception());
+    throw_python_error();
+  };
+  main_thread =
+      py::module_::import("threading").attr("main_thread")().attr("ident").cast<unsigned long>();
+  check_interrupt = [] {
+    if (PyThread_get_thread_ident() != main_thread) return;  // only that one gets signals
+    const py::gil_scoped_acquire gil;
+    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+  };
+}
+
+}  // namespace anyshard::bindings

@@ -1,0 +1,30 @@
+#include "autograd/masked_gather.h"
+#include "bindings/bindings.h"
+#include "kernels/dispatch.h"
+
+namespace anyshard::bindings {
+
+void bind_kernels(py::module_& module) {
+  module.def("masked_gather",
+             [](py::handle shard, py::handle dim, py::handle index, py::handle start) {
+               const at::Tensor table = plain_tensor(shard, "shard");
+               const at::Tensor at = plain_tensor(index, "index");
+               const int64_t along = integer(dim, "dim");
+               const int64_t first = integer(start, "start");
+               const py::gil_scoped_release without_gil;
+               return differentiable::masked_gather(table, along, at, first);
+             });
+  module.def("masked_embedding",
+             [](py::handle index, py::handle weight, py::handle start, int64_t padding_index) {
+               const at::Tensor at = plain_tensor(index, "index");
+               const at::Tensor table = plain_tensor(weight, "weight");
+               const int64_t first = integer(start, "start");
+               const py::gil_scoped_release without_gil;
+               return differentiable::masked_embedding(at, table, first, padding_index);
+             });
+  module.def("check_plain", [](py::handle x, const char* argument) { plain_tensor(x, argument); });
+  module.def("vector_instructions", [] { return vector_kernels().name; });
+  module.def("force_aten_kernels", force_aten_kernels);
+}
+
+}  // namespace anyshard::bindings

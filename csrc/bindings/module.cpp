@@ -1,0 +1,9 @@
+#include "bindings/bindings.h"
+
+PYBIND11_MODULE(_C, module) {
+  using namespace anyshard::bindings;
+  bind_errors(module);
+  bind_group(module);
+  bind_collectives(module);
+  bind_kernels(module);
+}

@@ -1,0 +1,163 @@
+#include "comm/agreement.h"
+
+#include <c10/core/DeviceType.h>
+
+#include <algorithm>
+#include <array>
+
+#include "comm/group.h"
+#include "layout/errors.h"
+#include "layout/wording.h"
+
+namespace anyshard {
+namespace {
+
+using Headers = std::span<const Header>;
+
+bool everyone(const Header& /*header*/) { return true; }
+
+template <class Counts, class Key>
+bool agree(Headers headers, Counts counts, Key key) {
+  const Header* first = nullptr;
+  for (const Header& header : headers) {
+    if (!counts(header)) continue;
+    if (first == nullptr) first = &header;
+    if (!key(*first, header)) return false;
+  }
+  return true;
+}
+
+// Among the headers that count, `field` is the same.
+template <class Counts, class Field, class Show>
+void require_same(Headers headers, std::string_view name, const char* what, Counts counts,
+                  Field field, Show show) {
+  if (agree(headers, counts, [&](auto& a, auto& b) { return a.*field == b.*field; })) return;
+  throw_disagreement(headers, name, what,
+                     [&](const Header& h) { return counts(h) ? text(show(h.*field)) : ""; });
+}
+
+std::string each(Headers headers, const std::function<std::string(const Header&)>& value) {
+  std::vector<std::string> values;
+  for (const Header& header : headers) values.push_back(value(header));
+  return by_rank_text(values);
+}
+
+std::string call_text(const Header& header) {
+  const std::string name =
+      header.caller.empty() ? collective_name(header.collective) : header.caller;
+  if (header.undoes == 0) return name;
+  const CallId local = header.undoes % Group::kLocalCalls;
+  return text(name, " in the backward of call ", header.undoes / Group::kLocalCalls,
+              local != 0 ? text(".", local) : "");
+}
+
+void check_refusals(Headers headers, std::string_view name) {
+  const auto refused = [](const Header& h) { return h.has(Header::kRefused); };
+  const auto first = std::ranges::find_if(headers, refused);
+  if (first == headers.end()) return;
+  Sizes ranks;
+  for (int64_t rank = 0; rank < std::ssize(headers); ++rank) {
+    if (refused(headers[rank])) ranks.push_back(rank);
+  }
+  throw MismatchError(text(name, " was given an invalid argument on ", ranks_text(ranks), ". Rank ",
+                           ranks[0], " says: ", first->note));
+}
+
+void check_same_call(Headers headers) {
+  const auto same = [](const Header& a, const Header& b) {
+    return a.collective == b.collective && a.undoes == b.undoes && a.caller == b.caller;
+  };
+  if (agree(headers, everyone, same)) return;
+  const bool backward = std::ranges::any_of(headers, [](auto& h) { return h.undoes != 0; });
+  throw MismatchError(text("the ranks are in different calls: ", each(headers, call_text), ". ",
+                           backward ? "Every rank must run backward through the same collectives, "
+                                      "even one with no data."
+                                    : "Every rank must make the same calls in the same order."));
+}
+
+void check_same_checksum(Headers headers, std::string_view name) {
+  if (agree(headers, everyone, [](auto& a, auto& b) { return a.checksum == b.checksum; })) return;
+  throw MismatchError(
+      text(name,
+           " needs the same indices, targets and class weights on every rank, but their "
+           "checksum is ",
+           each(headers, [](const Header& h) { return text(std::hex, h.checksum); }),
+           ". Is the group a data-parallel one, where each rank has a batch of its own?"));
+}
+
+bool describes_data(const Header& header) {
+  switch (header.collective) {
+    case Collective::AllGather:
+    case Collective::AllGatherList:
+    case Collective::Gather:
+      return !stands_for_nothing(header);
+    default:
+      return header.has(Header::kHasInput);
+  }
+}
+
+}  // namespace
+
+std::string dtype_text(int8_t dtype) {
+  return text("torch.", c10::getDtypeNames(static_cast<c10::ScalarType>(dtype)).first);
+}
+
+bool stands_for_nothing(const Header& header) {
+  return !header.has(Header::kHasInput) || (header.shape.size() == 1 && header.shape[0] == 0);
+}
+
+void throw_disagreement(Headers headers, std::string_view name, std::string_view what,
+                        const std::function<std::string(const Header&)>& value) {
+  throw MismatchError(
+      text(name, " needs ", what, " to agree, but it is ", each(headers, value), "."));
+}
+
+const Header& check_agreement(Headers headers, std::string_view name) {
+  const auto as_is = [](const auto& value) { return value; };
+  check_refusals(headers, name);
+  check_same_call(headers);
+  require_same(headers, name, "its set of arguments", everyone, &Header::note, as_is);
+  check_same_checksum(headers, name);
+  require_same(headers, name, "op", everyone, &Header::op, op_name);
+  require_same(headers, name, "grad", everyone, &Header::grad, [](Grad grad) {
+    return std::array{"None", "\"sum\"", "\"local\""}.at(static_cast<size_t>(grad));
+  });
+  require_same(headers, name,
+               headers[0].collective == Collective::Gather ? "group_dst" : "group_src", everyone,
+               &Header::root, as_is);
+  require_same(headers, name, "dtype", describes_data, &Header::dtype, dtype_text);
+  require_same(headers, name, "the kind of device", describes_data, &Header::device,
+               [](int8_t device) { return static_cast<c10::DeviceType>(device); });
+  const auto has_sizes = [](const Header& h) { return !h.sizes.empty(); };
+  if (headers[0].collective != Collective::AllToAll &&
+      !agree(headers, has_sizes,
+             [](auto& a, auto& b) { return a.sizes_digest == b.sizes_digest; })) {
+    throw_disagreement(headers, name, "sizes",
+                       [&](const Header& h) { return has_sizes(h) ? tuple_text(h.sizes) : ""; });
+  }
+  auto found = std::ranges::find_if(headers, describes_data);
+  if (found == headers.end()) {
+    found = std::ranges::find_if(headers, [](auto& h) { return h.has(Header::kHasInput); });
+  }
+  if (found == headers.end()) {
+    throw std::invalid_argument(
+        text(name, " needs a tensor on at least one rank, but all passed None"));
+  }
+  return *found;
+}
+
+int64_t agreed_dim(Headers headers, std::string_view name, int32_t Facts::* dim, int64_t ndim) {
+  const auto wrapped = [&](const Header& h) { return h.*dim < 0 ? h.*dim + ndim : h.*dim; };
+  if (!agree(headers, everyone, [&](auto& a, auto& b) { return wrapped(a) == wrapped(b); })) {
+    throw_disagreement(headers, name, dim == &Facts::dim ? "dim" : "cat_dim",
+                       [&](const Header& h) { return text(h.*dim); });
+  }
+  return wrap_dim(headers[0].*dim, ndim);
+}
+
+void check_same_shapes(Headers headers, std::string_view name) {
+  require_same(headers, name, "the shape", everyone, &Header::shape,
+               [](const Shape& shape) { return tuple_text(shape); });
+}
+
+}  // namespace anyshard

@@ -1,0 +1,32 @@
+// Compares the ranks' headers. Every rank sees the same headers, so all throw or none does.
+#pragma once
+
+#include <c10/core/ScalarType.h>
+
+#include <functional>
+
+#include "comm/header.h"
+
+namespace anyshard {
+
+// None, or the torch.empty(0) that stands for it in a gather.
+bool stands_for_nothing(const Header& header);
+
+// Checks the call, its direction, options, dtype, device and `sizes`, and throws MismatchError.
+// Gives the first header that describes data.
+const Header& check_agreement(std::span<const Header> headers, std::string_view name);
+
+// `dim` or `cat_dim`, once the ranks agree on it. Each rank may have counted it from either end.
+int64_t agreed_dim(std::span<const Header> headers, std::string_view name, int32_t Facts::* dim,
+                   int64_t ndim);
+
+void check_same_shapes(std::span<const Header> headers, std::string_view name);
+
+// "<name> needs <what> to agree, but it is ...", with each rank's value. Empty values are left out.
+[[noreturn]] void throw_disagreement(std::span<const Header> headers, std::string_view name,
+                                     std::string_view what,
+                                     const std::function<std::string(const Header&)>& value);
+
+std::string dtype_text(int8_t dtype);
+
+}  // namespace anyshard

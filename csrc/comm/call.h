@@ -1,0 +1,55 @@
+// One rank's arguments to a collective, and what it gets back.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+
+#include "comm/header.h"
+#include "comm/trace.h"
+
+namespace anyshard {
+
+struct Call {
+  Collective collective = Collective::AllGather;
+  at::Tensor x;  // undefined for None
+  at::Tensor out;
+  int64_t dim = 0;
+  std::optional<int64_t> cat_dim;
+  int64_t root = 0;
+  std::optional<Sizes> sizes;
+  std::optional<Sizes> recv_sizes;
+  Op op = Op::Sum;
+  Grad grad = Grad::Unsaid;
+
+  // For a function built on a collective: its name, and what its ranks must agree on.
+  std::string caller;
+  std::string settings;
+  uint64_t checksum = 0;
+
+  CallId undoes = 0;
+  // A split or sum_grad whose arguments are known to agree, and so needs no exchange.
+  bool trusted = false;
+  // An argument that could not be read. It is thrown once the other ranks have been told.
+  std::exception_ptr problem;
+
+  // The caller's state when it issued the call.
+  bool grad_mode = false;
+  Trace::List traces;
+
+  [[nodiscard]] std::string_view name() const {
+    return caller.empty() ? collective_name(collective) : std::string_view(caller);
+  }
+};
+
+struct Result {
+  at::Tensor tensor;             // `out` itself, where that could be written directly
+  std::vector<at::Tensor> list;  // of all_gather_list
+  int64_t dim = 0;
+  int64_t cat_dim = 0;
+  Sizes sizes;
+  Sizes recv_sizes;
+  bool needs_grad = false;  // on any rank
+};
+
+}  // namespace anyshard

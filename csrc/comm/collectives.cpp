@@ -1,0 +1,345 @@
+#include "comm/collectives.h"
+
+#include "comm/agreement.h"
+#include "comm/meeting.h"
+#include "kernels/reduce.h"
+#include "layout/errors.h"
+#include "layout/gather_plan.h"
+#include "layout/wording.h"
+
+// Each collective checks its own arguments, greets, compares the headers, and delivers. Whether
+// `sizes` fits a tensor is judged after the greeting: where the ranks disagree, that is the error.
+namespace anyshard {
+namespace {
+
+using Regions = c10::SmallVector<Region, 8>;
+
+// Up to this many bytes received, an all-reduce sends everything to everyone in one step.
+constexpr int64_t kOneStepReduce = int64_t{32} << 10;
+
+Ints ints(at::IntArrayRef values) { return {values.data(), values.size()}; }
+Ints given(const std::optional<Sizes>& sizes) { return sizes ? Ints(*sizes) : Ints(); }
+Send to_all(const Region& region) { return {Send::kAll, {&region, 1}}; }
+Send to_each(const Regions& regions) { return {Send::kEach, {regions.data(), regions.size()}}; }
+Receive into(const Regions& regions) { return {{regions.data(), regions.size()}}; }
+
+Regions pieces_of(const at::Tensor& whole, const GatherPlan& plan, int64_t ranks) {
+  Regions regions;
+  for (int64_t rank = 0; rank < ranks; ++rank) {
+    regions.push_back(region_of(whole, plan.piece(rank, ranks, whole.element_size())));
+  }
+  return regions;
+}
+
+// One region a rank, all empty but `rank`'s.
+Regions only(int64_t rank, const at::Tensor& tensor, int64_t ranks) {
+  Regions regions(ranks, region_of(tensor, Blocks::range(0, 0)));
+  regions[rank] = region_of(tensor);
+  return regions;
+}
+
+void check_sizes(const char* name, const std::optional<Sizes>& sizes, int64_t ranks, bool runs) {
+  if (!sizes) return;
+  const int64_t count = std::ssize(*sizes);
+  TORCH_CHECK_VALUE(runs ? count > 0 && count % ranks == 0 : count == ranks, name, " has ", count,
+                    " entries, but needs one for each of the ", ranks, " ranks",
+                    runs ? ", or the same number of runs for each" : "");
+  TORCH_CHECK_VALUE(std::ranges::min(*sizes) >= 0, name, " must not be negative, but is ",
+                    tuple_text(*sizes));
+}
+
+void check_root(const char* name, int64_t root, int64_t ranks) {
+  TORCH_CHECK_VALUE(root >= 0 && root < ranks, name, " is ", root, ", but the group has ", ranks,
+                    " ranks");
+}
+
+void check_fit(std::string_view name, Ints sizes, Ints shape, int64_t dim, int64_t rank) {
+  if (sum(sizes) == shape[dim]) return;
+  throw MismatchError(text(name, " got sizes ", tuple_text(sizes), " on rank ", rank,
+                           ", which add up to ", sum(sizes), ", but dim ", dim, " of shape ",
+                           tuple_text(shape), " has length ", shape[dim], "."));
+}
+
+// How this rank cuts its tensor. It has no pieces where the sizes do not fit.
+struct Cut {
+  GatherPlan plan;
+  Regions pieces;
+
+  Cut(const at::Tensor& x, const Call& call, int64_t ranks) {
+    const int64_t dim = wrap_dim(call.dim, x.dim());
+    plan =
+        plan_runs(ints(x.sizes()), dim, call.sizes ? *call.sizes : chunk_sizes(x.size(dim), ranks));
+    if (plan.shape[dim] == x.size(dim)) pieces = pieces_of(x, plan, ranks);
+  }
+};
+
+// The greeting of reduce_scatter and split, where all ranks cut tensors of one shape alike.
+void greet_with_same_cut(Meeting& meeting, const Call& call, const Cut& cut, const Send& send) {
+  meeting.greet(send, cut.plan.sizes);
+  const Shape& shape = meeting.reference().shape;
+  check_same_shapes(meeting.headers(), call.name());
+  agreed_dim(meeting.headers(), call.name(), &Header::dim, std::ssize(shape));
+  check_fit(call.name(), cut.plan.sizes, shape, cut.plan.dim, meeting.rank());
+}
+
+// The plan of all_gather and gather, from the headers.
+GatherPlan agreed_gather(const Meeting& meeting, const Call& call) {
+  static const Shape one{1};
+  const auto headers = meeting.headers();
+  const Header& reference = meeting.reference();
+  const bool scalars = reference.shape.empty();
+  c10::SmallVector<const Shape*, 8> shapes;
+  for (const Header& header : headers) {
+    const bool nothing = stands_for_nothing(header) && &header != &reference;
+    if (!nothing && header.shape.size() != reference.shape.size()) {
+      throw_disagreement(headers, call.name(), "the number of dimensions", [](const Header& h) {
+        return stands_for_nothing(h) ? "" : text(h.shape.size());
+      });
+    }
+    const Shape* shape = scalars ? &one : &header.shape;
+    shapes.push_back(nothing ? nullptr : shape);
+  }
+  const int64_t dim =
+      agreed_dim(headers, call.name(), &Header::dim, scalars ? 1 : std::ssize(reference.shape));
+  GatherPlan plan = plan_gather({shapes.data(), shapes.size()}, dim, call.name());
+
+  const auto has_sizes = [](const Header& h) { return !h.sizes.empty(); };
+  if (std::ranges::none_of(headers, has_sizes)) return plan;
+  if (!std::ranges::all_of(headers, has_sizes)) {
+    throw_disagreement(headers, call.name(), "sizes",
+                       [&](auto& h) { return has_sizes(h) ? tuple_text(h.sizes) : "None"; });
+  }
+  const Ints sizes = given(call.sizes);
+  for (int64_t rank = 0; rank < meeting.ranks(); ++rank) {
+    const int64_t expected = held_length(sizes, rank, meeting.ranks());
+    if (plan.sizes[rank] != expected && (meeting.is_checked() || rank == meeting.rank())) {
+      throw MismatchError(text(call.name(), " got sizes ", tuple_text(sizes), ", which give rank ",
+                               rank, " a length of ", expected, " along dim ", dim,
+                               ", but its piece has ", plan.sizes[rank], "."));
+    }
+  }
+  return plan_runs(plan.shape, dim, {sizes.begin(), sizes.end()});
+}
+
+// The piece that this rank adds to a gather.
+Region own_piece(Meeting& meeting, const Call& call) {
+  if (!call.x.defined()) return {};
+  const at::Tensor& x = meeting.input();
+  if (x.dim() != 1 || x.numel() > 0) wrap_dim(call.dim, std::max<int64_t>(x.dim(), 1));
+  return region_of(x);
+}
+
+Result all_gather(Meeting& meeting, const Call& call) {
+  check_sizes("sizes", call.sizes, meeting.ranks(), /*runs=*/true);
+  const Region own = own_piece(meeting, call);
+  meeting.greet(to_all(own), given(call.sizes));
+  GatherPlan plan = agreed_gather(meeting, call);
+  meeting.check_outs([&](int64_t) { return Ints(plan.shape); });
+  Result result{.tensor = meeting.output(plan.shape), .dim = plan.dim};
+  meeting.deliver(to_all(own), into(pieces_of(result.tensor, plan, meeting.ranks())));
+  result.sizes = std::move(plan.sizes);
+  return result;
+}
+
+Result all_gather_list(Meeting& meeting, const Call& /*call*/) {
+  const Region own = region_of(meeting.input());
+  meeting.greet(to_all(own));
+  Result result;
+  for (const Header& header : meeting.headers()) {
+    result.list.push_back(meeting.output(header.shape));
+    result.sizes.push_back(result.list.back().numel());
+  }
+  Regions pieces;
+  for (const at::Tensor& tensor : result.list) pieces.push_back(region_of(tensor));
+  meeting.deliver(to_all(own), into(pieces));
+  return result;
+}
+
+Result gather(Meeting& meeting, const Call& call) {
+  const int64_t ranks = meeting.ranks();
+  check_root("group_dst", call.root, ranks);
+  Regions sent(ranks);
+  sent[call.root] = own_piece(meeting, call);
+  meeting.greet(to_each(sent));
+  GatherPlan plan = agreed_gather(meeting, call);
+  Result result{.dim = plan.dim, .sizes = plan.sizes};
+  if (meeting.rank() != call.root) plan = plan_runs(plan.shape, plan.dim, Sizes(ranks));
+  result.tensor = meeting.output(plan.shape);
+  meeting.deliver(to_each(sent), into(pieces_of(result.tensor, plan, ranks)));
+  return result;
+}
+
+Result scatter(Meeting& meeting, const Call& call) {
+  const int64_t ranks = meeting.ranks();
+  check_root("group_src", call.root, ranks);
+  check_sizes("sizes", call.sizes, ranks, /*runs=*/false);
+  std::optional<Cut> cut;
+  if (meeting.rank() == call.root) cut.emplace(meeting.input(), call, ranks);
+  const Send send = cut ? to_each(cut->pieces) : Send{Send::kEach, {}};
+  meeting.greet(send, cut ? Ints(cut->plan.sizes) : given(call.sizes));
+  const Header& source = meeting.reference();
+  const int64_t dim =
+      agreed_dim(meeting.headers(), call.name(), &Header::dim, std::ssize(source.shape));
+  if (std::ssize(source.sizes) != ranks) throw PeerError("the source sent a corrupt header");
+  check_fit(call.name(), source.sizes, source.shape, dim, call.root);
+  Shape shape = source.shape;
+  shape[dim] = source.sizes[meeting.rank()];
+  Result result{.tensor = meeting.output(shape), .dim = dim, .sizes = source.sizes};
+  meeting.deliver(send, into(only(call.root, result.tensor, ranks)));
+  return result;
+}
+
+Result broadcast(Meeting& meeting, const Call& call) {
+  check_root("group_src", call.root, meeting.ranks());
+  const Region own = meeting.rank() == call.root ? region_of(meeting.input()) : Region();
+  meeting.greet(to_all(own));
+  Result result{.tensor = meeting.output(meeting.reference().shape)};
+  meeting.deliver(to_all(own), into(only(call.root, result.tensor, meeting.ranks())));
+  return result;
+}
+
+Result all_reduce(Meeting& meeting, const Call& call) {
+  const int64_t ranks = meeting.ranks();
+  const at::Tensor& x = meeting.input();
+  const ReduceKernel kernel = reduce_kernel(x.scalar_type(), call.op);
+  const Region whole = region_of(x);
+  // With more ranks and more data, each reduces one part and the parts are then gathered.
+  const bool one_step = ranks <= 2 || whole.size() * (ranks - 1) <= kOneStepReduce;
+  GatherPlan plan;
+  Regions parts;
+  if (!one_step) {
+    plan = plan_runs(Shape{0}, 0, chunk_sizes(x.numel(), ranks));
+    parts = pieces_of(x, plan, ranks);
+  }
+  const Send send = one_step ? to_all(whole) : to_each(parts);
+  meeting.greet(send);
+  check_same_shapes(meeting.headers(), call.name());
+  meeting.check_outs([&](int64_t) { return ints(x.sizes()); });
+  Result result{.tensor = meeting.output(x.sizes())};
+  const Regions outputs =
+      one_step ? Regions{region_of(result.tensor)} : pieces_of(result.tensor, plan, ranks);
+  const Region& reduced = outputs[one_step ? 0 : meeting.rank()];
+  meeting.deliver(send, {{&reduced, 1}, kernel, call.op});
+  if (!one_step) meeting.exchange(to_all(reduced), into(outputs));
+  return result;
+}
+
+Result reduce_scatter(Meeting& meeting, const Call& call) {
+  const int64_t ranks = meeting.ranks();
+  check_sizes("sizes", call.sizes, ranks, /*runs=*/true);
+  const at::Tensor& x = meeting.input();
+  const ReduceKernel kernel = reduce_kernel(x.scalar_type(), call.op);
+  Cut cut(x, call, ranks);
+  greet_with_same_cut(meeting, call, cut, to_each(cut.pieces));
+  meeting.check_outs([&](int64_t rank) { return cut.plan.piece_shape(rank, ranks); });
+  Result result{.tensor = meeting.output(cut.plan.piece_shape(meeting.rank(), ranks)),
+                .dim = cut.plan.dim,
+                .sizes = std::move(cut.plan.sizes)};
+  const Region reduced = region_of(result.tensor);
+  meeting.deliver(to_each(cut.pieces), {{&reduced, 1}, kernel, call.op});
+  return result;
+}
+
+Result split(Meeting& meeting, const Call& call) {
+  check_sizes("sizes", call.sizes, meeting.ranks(), /*runs=*/true);
+  Cut cut(meeting.input(), call, meeting.ranks());
+  greet_with_same_cut(meeting, call, cut, {});
+  Result result{.tensor = meeting.output(cut.plan.piece_shape(meeting.rank(), meeting.ranks())),
+                .dim = cut.plan.dim,
+                .sizes = std::move(cut.plan.sizes)};
+  copy(region_of(result.tensor), cut.pieces[meeting.rank()]);
+  return result;
+}
+
+Result sum_grad(Meeting& meeting, const Call& call) {
+  meeting.input(/*reads=*/false);
+  meeting.greet({});
+  check_same_shapes(meeting.headers(), call.name());
+  return {.tensor = call.x};
+}
+
+// The plan by which `rank` joins what an all_to_all brings it, from the headers.
+GatherPlan arrivals_at(int64_t rank, const Meeting& meeting, const Call& call, int64_t dim,
+                       int64_t cat_dim) {
+  const auto headers = meeting.headers();
+  Shape shape = headers[rank].shape;
+  shape[dim] = headers[rank].sizes[rank];
+  Sizes lengths;
+  for (const Header& from : headers) {
+    lengths.push_back(cat_dim == dim ? from.sizes[rank] : from.shape[cat_dim]);
+  }
+  const Sizes& said = headers[rank].recv_sizes;
+  if (!meeting.is_checked()) lengths = said;
+  if (!said.empty() && said != lengths) {
+    throw MismatchError(text(call.name(), " got recv_sizes ", tuple_text(said), " on rank ", rank,
+                             ", but the ranks send it ", tuple_text(lengths), "."));
+  }
+  return plan_runs(shape, cat_dim, std::move(lengths));
+}
+
+Result all_to_all(Meeting& meeting, const Call& call) {
+  const int64_t ranks = meeting.ranks();
+  check_sizes("sizes", call.sizes, ranks, /*runs=*/false);
+  check_sizes("recv_sizes", call.recv_sizes, ranks, /*runs=*/false);
+  const at::Tensor& x = meeting.input();
+  wrap_dim(call.cat_dim.value_or(call.dim), x.dim());
+  Cut cut(x, call, ranks);
+  meeting.greet(to_each(cut.pieces), cut.plan.sizes);
+
+  const auto headers = meeting.headers();
+  c10::SmallVector<const Shape*, 8> shapes;
+  for (const Header& header : headers) {
+    if (std::ssize(header.sizes) != ranks) throw PeerError("a rank sent a corrupt header");
+    if (header.shape.size() != headers[0].shape.size()) {
+      throw_disagreement(headers, call.name(), "the number of dimensions",
+                         [](const Header& h) { return text(h.shape.size()); });
+    }
+    shapes.push_back(&header.shape);
+  }
+  const int64_t dim = agreed_dim(headers, call.name(), &Header::dim, x.dim());
+  const int64_t cat_dim = agreed_dim(headers, call.name(), &Header::cat_dim, x.dim());
+  plan_gather({shapes.data(), shapes.size()}, cat_dim, call.name());  // checks the other dimensions
+  for (int64_t rank = 0; rank < ranks; ++rank) {
+    check_fit(call.name(), headers[rank].sizes, headers[rank].shape, dim, rank);
+    if (cat_dim != dim && headers[rank].sizes != headers[0].sizes) {
+      throw_disagreement(headers, call.name(), "sizes, where cat_dim is not dim,",
+                         [](const Header& h) { return tuple_text(h.sizes); });
+    }
+  }
+  for (int64_t rank = 0; rank < ranks; ++rank) {
+    if (!headers[rank].recv_sizes.empty()) arrivals_at(rank, meeting, call, dim, cat_dim);
+  }
+  meeting.check_outs([&](int64_t r) { return arrivals_at(r, meeting, call, dim, cat_dim).shape; });
+
+  GatherPlan plan = arrivals_at(meeting.rank(), meeting, call, dim, cat_dim);
+  Result result{.tensor = meeting.output(plan.shape),
+                .dim = dim,
+                .cat_dim = cat_dim,
+                .sizes = std::move(cut.plan.sizes)};
+  meeting.deliver(to_each(cut.pieces), into(pieces_of(result.tensor, plan, ranks)));
+  result.recv_sizes = std::move(plan.sizes);
+  return result;
+}
+
+}  // namespace
+
+Result run(Group& group, const Call& call) {
+  // In the order of Collective.
+  constexpr std::array bodies{all_gather, all_gather_list, all_reduce, reduce_scatter, all_to_all,
+                              scatter,    gather,          broadcast,  split,          sum_grad};
+  group.check_usable();
+  const at::NoGradGuard below_autograd;
+  Meeting meeting(group, call);
+  try {
+    if (call.problem) std::rethrow_exception(call.problem);
+    Result result = bodies.at(static_cast<size_t>(call.collective))(meeting, call);
+    result.needs_grad = meeting.needs_grad();
+    meeting.succeed();
+    return result;
+  } catch (...) {
+    meeting.fail(std::current_exception());
+    throw;
+  }
+}
+
+}  // namespace anyshard

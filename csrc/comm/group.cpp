@@ -1,0 +1,126 @@
+#include "comm/group.h"
+
+#include <pthread.h>
+
+#include "comm/c10d/gloo_transport.h"
+#include "layout/errors.h"
+
+namespace anyshard {
+namespace {
+
+constexpr std::chrono::seconds kGraceAtClose{2};
+
+// How many forks lie between this process and the first to make a group. getpid is a system call.
+int forks_so_far() {
+  static int forks = 0;
+  [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { ++forks; });
+  return forks;
+}
+
+}  // namespace
+
+Group::Group(c10::intrusive_ptr<c10d::ProcessGroup> process_group, Connect connect)
+    : process_group_(std::move(process_group)),
+      rank_(process_group_ ? process_group_->getRank() : 0),
+      size_(process_group_ ? process_group_->getSize() : 1),
+      forks_(forks_so_far()),
+      connect_(std::move(connect)) {
+  headers.resize(size_);
+}
+
+Group::~Group() { close(); }
+
+void Group::submit(std::function<void()> job) {
+  check_process();
+  turns_->submit(std::move(job));
+}
+
+void Group::close() {
+  if (forks_ != forks_so_far()) {
+    // The threads that these would join, and the connections they would close, are the parent's.
+    std::ignore = turns_.release();
+    std::ignore = transport_.release();
+    std::ignore = process_group_.release();
+    return;
+  }
+  if (turns_->held_by_this_thread()) {
+    // A signal handler or the garbage collector got here from inside a call, which still uses all
+    // of this. The call fails at its next check, and the group is kept until the process ends.
+    closed_ = true;
+    std::ignore = new std::shared_ptr<Group>(shared_from_this());
+    return;
+  }
+  const auto deadline = std::chrono::steady_clock::now() + kGraceAtClose;
+  turns_->acquire([&] { closed_ = closed_ || std::chrono::steady_clock::now() > deadline; });
+  closed_ = true;
+  transport_.reset();
+  connect_ = nullptr;
+  process_group_.reset();
+  turns_->release();
+  turns_->stop();
+}
+
+Transport& Group::transport() {
+  check_usable();
+  if (!transport_) {
+    transport_ = connect_(*this);
+    connect_ = nullptr;
+  }
+  return *transport_;
+}
+
+void Group::check_usable() const {
+  check_open();
+  if (!failure_.empty()) {
+    throw PeerError(
+        text("an earlier call left this group unusable, so make a new one: ", failure_));
+  }
+}
+
+void Group::abandon(const std::string& reason) {
+  failure_ = reason;
+  if (transport_) transport_->abandon();
+}
+
+Patience Group::patience() {
+  const auto check = [this] {
+    check_interrupt();
+    check_open();
+  };
+  return {[this] { return timeout(); }, check};
+}
+
+c10::intrusive_ptr<c10d::Backend> Group::backend(at::DeviceType device) const {
+  return process_group_->getBackend(device);
+}
+
+bool Group::has_lost(int64_t rank) const {
+  if (!process_group_->hasBackendForDeviceType(at::kCPU)) return false;
+  // The wrapper of TORCH_DISTRIBUTED_DEBUG=DETAIL would count the probe as a missed collective.
+  const auto gloo = backend(at::kCPU);
+  return gloo->getBackendName() == "gloo" && c10d::debug_level() != c10d::DebugLevel::Detail &&
+         anyshard::has_lost(*gloo, rank);
+}
+
+void Group::check_process() const {
+  TORCH_CHECK(forks_ == forks_so_far(),
+              "a forked process, such as a DataLoader worker, is not a rank and cannot call "
+              "collectives. Call them in the process that made the group.");
+}
+
+void Group::check_open() const { TORCH_CHECK(!closed_, "this process group has been destroyed"); }
+
+// Read each time, since the user may change it.
+std::chrono::milliseconds Group::timeout() const {
+  for (const at::DeviceType device : {at::kCPU, at::kCUDA}) {
+    if (process_group_->hasBackendForDeviceType(device)) {
+      try {
+        return backend(device)->getBackendOptions()->timeout;
+      } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): a backend without options
+      }
+    }
+  }
+  return kBackendDefaultTimeout;
+}
+
+}  // namespace anyshard

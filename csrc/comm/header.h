@@ -1,0 +1,81 @@
+// What each rank tells the others at the start of a call.
+#pragma once
+
+#include <cstddef>
+#include <string>
+
+#include "kernels/reduction.h"
+#include "layout/shape.h"
+
+namespace anyshard {
+
+enum class Collective : uint8_t {
+  AllGather,
+  AllGatherList,
+  AllReduce,
+  ReduceScatter,
+  AllToAll,
+  Scatter,
+  Gather,
+  Broadcast,
+  Split,
+  SumGrad,
+};
+const char* collective_name(Collective collective);
+
+// The `grad` argument.
+enum class Grad : uint8_t { Unsaid, Sum, Local };
+
+// Names a forward call alike on every rank. 0 is no call.
+using CallId = uint64_t;
+
+// The part of a header that has a fixed size. It has no padding and no bool, so any bytes are one.
+struct Facts {
+  CallId undoes = 0;
+  uint64_t checksum = 0;      // of values that all ranks must share
+  uint64_t sizes_digest = 0;  // of all of `sizes`, of which a header holds only the first
+  int32_t dim = 0;
+  int32_t cat_dim = 0;
+  int32_t root = 0;
+  Collective collective = Collective::AllGather;
+  Op op = Op::Sum;
+  Grad grad = Grad::Unsaid;
+  uint8_t flags = 0;
+  int8_t dtype = 0;
+  int8_t device = 0;
+  int8_t out_dtype = 0;
+  int8_t out_device = 0;
+  uint32_t unused = 0;
+};
+
+struct Header : Facts {
+  enum Flag : uint8_t {
+    kRefused = 1,  // this rank's own arguments are invalid, and `note` says how
+    kNeedsGrad = 2,
+    kHasInput = 4,
+    kHasOut = 8,
+  };
+  static constexpr int64_t kMostDims = 64;
+  static constexpr int64_t kMostCaller = 64;
+  static constexpr int64_t kMostNote = 512;
+
+  Shape shape;
+  Shape out_shape;
+  Sizes sizes;  // empty where left out
+  Sizes recv_sizes;
+  std::string caller;  // the function that the user called, where it is not the collective
+  std::string note;    // unless refused, the caller's settings, which must agree
+
+  [[nodiscard]] bool has(Flag flag) const { return (flags & flag) != 0; }
+
+  // The most bytes that `encode` writes in a group of this size.
+  static int64_t capacity(int64_t ranks);
+
+  // Lists and texts that are too long are cut short.
+  void encode(int64_t ranks, std::vector<std::byte>& bytes) const;
+
+  // A peer's bytes are input: false where they are not a header that `encode` could have written.
+  [[nodiscard]] bool decode(std::span<const std::byte> bytes);
+};
+
+}  // namespace anyshard

@@ -1,0 +1,137 @@
+#include "comm/shm/board.h"
+
+#include <linux/futex.h>
+#include <sched.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <climits>
+
+#include "layout/errors.h"
+
+namespace anyshard::shm {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// Memory is one line for the group's first fault, then for each rank a line that counts who sleeps
+// on it and its two slots. A line is two cache lines, since CPUs fetch those in pairs.
+constexpr int64_t kLine = 128;
+
+// A peer on another core posts within the spins. Yielding lets one on this core run, and costs
+// little where there is none; after that, the wait is long enough to be worth a sleep.
+constexpr int kSpins = 64;
+constexpr std::chrono::microseconds kYieldFor{500};
+
+template <class T>
+std::atomic_ref<T> word_at(std::byte* address) {
+  return std::atomic_ref<T>(*reinterpret_cast<T*>(address));
+}
+
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+}  // namespace
+
+int64_t Board::bytes_needed(int64_t ranks, int64_t slot_bytes) {
+  return kLine + (ranks * (kLine + (2 * slot_bytes)));
+}
+
+Board::Board(std::byte* memory, int64_t rank, int64_t ranks, int64_t slot_bytes,
+             std::function<bool(int64_t)> is_alive, Patience patience)
+    : memory_(memory),
+      rank_(rank),
+      ranks_(ranks),
+      slot_bytes_(slot_bytes),
+      is_alive_(std::move(is_alive)),
+      patience_(std::move(patience)) {}
+
+std::byte* Board::area_of(int64_t rank) const { return memory_ + bytes_needed(rank, slot_bytes_); }
+
+std::byte* Board::slot_of(int64_t rank) const {
+  return area_of(rank) + kLine + ((round_ % 2) * slot_bytes_);
+}
+
+bool Board::has_posted(int64_t rank) const {
+  return word_at<uint32_t>(slot_of(rank)).load(std::memory_order_acquire) == round_;
+}
+
+std::byte* Board::open() {
+  throw_if_failed();
+  ++round_;
+  return slot_of(rank_);
+}
+
+void Board::post() {
+  // Sequentially consistent on both sides: either the sleeper sees this post, or this sees it.
+  word_at<uint32_t>(slot_of(rank_)).store(round_);
+  if (word_at<uint32_t>(area_of(rank_)).load() != 0) {
+    syscall(SYS_futex, slot_of(rank_), FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+  }
+}
+
+void Board::await(int64_t rank) {
+  for (int spin = 0; spin < kSpins; ++spin) {
+    if (has_posted(rank)) return;
+    relax();
+  }
+  for (const auto until = Clock::now() + kYieldFor; Clock::now() < until;) {
+    if (has_posted(rank)) return;
+    sched_yield();
+  }
+  sleep_until_posted(rank);
+}
+
+void Board::sleep_until_posted(int64_t rank) {
+  const auto start = Clock::now();
+  const timespec nap{0, std::chrono::nanoseconds(Patience::kCheckEvery).count()};
+  while (true) {
+    const auto sleepers = word_at<uint32_t>(area_of(rank));
+    ++sleepers;
+    if (const uint32_t seen = word_at<uint32_t>(slot_of(rank)).load(); seen != round_) {
+      syscall(SYS_futex, slot_of(rank), FUTEX_WAIT, seen, &nap, nullptr, 0);
+    }
+    --sleepers;
+    if (has_posted(rank)) return;
+    patience_.check();
+    // No rank finishes a round before all have posted, so one that is gone by now left too early.
+    for (int64_t peer = 0; peer < ranks_; ++peer) {
+      if (peer != rank_ && !is_alive_(peer) && !has_posted(rank)) report(Fault::Gone, peer);
+    }
+    const auto waited = std::chrono::duration_cast<std::chrono::milliseconds>(Clock::now() - start);
+    if (waited >= patience_.timeout()) report(Fault::Late, rank);
+    throw_if_failed();
+  }
+}
+
+void Board::abandon() { report(Fault::Left, rank_); }
+
+// Only the first fault is kept, so that all ranks name its rank and not each other.
+void Board::report(Fault fault, int64_t culprit) {
+  uint64_t none = 0;
+  const uint64_t word = (static_cast<uint64_t>(fault) << 32) | static_cast<uint64_t>(culprit);
+  word_at<uint64_t>(memory_).compare_exchange_strong(none, word);
+}
+
+void Board::throw_if_failed() const {
+  const uint64_t word = word_at<uint64_t>(memory_).load(std::memory_order_relaxed);
+  if (word == 0) return;
+  const std::string culprit = text("rank ", word & UINT32_MAX);
+  switch (static_cast<Fault>(word >> 32)) {
+    case Fault::Gone:
+      throw PeerError(culprit + " is gone: it was killed, exited, or destroyed the group");
+    case Fault::Late:
+      throw PeerError(text(culprit, " did not arrive within the group's timeout of ",
+                           std::chrono::duration<double>(patience_.timeout()).count(), " s"));
+    default:
+      throw PeerError(culprit + " was interrupted or failed in the middle of a collective");
+  }
+}
+
+}  // namespace anyshard::shm

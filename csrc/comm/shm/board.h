@@ -1,0 +1,50 @@
+// The shared-memory protocol: rounds in which every rank posts one slot and reads all the others.
+//
+// Each rank has two slots and uses them in turn. That is all the flow control there is: a rank
+// rewrites its slot of round n in round n + 2, after it has seen everyone's post of round n + 1,
+// and nobody posts that before it has finished reading round n.
+#pragma once
+
+#include "comm/transport.h"
+
+namespace anyshard::shm {
+
+class Board {
+ public:
+  // A slot starts with the word that says which round it holds. The rest is the caller's.
+  static constexpr int64_t kReserved = 4;
+
+  static int64_t bytes_needed(int64_t ranks, int64_t slot_bytes);
+
+  // `memory` starts as zeros, and `slot_bytes` is a multiple of 128.
+  Board(std::byte* memory, int64_t rank, int64_t ranks, int64_t slot_bytes,
+        std::function<bool(int64_t)> is_alive, Patience patience);
+
+  // Starts a round and gives the slot to fill. Every peer has been awaited in the last round.
+  std::byte* open();
+  void post();
+  void await(int64_t rank);
+  [[nodiscard]] const std::byte* slot(int64_t rank) const { return slot_of(rank); }
+
+  void abandon();
+
+ private:
+  enum class Fault : uint32_t { None, Gone, Late, Left };
+
+  [[nodiscard]] std::byte* area_of(int64_t rank) const;
+  [[nodiscard]] std::byte* slot_of(int64_t rank) const;
+  [[nodiscard]] bool has_posted(int64_t rank) const;
+  void sleep_until_posted(int64_t rank);
+  void report(Fault fault, int64_t culprit);
+  void throw_if_failed() const;
+
+  std::byte* memory_;
+  int64_t rank_;
+  int64_t ranks_;
+  int64_t slot_bytes_;
+  uint32_t round_ = 0;
+  std::function<bool(int64_t)> is_alive_;
+  Patience patience_;
+};
+
+}  // namespace anyshard::shm

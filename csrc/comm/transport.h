@@ -1,0 +1,74 @@
+// What a collective needs of a transport.
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <functional>
+#include <span>
+
+#include "kernels/reduction.h"
+#include "kernels/region.h"
+
+namespace anyshard {
+
+// One region for all ranks, one a rank (this rank's too), or none where there is nothing to send.
+struct Send {
+  enum To : uint8_t { kAll, kEach } to = kAll;
+  std::span<const Region> pieces;
+
+  [[nodiscard]] const Region& piece(int64_t rank) const {
+    static const Region nothing;
+    return pieces.empty() ? nothing : pieces[to == kAll ? 0 : rank];
+  }
+
+  // The most bytes that `self` sends to any other rank.
+  [[nodiscard]] int64_t largest(int64_t self) const {
+    int64_t bytes = 0;
+    for (int64_t i = 0; i < std::ssize(pieces); ++i) {
+      if (to == kAll || i != self) bytes = std::max(bytes, pieces[i].size());
+    }
+    return bytes;
+  }
+};
+
+// Where each rank's bytes go. With a kernel there is one contiguous region: their reduction.
+struct Receive {
+  std::span<const Region> pieces;
+  ReduceKernel kernel = nullptr;
+  Op op = Op::Sum;
+
+  [[nodiscard]] const Region& piece(int64_t rank) const {
+    return pieces[kernel != nullptr ? 0 : rank];
+  }
+};
+
+// How long to wait for peers. `check` is called every kCheckEvery, and throws to end the wait.
+struct Patience {
+  static constexpr std::chrono::milliseconds kCheckEvery{20};
+  std::function<std::chrono::milliseconds()> timeout;
+  std::function<void()> check;
+};
+
+// A call is a `greet`, then a `deliver` on all ranks or on none. Both throw PeerError.
+class Transport {
+ public:
+  Transport() = default;
+  Transport(const Transport&) = delete;
+  Transport& operator=(const Transport&) = delete;
+  virtual ~Transport() = default;
+
+  [[nodiscard]] virtual const char* name() const = 0;
+
+  // Exchanges headers. The start of the payload travels with them, so a small call is one round.
+  virtual void greet(std::span<const std::byte> header, const Send& send) = 0;
+
+  // Another rank's header, until `deliver` or the next `greet`.
+  [[nodiscard]] virtual std::span<const std::byte> header_of(int64_t rank) const = 0;
+
+  virtual void deliver(const Send& send, const Receive& receive) = 0;
+
+  // This rank has left a call half done: wakes the others, so that they do not wait for it.
+  virtual void abandon() = 0;
+};
+
+}  // namespace anyshard

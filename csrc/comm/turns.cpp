@@ -1,0 +1,73 @@
+#include "comm/turns.h"
+
+#include <stdexcept>
+
+#include "comm/transport.h"
+
+namespace anyshard {
+
+void Turns::acquire(const std::function<void()>& check) {
+  std::unique_lock lock(mutex_);
+  if (holder_ == std::this_thread::get_id()) {
+    throw std::runtime_error(
+        "a collective was called while this thread waits in another on the same group, as from a "
+        "signal handler. Let the handler set a flag instead.");
+  }
+  const auto free = [&] { return holder_ == std::thread::id() && jobs_.empty(); };
+  while (!free() && !changed_.wait_for(lock, Patience::kCheckEvery, free)) {
+    lock.unlock();
+    check();
+    lock.lock();
+  }
+  holder_ = std::this_thread::get_id();
+}
+
+void Turns::release() {
+  {
+    const std::scoped_lock lock(mutex_);
+    holder_ = {};
+  }
+  changed_.notify_all();
+}
+
+void Turns::submit(std::function<void()> job) {
+  {
+    const std::scoped_lock lock(mutex_);
+    if (stopping_) throw std::runtime_error("this process group has been destroyed");
+    if (!worker_.joinable()) worker_ = std::thread(&Turns::work, this);
+    jobs_.push_back(std::move(job));
+  }
+  changed_.notify_all();
+}
+
+bool Turns::held_by_this_thread() {
+  const std::scoped_lock lock(mutex_);
+  return holder_ == std::this_thread::get_id();
+}
+
+void Turns::work() {
+  std::unique_lock lock(mutex_);
+  while (true) {
+    changed_.wait(lock, [&] { return jobs_.empty() ? stopping_ : holder_ == std::thread::id(); });
+    if (jobs_.empty()) return;
+    auto job = std::move(jobs_.front());
+    jobs_.pop_front();
+    holder_ = std::this_thread::get_id();
+    lock.unlock();
+    job();
+    job = nullptr;  // freeing its tensors may take the GIL, so not under the mutex
+    release();
+    lock.lock();
+  }
+}
+
+void Turns::stop() {
+  {
+    const std::scoped_lock lock(mutex_);
+    stopping_ = true;
+  }
+  changed_.notify_all();
+  if (worker_.joinable()) worker_.join();
+}
+
+}  // namespace anyshard

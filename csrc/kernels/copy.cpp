@@ -1,0 +1,76 @@
+#include "kernels/copy.h"
+
+#include <ATen/ops/empty.h>
+
+#include "kernels/cpu/copy_cpu.h"
+#include "kernels/dispatch.h"
+
+namespace anyshard {
+namespace {
+
+// Calls move(the block's bytes in every interval, the same bytes in `packed`), both as matrices.
+template <class Move>
+void for_each_column(const Region& region, const at::Tensor& packed, Move move) {
+  const Blocks& blocks = region.blocks;
+  const at::Tensor bytes =
+      byte_view(*region.tensor, 0, static_cast<int64_t>(region.tensor->nbytes()));
+  const at::Tensor rows = packed.view({blocks.count, blocks.step()});
+  int64_t done = 0;
+  const auto column = [&](const Block& block) {
+    move(bytes.as_strided({blocks.count, block.length}, {blocks.interval, 1},
+                          bytes.storage_offset() + block.offset),
+         rows.narrow(1, done, block.length));
+    done += block.length;
+  };
+  column(blocks.first);
+  for (const Block& block : blocks.more) column(block);
+}
+
+void copy_aten(const Region& to, const Region& from) {
+  const int64_t bytes = from.size();
+  at::Tensor packed;
+  if (from.blocks.contiguous()) {
+    packed = byte_view(*from.tensor, from.blocks.first.offset, bytes);
+  } else {
+    packed = at::empty({bytes}, from.tensor->options().dtype(at::kByte));
+    for_each_column(from, packed, [](const auto& there, const auto& here) { here.copy_(there); });
+  }
+  for_each_column(to, packed, [](const auto& there, const auto& here) { there.copy_(here); });
+}
+
+}  // namespace
+
+Region region_of(const at::Tensor& tensor, Blocks blocks) {
+  // NOLINTNEXTLINE(*-const-cast): the mutable pointer would copy a copy-on-write input
+  auto* data = const_cast<void*>(tensor.const_data_ptr());
+  return {static_cast<std::byte*>(data), std::move(blocks), &tensor};
+}
+
+Region region_of(const at::Tensor& tensor) {
+  return region_of(tensor, Blocks::range(0, tensor.numel() * tensor.element_size()));
+}
+
+at::Tensor byte_view(const at::Tensor& tensor, int64_t offset, int64_t bytes) {
+  at::Tensor view = at::empty({0}, tensor.options().dtype(at::kByte));
+  if (bytes == 0) return view;
+  const int64_t start = (tensor.storage_offset() * tensor.element_size()) + offset;
+  return view.set_(tensor.storage(), start, {bytes}, {1});
+}
+
+void copy(const Region& to, const Region& from) {
+  const int64_t bytes = from.size();
+  if (bytes == 0) return;
+  if (has_cpu_kernels(*from.tensor)) {
+    cpu::copy(to.data, to.blocks, from.data, from.blocks, 0, bytes);
+  } else {
+    copy_aten(to, from);
+  }
+}
+
+at::Tensor materialized(const at::Tensor& tensor) {
+  if (tensor._is_zerotensor()) return tensor.clone();
+  if (tensor.is_conj() || tensor.is_neg()) return tensor.resolve_conj().resolve_neg();
+  return tensor;
+}
+
+}  // namespace anyshard

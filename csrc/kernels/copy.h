@@ -1,0 +1,22 @@
+// Copies between pieces of tensors, on any device.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "kernels/region.h"
+
+namespace anyshard {
+
+Region region_of(const at::Tensor& tensor, Blocks blocks);
+Region region_of(const at::Tensor& tensor);
+
+// Some bytes of a contiguous tensor as a uint8 tensor, outside autograd.
+at::Tensor byte_view(const at::Tensor& tensor, int64_t offset, int64_t bytes);
+
+// The two regions have the same size.
+void copy(const Region& to, const Region& from);
+
+// `tensor` with its values in memory as they read: no lazy conjugation, negation or zero.
+at::Tensor materialized(const at::Tensor& tensor);
+
+}  // namespace anyshard

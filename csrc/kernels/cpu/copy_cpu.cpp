@@ -1,0 +1,84 @@
+#include "kernels/cpu/copy_cpu.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+namespace anyshard::cpu {
+namespace {
+
+// Calls move(offset in the tensor, offset in the chunk, length) for each block of a chunk.
+template <class Move>
+void for_each_block(const Blocks& blocks, int64_t begin, int64_t bytes, Move move) {
+  if (bytes == 0) return;
+  if (blocks.contiguous()) {
+    move(blocks.first.offset + begin, 0, bytes);
+    return;
+  }
+  const int64_t step = blocks.step();
+  int64_t row = begin / step * blocks.interval;
+  int64_t skip = begin % step;
+  int64_t done = 0;
+  const auto part = [&](const Block& block) {
+    const int64_t length = std::min(block.length - skip, bytes - done);
+    if (length > 0) {
+      move(row + block.offset + skip, done, length);
+      done += length;
+    }
+    skip = std::max<int64_t>(skip - block.length, 0);
+  };
+  const auto whole_rows = [&](auto length) {
+    for (; done + length <= bytes; done += length, row += blocks.interval) {
+      move(row + blocks.first.offset, done, length);
+    }
+  };
+  while (done < bytes) {
+    if (skip == 0 && blocks.more.empty()) {
+      // A length known at compile time makes a one-element row a single move, not a call.
+      if (step == 4) whole_rows(std::integral_constant<int64_t, 4>{});
+      if (step == 8) whole_rows(std::integral_constant<int64_t, 8>{});
+      whole_rows(step);
+    }
+    part(blocks.first);
+    for (const Block& block : blocks.more) part(block);
+    row += blocks.interval;
+  }
+}
+
+}  // namespace
+
+void pack(std::byte* to, const std::byte* base, const Blocks& blocks, int64_t begin,
+          int64_t bytes) {
+  for_each_block(blocks, begin, bytes, [=](int64_t there, int64_t here, auto length) {
+    std::memcpy(to + here, base + there, length);
+  });
+}
+
+void unpack(std::byte* base, const Blocks& blocks, int64_t begin, const std::byte* from,
+            int64_t bytes) {
+  for_each_block(blocks, begin, bytes, [=](int64_t there, int64_t here, auto length) {
+    std::memcpy(base + there, from + here, length);
+  });
+}
+
+void copy(std::byte* to_base, const Blocks& to, const std::byte* from_base, const Blocks& from,
+          int64_t begin, int64_t bytes) {
+  if (bytes == 0) return;
+  if (from.contiguous()) {
+    const std::byte* source = from_base + from.first.offset;
+    // An in-place collective's own piece is already where it belongs.
+    if (to.contiguous() && source == to_base + to.first.offset) return;
+    unpack(to_base, to, begin, source + begin, bytes);
+  } else if (to.contiguous()) {
+    pack(to_base + to.first.offset + begin, from_base, from, begin, bytes);
+  } else {
+    std::array<std::byte, 8192> bounce;  // NOLINT(*-member-init): written before it is read
+    for (int64_t done = 0; done < bytes; done += std::ssize(bounce)) {
+      const int64_t length = std::min(std::ssize(bounce), bytes - done);
+      pack(bounce.data(), from_base, from, begin + done, length);
+      unpack(to_base, to, begin + done, bounce.data(), length);
+    }
+  }
+}
+
+}  // namespace anyshard::cpu

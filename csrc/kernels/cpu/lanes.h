@@ -1,0 +1,62 @@
+// Loads and stores that widen half precision to float32 and narrow it again.
+#pragma once
+
+#include <ATen/OpMathType.h>
+#include <ATen/cpu/vec/functional.h>
+#include <ATen/cpu/vec/vec.h>
+
+#include <array>
+#include <cstring>
+
+namespace anyshard::cpu::CPU_CAPABILITY {
+
+// One step of a loop over T: two vectors of T's arithmetic type, which one vector of halves fills.
+template <class T>
+struct Lanes {
+  using Wide = at::opmath_type<T>;
+  using Vec = at::vec::Vectorized<Wide>;
+  using Pair = std::array<Vec, 2>;
+  static constexpr int64_t kHalf = Vec::size();
+  static constexpr int64_t kStep = 2 * kHalf;
+
+  static C10_ALWAYS_INLINE Pair load(const T* from) {
+    if constexpr (std::is_same_v<T, Wide>) {
+      return {Vec::loadu(from), Vec::loadu(from + kHalf)};
+    } else {
+      auto [low, high] = at::vec::convert_to_float<T>(at::vec::Vectorized<T>::loadu(from));
+      return {low, high};
+    }
+  }
+
+  static C10_ALWAYS_INLINE void store(T* to, const Pair& pair) {
+    if constexpr (std::is_same_v<T, Wide>) {
+      pair[0].store(to);
+      pair[1].store(to + kHalf);
+    } else {
+      at::vec::convert_from_float<T>(pair[0], pair[1]).store(to);
+    }
+  }
+
+  // The last, short step. The lanes past `count` hold `fill`.
+  static Pair load(const T* from, int64_t count, T fill) {
+    std::array<T, kStep> padded;  // NOLINT(*-member-init)
+    padded.fill(fill);
+    std::memcpy(padded.data(), from, count * sizeof(T));
+    return load(padded.data());
+  }
+
+  static void store(T* to, const Pair& pair, int64_t count) {
+    std::array<T, kStep> padded;  // NOLINT(*-member-init)
+    store(padded.data(), pair);
+    std::memcpy(to, padded.data(), count * sizeof(T));
+  }
+
+  static std::array<Wide, kStep> scalars(const Pair& pair) {
+    std::array<Wide, kStep> values;  // NOLINT(*-member-init)
+    pair[0].store(values.data());
+    pair[1].store(values.data() + kHalf);
+    return values;
+  }
+};
+
+}  // namespace anyshard::cpu::CPU_CAPABILITY

@@ -1,0 +1,14 @@
+// Compiled once for each CPU_CAPABILITY.
+#include "kernels/cpu/vector_kernels.h"
+
+#include "kernels/cpu/gather_line_cpu.h"
+#include "kernels/cpu/loss_rows_cpu.h"
+#include "kernels/cpu/reduce_cpu.h"
+
+namespace anyshard::cpu::CPU_CAPABILITY {
+
+VectorKernels vector_kernels() {
+  return {C10_STRINGIZE(CPU_CAPABILITY), reduce_kernel, row_stats, row_gradient, gather_line<>};
+}
+
+}  // namespace anyshard::cpu::CPU_CAPABILITY

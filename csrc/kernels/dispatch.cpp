@@ -1,0 +1,34 @@
+#include "kernels/dispatch.h"
+
+#include <ATen/Version.h>
+
+#include <atomic>
+
+namespace anyshard {
+namespace {
+
+std::atomic<bool> aten_forced{false};
+
+cpu::VectorKernels choose_vector_kernels() {
+#ifdef __x86_64__
+  const std::string capability = at::get_cpu_capability();
+  if (capability == "AVX512") return cpu::AVX512::vector_kernels();
+  if (capability == "AVX2") return cpu::AVX2::vector_kernels();
+#endif
+  return cpu::DEFAULT::vector_kernels();
+}
+
+}  // namespace
+
+const cpu::VectorKernels& vector_kernels() {
+  static const cpu::VectorKernels kernels = choose_vector_kernels();
+  return kernels;
+}
+
+bool has_cpu_kernels(const at::TensorBase& tensor) {
+  return tensor.is_cpu() && !aten_forced.load(std::memory_order_relaxed);
+}
+
+void force_aten_kernels(bool force) { aten_forced.store(force); }
+
+}  // namespace anyshard

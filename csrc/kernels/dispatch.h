@@ -1,0 +1,21 @@
+// Which form of a kernel runs.
+#pragma once
+
+#include <ATen/core/TensorBase.h>
+
+#include "kernels/cpu/vector_kernels.h"
+
+namespace anyshard {
+
+// The elements below which a loop is not worth a second thread.
+constexpr int64_t kParallelGrain = 32768;
+
+// The kernels for the widest vector instructions that both this CPU and ATEN_CPU_CAPABILITY allow.
+const cpu::VectorKernels& vector_kernels();
+
+// Every kernel also has a form in ATen operations, for devices without a native one. Tests run
+// those forms on the CPU by forcing them.
+bool has_cpu_kernels(const at::TensorBase& tensor);
+void force_aten_kernels(bool force);
+
+}  // namespace anyshard

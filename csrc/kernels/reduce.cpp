@@ -1,0 +1,50 @@
+#include "kernels/reduce.h"
+
+#include <ATen/OpMathType.h>
+
+#include "kernels/dispatch.h"
+
+namespace anyshard {
+namespace {
+
+void reduce_aten(const Region& to, std::span<const Region> sources, Op op) {
+  const at::ScalarType dtype = to.tensor->scalar_type();
+  const auto values = [&](const Region& region) {
+    return byte_view(*region.tensor, region.blocks.first.offset, region.size()).view(dtype);
+  };
+  const bool narrow = at::isReducedFloatingType(dtype) || dtype == at::kComplexHalf;
+  at::Tensor result = values(sources[0]).to(narrow ? at::toOpMathType(dtype) : dtype);
+  for (const Region& source : sources.subspan(1)) {
+    if (op == Op::Max) {
+      result = result.maximum(values(source));
+    } else if (op == Op::Min) {
+      result = result.minimum(values(source));
+    } else {
+      result = result.add(values(source));
+    }
+  }
+  values(to).copy_(op == Op::Avg ? result.div(std::ssize(sources)) : result);
+}
+
+}  // namespace
+
+ReduceKernel reduce_kernel(at::ScalarType dtype, Op op) {
+  const ReduceKernel kernel = vector_kernels().reduce(dtype, op);
+  TORCH_CHECK(kernel != nullptr, "op=\"", op_name(op), "\" is not defined for torch.",
+              c10::getDtypeNames(dtype).first, ". Cast the tensor first, as with x.float().");
+  return kernel;
+}
+
+void reduce(const Region& to, std::span<const Region> sources, Op op) {
+  if (to.size() == 0) return;
+  if (!has_cpu_kernels(*to.tensor)) {
+    reduce_aten(to, sources, op);
+    return;
+  }
+  std::vector<const std::byte*> starts;
+  for (const Region& source : sources) starts.push_back(source.data + source.blocks.first.offset);
+  reduce_kernel(to.tensor->scalar_type(), op)(to.data + to.blocks.first.offset, starts.data(),
+                                              std::ssize(starts), to.size());
+}
+
+}  // namespace anyshard

@@ -1,0 +1,13 @@
+"""The errors of the public API."""
+
+
+class MismatchError(ValueError):
+    """The ranks disagree on a call. Every rank raises it, and the group stays usable."""
+
+    __module__ = "anyshard"
+
+
+class PeerError(RuntimeError):
+    """A rank died or missed the group's timeout. Later calls on the group fail at once."""
+
+    __module__ = "anyshard"

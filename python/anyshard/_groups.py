@@ -1,0 +1,56 @@
+"""Finds the native state of a process group, and releases it with the group."""
+
+import threading
+import weakref
+from typing import TypeAlias
+
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from anyshard import _C
+from anyshard._rendezvous import Rendezvous
+
+GroupLike: TypeAlias = dist.ProcessGroup | DeviceMesh | None
+
+# By id, which is quicker than a weak dictionary. An entry goes when its group does.
+_native: dict[int, _C.Group] = {}
+_registering = threading.RLock()
+
+
+class _NoGroup:
+    """Stands for the one rank that there is without a process group."""
+
+
+_alone = _NoGroup()
+
+
+def native(group: GroupLike) -> _C.Group:
+    key = (dist.group.WORLD or _alone) if group is None else group
+    return _native.get(id(key)) or _register(key)
+
+
+def _register(group: object) -> _C.Group:
+    if isinstance(group, DeviceMesh):
+        if group.ndim != 1:
+            raise ValueError(
+                f"a DeviceMesh serves as a group only if it has one dimension, but this one has "
+                f'{group.ndim}. Pick one, as in mesh["tp"] or mesh.get_group(0).'
+            )
+        if group.get_coordinate() is None:
+            raise ValueError(f"rank {dist.get_rank()} is not in this DeviceMesh")
+        return native(group.get_group())
+    if group is dist.GroupMember.NON_GROUP_MEMBER:
+        raise ValueError(f"rank {dist.get_rank()} is not a member of this group")
+    if not isinstance(group, dist.ProcessGroup | _NoGroup):
+        kind = type(group).__name__
+        raise TypeError(f"group must be a ProcessGroup, a 1-D DeviceMesh or None, not {kind}")
+    with _registering:
+        if id(group) not in _native:
+            alone = isinstance(group, _NoGroup) or group.size() == 1
+            _native[id(group)] = _C.Group() if alone else _C.Group(group, Rendezvous(group))
+            weakref.finalize(group, _release, id(group))  # runs at exit too
+        return _native[id(group)]
+
+
+def _release(key: int) -> None:
+    _native.pop(key).close()

@@ -1,0 +1,68 @@
+"""Scatter and gather between the devices of one process. Each is the other's backward."""
+
+from __future__ import annotations
+
+import typing as _t
+import warnings as _warnings
+
+import torch as _torch
+
+from anyshard import _C
+
+if _t.TYPE_CHECKING:
+    from collections.abc import Iterable, Sequence
+
+    from torch import Tensor
+
+    _Device = _torch.device | str | int
+
+__all__ = ["gather", "scatter"]
+
+
+def scatter(
+    x: Tensor,
+    devices: Iterable[_Device],
+    *,
+    sizes: Sequence[int] | None = None,
+    dim: int = 0,
+    streams: Sequence[_torch.Stream | None] | None = None,
+) -> tuple[Tensor, ...]:
+    """Cuts `x` along `dim`, and copies one piece to each device. An integer is a CUDA device.
+
+    Without `sizes` the pieces are those of `torch.chunk`, with empty ones at the end. A piece with
+    an entry in `streams` is copied on that stream, and its device's current stream waits for it.
+    """
+    if isinstance(devices, str | int | _torch.device):
+        raise TypeError(f"devices must be a sequence of devices, as in [{devices!r}]")
+    targets = [_device(device) for device in devices]
+    if streams is not None and len(streams) != len(targets):
+        raise ValueError(
+            f"streams has {len(streams)} entries, but there are {len(targets)} devices"
+        )
+    for i, stream in enumerate(streams or ()):
+        if stream is not None and not isinstance(stream, _torch.Stream):
+            raise TypeError(f"stream {i} must be a stream or None, not {type(stream).__name__}")
+    return tuple(_C.devices_scatter(x, targets, sizes, dim, list(streams or ())))
+
+
+def gather(tensors: Iterable[Tensor], device: _Device, *, dim: int = 0) -> Tensor:
+    """Joins tensors from any devices along `dim`, on `device`. Scalars give a vector."""
+    pieces = list(tensors)
+    whole = _C.devices_gather(pieces, _device(device), dim)
+    if pieces[0].dim() == 0:
+        _warnings.warn(
+            "gather was asked to join scalars along dimension 0, and returns a vector of them",
+            stacklevel=2,
+        )
+    return whole
+
+
+def _device(device: _Device) -> _torch.device:
+    result = _torch.device("cuda", device) if isinstance(device, int) else _torch.device(device)
+    if result.type == "cuda":
+        if (result.index or 0) >= _torch.cuda.device_count():
+            raise RuntimeError(
+                f"there is no device {result}: torch sees {_torch.cuda.device_count()} CUDA devices"
+            )
+        _torch.cuda.init()
+    return result
