@@ -1,0 +1,72 @@
+# Each target makes the virtual environment and the build that it needs.
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+VENV ?= .venv
+BUILD ?= build
+JOBS ?= 2
+
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+
+SOURCES := $(shell find csrc -type f) CMakeLists.txt setup.py
+CPP := $(shell find csrc tests/cpp -name '*.cpp' -o -name '*.h')
+TORCH_DIR = $(shell $(BIN)/python -c "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])")
+CONFIGURE = $(BIN)/cmake -S . -G Ninja -DANYSHARD_TORCH_DIR=$(TORCH_DIR) -DPython_EXECUTABLE=$(BIN)/python \
+	-DANYSHARD_WERROR=ON -DANYSHARD_GOOGLETEST_DIR=$(abspath $(BUILD))/googletest --log-level=WARNING
+
+.PHONY: demo test bench lint format sanitize test-install clean
+
+demo: $(VENV)/.built
+	$(BIN)/python -m anyshard info
+	$(BIN)/python examples/gpt2_vocab_parallel.py $(ARGS)
+
+test: $(VENV)/.built $(BUILD)/googletest
+	$(CONFIGURE) -B $(BUILD)/main -DANYSHARD_TESTS=ON
+	$(BIN)/cmake --build $(BUILD)/main --target cpp_tests
+	$(BIN)/ctest --test-dir $(BUILD)/main --output-on-failure
+	$(BIN)/pytest $(ARGS)
+
+bench: $(VENV)/.built
+	$(BIN)/python benchmarks/run.py $(ARGS)
+
+lint: $(VENV)/.built
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CPP)
+	$(CONFIGURE) -B $(BUILD)/tidy -DANYSHARD_UNITY=OFF
+	find csrc -name '*.cpp' | xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy --quiet -p $(BUILD)/tidy
+
+format: $(VENV)/.tools
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CPP)
+
+# ThreadSanitizer's memory layout needs address randomisation off on recent kernels.
+sanitize: $(VENV)/.tools $(BUILD)/googletest
+	$(CONFIGURE) -B $(BUILD)/tsan -DANYSHARD_TESTS=ON -DANYSHARD_EXTENSION=OFF -DANYSHARD_SANITIZE=thread
+	$(BIN)/cmake --build $(BUILD)/tsan --target core_test
+	setarch -R $(BIN)/ctest --test-dir $(BUILD)/tsan --output-on-failure -R core
+	$(CONFIGURE) -B $(BUILD)/asan -DANYSHARD_TESTS=ON -DANYSHARD_EXTENSION=OFF -DANYSHARD_SANITIZE=address,undefined
+	$(BIN)/cmake --build $(BUILD)/asan --target cpp_tests
+	setarch -R $(BIN)/ctest --test-dir $(BUILD)/asan --output-on-failure
+
+test-install: $(VENV)/.tools
+	tests/check_install.sh $(ARGS)
+
+clean:
+	rm -rf $(BUILD) $(VENV)/.built python/anyshard/*.so python/anyshard/_built_with.txt
+
+$(VENV)/.tools: requirements-dev.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet '$(TORCH)' -r requirements-dev.txt
+	touch $@
+
+$(VENV)/.built: $(VENV)/.tools pyproject.toml $(SOURCES)
+	@echo "Building anyshard. The first time takes a few minutes."
+	ANYSHARD_BUILD_DIR=$(BUILD)/main $(BIN)/pip install --quiet --no-build-isolation --editable '.[test]'
+	touch $@
+
+$(BUILD)/googletest:
+	tools/fetch_googletest.sh $@

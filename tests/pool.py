@@ -1,0 +1,149 @@
+"""One pool of real processes for the whole suite.
+
+    @on_ranks(3)
+    def test_something(group): ...
+
+runs the body on 3 ranks, once on each transport.
+"""
+
+import atexit
+import contextlib
+import functools
+import inspect
+import os
+import signal
+import tempfile
+import threading
+import time
+import traceback
+from multiprocessing.connection import Client, Listener, wait
+
+import cloudpickle
+import pytest
+import torch
+import torch.distributed as dist
+
+import anyshard
+
+SIZE = 5
+PATIENCE = float(os.environ.get("PATIENCE", 300))  # seconds until a test counts as hung
+TRANSPORTS = ("shm", "c10d")
+
+
+@contextlib.contextmanager
+def environment(**values):
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in values.items():
+            patch.setenv(name, value)
+        yield
+
+
+def new_group(ranks, transport, **options):
+    """Every rank of the job calls this. Those outside `ranks` get None."""
+    group = dist.new_group(ranks, **options)
+    if dist.get_rank() not in ranks:
+        return None
+    with environment(ANYSHARD_TRANSPORT=transport):
+        chosen = anyshard.comm.transport(group)
+    assert chosen == transport
+    return group
+
+
+def _serve(address):
+    torch.set_num_threads(1)
+    groups = {
+        (size, transport): new_group(list(range(size)), transport)
+        for size in range(1, SIZE + 1)
+        for transport in TRANSPORTS
+    }
+    with Client(address) as pipe:
+        pipe.send((dist.get_rank(), os.getpid()))
+        while job := pipe.recv_bytes():
+            try:
+                body, key, arguments = cloudpickle.loads(job)
+                torch.manual_seed(0)
+                with environment(ANYSHARD_TRANSPORT=key[1]):
+                    body(groups[key], **arguments)
+                pipe.send(None)
+            except BaseException:
+                pipe.send(f"on rank {dist.get_rank()}:\n{traceback.format_exc()}")
+
+
+class Pool:
+    idle = True
+    killed = False
+
+    def __init__(self):
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            Listener(f"{folder}/pool", backlog=SIZE) as ear,
+        ):
+            self.thread = threading.Thread(target=self._host, args=(ear.address,), daemon=True)
+            self.thread.start()
+            arrivals = sorted((*pipe.recv(), pipe) for pipe in [ear.accept() for _ in range(SIZE)])
+        _, self.pids, self.pipes = zip(*arrivals, strict=True)
+
+    def _host(self, address):
+        try:
+            anyshard.spawn(_serve, SIZE, address)
+        except RuntimeError:
+            if not self.killed:
+                raise
+
+    def run(self, body, size, transport, arguments):
+        job = cloudpickle.dumps((body, (size, transport), arguments))
+        waiting, failures, deadline = list(self.pipes[:size]), [], time.monotonic() + PATIENCE
+        self.idle = False
+        for pipe in waiting:
+            pipe.send_bytes(job)
+        while ready := waiting and wait(waiting, deadline - time.monotonic()):
+            for pipe in ready:
+                waiting.remove(pipe)
+                if failure := pipe.recv():
+                    failures.append(failure)
+                    deadline = min(deadline, time.monotonic() + 1)
+        self.idle = not waiting
+        if failures or waiting:
+            raise AssertionError(failures[0] if failures else "the ranks hung")
+
+    def close(self):
+        for pipe in self.pipes:
+            pipe.send_bytes(b"")
+        self.thread.join()
+
+    def kill(self):
+        self.killed = True
+        for pid in self.pids:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        self.thread.join()
+
+
+_pools = []
+atexit.register(lambda: [pool.close() for pool in _pools])
+
+
+def run(body, size, transport, **arguments):
+    if not _pools:
+        _pools.append(Pool())
+    try:
+        _pools[0].run(body, size, transport, arguments)
+    finally:
+        if not _pools[0].idle:
+            _pools.pop().kill()
+
+
+def on_ranks(*sizes, transports=TRANSPORTS):
+    def decorate(body):
+        @functools.wraps(body)
+        def test(ranks, transport, **arguments):
+            run(body, ranks, transport, **arguments)
+
+        names = ["ranks", "transport", *list(inspect.signature(body).parameters)[1:]]
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        test.__signature__ = inspect.Signature([inspect.Parameter(name, kind) for name in names])
+        del test.__wrapped__
+        test = pytest.mark.parametrize("transport", transports)(test)
+        return pytest.mark.parametrize("ranks", sizes)(test)
+
+    return decorate
