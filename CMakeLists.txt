@@ -54,10 +54,16 @@ endfunction()
 
 # Everything that needs no torch.
 add_library(core STATIC
+  csrc/layout/dealing.cpp
   csrc/layout/gather_plan.cpp
+  csrc/layout/holding.cpp
+  csrc/layout/plan.cpp
+  csrc/layout/runs.cpp
   csrc/layout/shape.cpp
+  csrc/layout/view.cpp
   csrc/layout/wording.cpp
   csrc/kernels/cpu/copy_cpu.cpp
+  csrc/kernels/cpu/strided_copy_cpu.cpp
   csrc/comm/header.cpp
   csrc/comm/turns.cpp
   csrc/comm/shm/board.cpp
@@ -71,6 +77,7 @@ add_torch_layer(kernels
   csrc/kernels/loss_rows.cpp
   csrc/kernels/masked_gather.cpp
   csrc/kernels/output.cpp
+  csrc/kernels/plan.cpp
   csrc/kernels/reduce.cpp
   csrc/kernels/cpu/masked_gather_cpu.cpp)
 target_link_libraries(kernels PUBLIC core OpenMP::OpenMP_CXX)
@@ -116,6 +123,7 @@ if(ANYSHARD_EXTENSION)
     csrc/bindings/errors.cpp
     csrc/bindings/group.cpp
     csrc/bindings/kernels.cpp
+    csrc/bindings/layout.cpp
     csrc/bindings/module.cpp)
 
   # pybind11 comes from torch's include folder: it has to be the one that torch was built with.

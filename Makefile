@@ -13,7 +13,7 @@ SOURCES := $(shell find csrc -type f) CMakeLists.txt setup.py
 CPP := $(shell find csrc tests/cpp -name '*.cpp' -o -name '*.h')
 TORCH_DIR = $(shell $(BIN)/python -c "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])")
 CONFIGURE = $(BIN)/cmake -S . -G Ninja -DANYSHARD_TORCH_DIR=$(TORCH_DIR) -DPython_EXECUTABLE=$(BIN)/python \
-	-DANYSHARD_WERROR=ON -DANYSHARD_GOOGLETEST_DIR=$(abspath $(BUILD))/googletest --log-level=WARNING
+	-DANYSHARD_WERROR=ON -DANYSHARD_GOOGLETEST_DIR=$(abspath $(BUILD))/googletest --log-level=WARNING -Wno-deprecated
 
 .PHONY: demo test bench lint format sanitize test-install clean
 

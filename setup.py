@@ -20,7 +20,7 @@ sys.path.insert(0, str(ROOT / "tools"))
 import target_torch  # noqa: E402
 
 
-class CMakeBuild(build_ext):
+class CMakeBuild(build_ext):  # type: ignore[misc]
     def run(self) -> None:
         torch = target_torch.for_building()
         module = Path(self.get_ext_fullpath("anyshard._C"))
@@ -46,5 +46,5 @@ if "sdist" not in sys.argv:
 setup(
     ext_modules=[Extension("anyshard._C", sources=[])],
     cmdclass={"build_ext": CMakeBuild},
-    install_requires=[torch, "cloudpickle>=3", "numpy"],
+    install_requires=[torch, "cloudpickle>=3", "numpy", "rich>=13"],
 )

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 import anyshard
 import collectives
+import layouts
 import loss
 from timing import Row
 
@@ -24,6 +25,7 @@ SUITES = {
     "all-gather": Suite(collectives.all_gather),
     "loss": Suite(loss.cross_entropy),
     "masked-gather": Suite(loss.masked_gather),
+    "layouts": Suite(layouts.scaling, ranks=1),
     "c10d": Suite(collectives.never_slower_than_gloo, transport="c10d"),
     "8-ranks": Suite(collectives.never_slower_than_gloo, ranks=8),
 }

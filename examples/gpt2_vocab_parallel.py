@@ -12,7 +12,6 @@ import codecs
 import math
 import os
 import re
-import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -157,7 +156,7 @@ def time_the_loss(model: VocabParallel, tokens: Tensor) -> None:
             start = time.perf_counter()
             step()
             times.append(1e3 * (time.perf_counter() - start))
-        return statistics.median(comm.all_reduce(torch.tensor(times), "max").tolist())
+        return float(comm.all_reduce(torch.tensor(times), "max").median())
 
     fast, slow = milliseconds(ours), milliseconds(theirs)
     report(

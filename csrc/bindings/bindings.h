@@ -22,5 +22,6 @@ void bind_errors(py::module_& module);
 void bind_group(py::module_& module);
 void bind_collectives(py::module_& module);
 void bind_kernels(py::module_& module);
+void bind_layout(py::module_& module);
 
 }  // namespace anyshard::bindings

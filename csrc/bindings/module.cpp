@@ -6,4 +6,5 @@ PYBIND11_MODULE(_C, module) {
   bind_group(module);
   bind_collectives(module);
   bind_kernels(module);
+  bind_layout(module);
 }

@@ -2,19 +2,29 @@
 
 from anyshard import _build_check  # noqa: F401  # isort: skip  # must run before _C is loaded
 from anyshard import comm, devices, ops, vocab
-from anyshard._errors import MismatchError, PeerError
+from anyshard._errors import MismatchError, PeerError, ViewError
+from anyshard._layout import Layout
+from anyshard._pictures import plot, visualize
+from anyshard._placements import Partial, Replicate, Shard
 from anyshard._spawn import spawn
 from anyshard._trace import trace
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Layout",
     "MismatchError",
+    "Partial",
     "PeerError",
+    "Replicate",
+    "Shard",
+    "ViewError",
     "comm",
     "devices",
     "ops",
+    "plot",
     "spawn",
     "trace",
+    "visualize",
     "vocab",
 ]

@@ -2,11 +2,12 @@
 
 import argparse
 import os
+import sys
 
 import torch
 
 import anyshard
-from anyshard import _C, _build_check, _rendezvous
+from anyshard import _C, _build_check, _rendezvous, _show
 
 
 def main() -> None:
@@ -14,7 +15,10 @@ def main() -> None:
     commands = parser.add_subparsers(required=True, metavar="command")
     info = commands.add_parser("info", help="show what this build and this machine can do")
     info.set_defaults(run=_info)
-    arguments = parser.parse_args()
+    _show.add_command(commands.add_parser("show", help="draw a layout, and a view of it"))
+    # argparse would take the "-1,4" of "--view -1,4" for an option.
+    words = "\0".join(sys.argv[1:]).replace("--view\0-", "--view=-")
+    arguments = parser.parse_args(words.split("\0") if words else [])
     arguments.run(arguments)
 
 

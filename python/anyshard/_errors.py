@@ -11,3 +11,11 @@ class PeerError(RuntimeError):
     """A rank died or missed the group's timeout. Later calls on the group fail at once."""
 
     __module__ = "anyshard"
+
+
+class ViewError(RuntimeError):
+    """No layout on this mesh describes the view without moving data."""
+
+    __module__ = "anyshard"
+
+    _boundary: tuple[int, int] | None = None  # the dim and index that forbid it

@@ -46,8 +46,10 @@ def _register(group: object) -> _C.Group:
         raise TypeError(f"group must be a ProcessGroup, a 1-D DeviceMesh or None, not {kind}")
     with _registering:
         if id(group) not in _native:
-            alone = isinstance(group, _NoGroup) or group.size() == 1
-            _native[id(group)] = _C.Group() if alone else _C.Group(group, Rendezvous(group))
+            if isinstance(group, _NoGroup) or group.size() == 1:
+                _native[id(group)] = _C.Group()
+            else:
+                _native[id(group)] = _C.Group(group, Rendezvous(group))
             weakref.finalize(group, _release, id(group))  # runs at exit too
         return _native[id(group)]
 

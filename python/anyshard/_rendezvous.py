@@ -70,7 +70,7 @@ class Rendezvous:
         with _store_errors():
             store.check(["anyshard/offer"])  # fails at once where `clone` would keep retrying
             # A connection of its own: the user's may be busy in a wait while the worker needs it.
-            self._store = dist.PrefixStore("anyshard", store.clone())
+            self._store = dist.PrefixStore("anyshard", store.clone())  # type: ignore[attr-defined]
 
     def __call__(self, group: _C.Group) -> _C.Segment | dist.ProcessGroupGloo:
         self._deadline = time.monotonic() + group.timeout().total_seconds()

@@ -8,12 +8,16 @@ else()
 endif()
 
 # No torch in here, so ThreadSanitizer sees all of it.
-add_executable(core_test copy_test.cpp gather_plan_test.cpp header_test.cpp shm_test.cpp)
+add_executable(core_test
+  copy_test.cpp gather_plan_test.cpp header_test.cpp layout_test.cpp shm_test.cpp)
 target_link_libraries(core_test PRIVATE core GTest::gtest_main)
 add_test(NAME core COMMAND core_test)
 
 add_executable(kernels_test kernels_test.cpp ${kernel_objects})
 target_link_libraries(kernels_test PRIVATE core torch_core OpenMP::OpenMP_CXX GTest::gtest)
+# Either copy of libgomp will do, so CMake need not order the two.
+set_target_properties(kernels_test PROPERTIES SKIP_BUILD_RPATH ON)
+target_link_options(kernels_test PRIVATE LINKER:-rpath,${ANYSHARD_TORCH_DIR}/lib)
 foreach(capability IN LISTS capabilities)
   add_test(NAME kernels_${capability} COMMAND kernels_test ${capability})
   set_tests_properties(kernels_${capability} PROPERTIES SKIP_RETURN_CODE 77)

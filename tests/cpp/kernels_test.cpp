@@ -2,6 +2,7 @@
 // exactly as large as their data, so AddressSanitizer sees any step past an end.
 #include <ATen/ATen.h>
 #include <ATen/Version.h>
+#include <ATen/core/grad_mode.h>
 #include <gtest/gtest.h>
 
 #include "kernels/dispatch.h"

@@ -1,0 +1,109 @@
+#include <pybind11/operators.h>
+
+#include "bindings/bindings.h"
+#include "kernels/plan.h"
+#include "layout/dealing.h"
+
+// A cut is any pair (dim, runs) on the way in, and a tuple on the way out.
+template <>
+struct pybind11::detail::type_caster<anyshard::Cut> {
+  PYBIND11_TYPE_CASTER(anyshard::Cut, const_name("tuple[int, Runs]"));
+
+  bool load(handle object, bool /*convert*/) {
+    std::tie(value.dim, value.runs) =
+        object.cast<std::pair<int64_t, std::shared_ptr<anyshard::Runs>>>();
+    return true;
+  }
+
+  static handle cast(const anyshard::Cut& cut, return_value_policy /*policy*/, handle /*parent*/) {
+    return pybind11::make_tuple(cut.dim, std::const_pointer_cast<anyshard::Runs>(cut.runs))
+        .release();
+  }
+};
+
+namespace anyshard::bindings {
+namespace {
+
+using Earlier = std::vector<std::shared_ptr<Runs>>;
+
+std::vector<RunsPtr> constant(const Earlier& earlier) { return {earlier.begin(), earlier.end()}; }
+
+std::vector<std::pair<int64_t, int64_t>> sizes_by_peer(const std::vector<Transfer>& transfers) {
+  std::vector<std::pair<int64_t, int64_t>> sizes;
+  for (const Transfer& transfer : transfers) sizes.emplace_back(transfer.peer, transfer.size);
+  return sizes;
+}
+
+}  // namespace
+
+void bind_layout(py::module_& module) {
+  py::class_<Runs, std::shared_ptr<Runs>>(module, "Runs")
+      .def(py::init([](const Sizes& sizes, int64_t repeat, int64_t ranks) {
+        return Runs::deal(sizes, repeat, ranks);
+      }))
+      .def_property_readonly("repeat", &Runs::repeat)
+      .def_property_readonly("ranks", &Runs::ranks)
+      .def_property_readonly("period", &Runs::period)
+      .def_property_readonly("length", &Runs::length)
+      .def_property_readonly("sole_owner", &Runs::sole_owner)
+      .def("sizes", &Runs::sizes)
+      .def("scaled", &Runs::scaled)
+      .def("around",
+           [](const Runs& runs, int64_t index) {
+             const auto [owner, begin, end] = runs.around(index);
+             return std::tuple(owner, begin, end);
+           })
+      .def("__hash__", &Runs::hash)
+      .def(py::self == py::self);  // NOLINT(misc-redundant-expression)
+
+  module.def("deal", [](int64_t length, int64_t ranks, int64_t repeat, int64_t unit,
+                        int64_t split_factor, const Earlier& earlier) {
+    return deal(length, {ranks, repeat, unit, split_factor}, constant(earlier));
+  });
+  module.def("check_whole_blocks", [](int64_t unit, const Earlier& earlier) {
+    check_whole_blocks(unit, constant(earlier));
+  });
+
+  py::class_<Obstacle>(module, "Obstacle")
+      .def_readonly("boundary", &Obstacle::boundary)
+      .def_readonly("new_dim", &Obstacle::new_dim)
+      .def_readonly("stride", &Obstacle::stride)
+      .def_readonly("unit", &Obstacle::unit)
+      .def_readonly("ranks_within", &Obstacle::ranks_within);
+  module.def("view_shape", [](const Shape& shape, py::handle requested) {
+    return view_shape(shape, integers(requested, "shape"));
+  });
+  module.def("view_cut", [](const Shape& shape, const Cut& cut, const Shape& new_shape) {
+    return view_cut(shape, cut, new_shape);
+  });
+
+  module.def("local_shape", [](const Shape& shape, const Cuts& cuts, const Sizes& coordinates) {
+    return local_shape(shape, cuts, coordinates);
+  });
+  module.def("held_stretches", [](const Shape& shape, const Cuts& cuts, const Sizes& coordinates,
+                                  int64_t dim) {
+    std::vector<std::pair<int64_t, int64_t>> stretches;
+    for (const Block& block : held_stretches(shape.at(dim), shares_of(cuts, coordinates, dim))) {
+      stretches.emplace_back(block.offset, block.length);
+    }
+    return stretches;
+  });
+
+  py::enum_<Route>(module, "Route")
+      .value("OWN", Route::Own)
+      .value("ANY", Route::Any)
+      .value("TERMS", Route::Terms)
+      .value("FIRST", Route::First)
+      .value("TERMS_TO_FIRST", Route::TermsToFirst);
+  py::class_<Plan>(module, "Plan")
+      .def(py::init([](const Shape& shape, const Shape& mesh, const Cuts& from, const Cuts& to,
+                       const std::vector<Route>& routes, int64_t rank) {
+        return plan_redistribution(shape, mesh, from, to, routes, rank);
+      }))
+      .def("sends", [](const Plan& plan) { return sizes_by_peer(plan.sends); })
+      .def("receives", [](const Plan& plan) { return sizes_by_peer(plan.receives); })
+      .def("pack", pack, WithoutGil())
+      .def("unpack", unpack, WithoutGil());
+}
+
+}  // namespace anyshard::bindings

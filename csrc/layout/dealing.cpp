@@ -1,0 +1,154 @@
+#include "layout/dealing.h"
+
+#include <algorithm>
+#include <map>
+#include <numeric>
+
+#include "layout/errors.h"
+
+namespace anyshard {
+namespace {
+
+// The first boundary that is not a multiple of `unit`. Two periods show it if there is one.
+std::optional<int64_t> boundary_inside(const Runs& runs, int64_t unit) {
+  const int64_t last = runs.repeat() > 2 ? 2 * runs.period() : runs.length() - 1;
+  for (int64_t at = 0; at < runs.length();) {
+    at = runs.around(at).end;
+    if (at > last) break;
+    if (at % unit != 0) return at;
+  }
+  return std::nullopt;
+}
+
+void deal_once(int64_t length, const Dealing& how, std::vector<Run>& runs) {
+  if (how.unit == 0) {
+    const Sizes sizes = chunk_sizes(length, how.ranks);
+    for (int64_t rank = 0; rank < how.ranks; ++rank) append(runs, {rank, sizes[rank]});
+    return;
+  }
+  const int64_t blocks = length / how.unit;
+  for (int64_t rank = 0; rank < how.ranks; ++rank) {
+    append(runs, {rank, ((blocks / how.ranks) + (rank < blocks % how.ranks ? 1 : 0)) * how.unit});
+  }
+}
+
+std::vector<Run> deal_piece(int64_t length, const Dealing& how) {
+  std::vector<Run> runs;
+  for (const int64_t part : chunk_sizes(length, how.split_factor)) deal_once(part, how, runs);
+  return runs;
+}
+
+// The pieces that the earlier cuts leave, in [begin, end), as runs whose owners number the pieces.
+std::vector<Run> pieces_in(std::span<const RunsPtr> earlier, int64_t begin, int64_t end) {
+  std::vector<Run> runs;
+  while (begin < end) {
+    Run run{0, end - begin};
+    for (const RunsPtr& cut : earlier) {
+      const Runs::Stretch stretch = cut->around(begin);
+      run = {(run.owner * cut->ranks()) + stretch.owner, std::min(run.length, stretch.end - begin)};
+    }
+    runs.push_back(run);
+    begin += run.length;
+  }
+  return runs;
+}
+
+// One piece's share of a period, and what is left to hand out of its own deal, last run first.
+struct Piece {
+  int64_t per_period = 0;
+  std::vector<Run> left;
+
+  int64_t take(int64_t most) {
+    const int64_t taken = std::min(most, left.back().length);
+    if ((left.back().length -= taken) == 0) left.pop_back();
+    return taken;
+  }
+};
+
+// Deals each piece of `period` repeated `periods` times, and adds the result in global order.
+void deal_nested(const std::vector<Run>& period, int64_t periods, const Dealing& how,
+                 std::vector<Run>& result) {
+  std::map<int64_t, Piece> pieces;
+  int64_t period_length = 0;
+  for (const Run& run : period) {
+    pieces[run.owner].per_period += run.length;
+    period_length += run.length;
+  }
+  for (auto& [number, piece] : pieces) {
+    piece.left = deal_piece(piece.per_period * periods, how);
+    std::ranges::reverse(piece.left);
+  }
+  while (periods > 0) {
+    // While every piece goes to the same rank, whole periods are one run, however many.
+    const int64_t owner = pieces.begin()->second.left.back().owner;
+    int64_t whole = periods;
+    for (const auto& [number, piece] : pieces) {
+      const Run& next = piece.left.back();
+      whole = next.owner == owner ? std::min(whole, next.length / piece.per_period) : 0;
+    }
+    if (whole > 0) {
+      for (auto& [number, piece] : pieces) piece.take(whole * piece.per_period);
+      append(result, {owner, whole * period_length});
+      periods -= whole;
+      continue;
+    }
+    for (const Run& run : period) {
+      Piece& piece = pieces[run.owner];
+      for (int64_t rest = run.length; rest > 0;) {
+        const int64_t next = piece.left.back().owner;
+        const int64_t taken = piece.take(rest);
+        append(result, {next, taken});
+        rest -= taken;
+      }
+    }
+    --periods;
+  }
+}
+
+}  // namespace
+
+void check_whole_blocks(int64_t unit, std::span<const RunsPtr> earlier) {
+  for (const RunsPtr& cut : earlier) {
+    if (const auto at = boundary_inside(*cut, unit)) {
+      throw std::invalid_argument(text("an earlier mesh dimension cuts it at ", *at,
+                                       ", inside a block of ", unit, ". Give that one unit=", unit,
+                                       " too"));
+    }
+  }
+}
+
+Runs deal(int64_t length, const Dealing& how, std::span<const RunsPtr> earlier) {
+  const int64_t step = multiply(std::max<int64_t>(how.unit, 1), how.repeat);
+  if (length % step != 0) {
+    throw std::invalid_argument(text(
+        "its length, ", length, ", is not a multiple of ",
+        how.unit > 0 ? text("unit * repeat = ", how.unit, " * ", how.repeat, " = ") : "repeat = ",
+        step));
+  }
+  if (length == 0) return {{}, 1, how.ranks};
+  if (how.unit > 1) check_whole_blocks(how.unit, earlier);
+
+  // A cut with no boundary inside a part changes nothing.
+  const int64_t part = length / how.repeat;
+  std::vector<RunsPtr> cuts;
+  int64_t period = 1;
+  for (const RunsPtr& cut : earlier) {
+    if (!boundary_inside(*cut, part)) continue;
+    cuts.push_back(cut);
+    period = std::lcm(period, cut->period());
+  }
+  if (cuts.empty()) return {deal_piece(part, how), how.repeat, how.ranks};
+
+  std::vector<Run> result;
+  const int64_t span = std::lcm(period, part);
+  if (span == part) {
+    deal_nested(pieces_in(cuts, 0, period), part / period, how, result);
+  } else {
+    for (int64_t at = 0; at < span; at += part) {
+      deal_nested(pieces_in(cuts, at, at + part), 1, how, result);
+    }
+  }
+  return {result, length / span, how.ranks};
+}
+
+}  // namespace anyshard
