@@ -1,0 +1,39 @@
+"""Every Python and console block in the README and the docs runs."""
+
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(language):
+    return [
+        pytest.param(block, id=f"{page.name}-{i}")
+        for page in PAGES
+        for i, block in enumerate(re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S))
+    ]
+
+
+@pytest.mark.parametrize("block", blocks("python"))
+def test_python(block):
+    assert "assert" in block
+    exec(block, {"__name__": "__main__"})
+
+
+@pytest.mark.parametrize("block", blocks("console"))
+def test_console(block):
+    command, _, expected = block.partition("\n")
+    words = shlex.split(command.removeprefix("$ python "))
+    assert subprocess.check_output([sys.executable, "-Xutf8", *words], text=True) == expected
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text()):
+        assert (page.parent / target).exists(), target
