@@ -12,7 +12,7 @@ namespace {
 unsigned long main_thread = 0;
 
 // A peer's text may have been cut in the middle of a character.
-void set_error(py::handle type, std::string_view message) {
+void set_error(py::handle type, const std::string& message) {
   PyErr_SetObject(type.ptr(),
                   py::reinterpret_steal<py::object>(
                       PyUnicode_DecodeUTF8(message.data(), std::ssize(message), "replace"))
@@ -63,6 +63,7 @@ std::exception_ptr lasting_exception() {
 
 void bind_errors(py::module_& /*module*/) {
   py::register_local_exception_translator(translate);
+  // NOLINTNEXTLINE(performance-unnecessary-value-param)
   py::register_local_exception_translator([](std::exception_ptr error) {
     try {
       if (error) std::rethrow_exception(error);

@@ -43,8 +43,7 @@ std::string each(Headers headers, const std::function<std::string(const Header&)
 }
 
 std::string call_text(const Header& header) {
-  const std::string name =
-      header.caller.empty() ? collective_name(header.collective) : header.caller;
+  std::string name = header.caller.empty() ? collective_name(header.collective) : header.caller;
   if (header.undoes == 0) return name;
   const CallId local = header.undoes % Group::kLocalCalls;
   return text(name, " in the backward of call ", header.undoes / Group::kLocalCalls,

@@ -60,7 +60,8 @@ struct Piece {
 
   int64_t take(int64_t most) {
     const int64_t taken = std::min(most, left.back().length);
-    if ((left.back().length -= taken) == 0) left.pop_back();
+    left.back().length -= taken;
+    if (left.back().length == 0) left.pop_back();
     return taken;
   }
 };

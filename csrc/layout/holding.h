@@ -31,7 +31,7 @@ struct Move {
 // `length` consecutive indices at `start`, within loops whose first is the outermost.
 struct Overlap {
   struct Loop {
-    int64_t count;
+    int64_t count = 0;
     Move stride;
   };
   Move start;

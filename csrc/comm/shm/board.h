@@ -29,7 +29,7 @@ class Board {
   void abandon();
 
  private:
-  enum class Fault : uint32_t { None, Gone, Late, Left };
+  enum class Fault : uint8_t { None, Gone, Late, Left };
 
   [[nodiscard]] std::byte* area_of(int64_t rank) const;
   [[nodiscard]] std::byte* slot_of(int64_t rank) const;

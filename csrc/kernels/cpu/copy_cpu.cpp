@@ -32,7 +32,7 @@ void for_each_block(const Blocks& blocks, int64_t begin, int64_t bytes, Move mov
       move(row + blocks.first.offset, done, length);
     }
   };
-  while (done < bytes) {
+  while (done < bytes) {  // NOLINT(bugprone-infinite-loop): the lambdas advance `done`
     if (skip == 0 && blocks.more.empty()) {
       // A length known at compile time makes a one-element row a single move, not a call.
       if (step == 4) whole_rows(std::integral_constant<int64_t, 4>{});
