@@ -12,6 +12,7 @@ import anyshard
 import collectives
 import layouts
 import loss
+import sharded
 from timing import Row
 
 
@@ -25,6 +26,7 @@ SUITES = {
     "all-gather": Suite(collectives.all_gather),
     "loss": Suite(loss.cross_entropy),
     "masked-gather": Suite(loss.masked_gather),
+    "sharded": Suite(sharded.beside_dtensor),
     "layouts": Suite(layouts.scaling, ranks=1),
     "c10d": Suite(collectives.never_slower_than_gloo, transport="c10d"),
     "8-ranks": Suite(collectives.never_slower_than_gloo, ranks=8),

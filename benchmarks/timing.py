@@ -59,6 +59,10 @@ def _seconds_per_call(contender: Contender, calls: int) -> float:
     return seconds.item()
 
 
+def _whole(output: Any) -> Any:
+    return output.full_tensor() if hasattr(output, "full_tensor") else output
+
+
 def compare(
     work: str,
     contenders: dict[str, Contender],
@@ -68,11 +72,13 @@ def compare(
     tolerance: float = 0.0,
 ) -> Row:
     """The median of each contender's rounds. `limits` are timed too, but compute something else."""
-    expected = contenders[OURS]()
-    for contender in contenders.values():
+    expected = _whole(contenders[OURS]())
+    for name in (name for name in contenders if name != OURS):
+        actual = _whole(contenders[name]())
         torch.testing.assert_close(
-            contender(), expected, rtol=tolerance, atol=tolerance / 1000, check_dtype=False
+            actual, expected, rtol=tolerance, atol=tolerance / 1000, check_dtype=False
         )
+        del actual
     del expected
     timed = contenders | (limits or {})
     calls = {n: max(1, int(ROUND_SECONDS / _seconds_per_call(c, 2))) for n, c in timed.items()}

@@ -49,6 +49,16 @@ def new_group(ranks, transport, **options):
     return group
 
 
+_meshes = {}
+
+
+def mesh_of(group):
+    """A DeviceMesh of the test's ranks: 2 x 2 where there are four, and 1-D otherwise."""
+    if group not in _meshes:
+        _meshes[group] = dist.DeviceMesh.from_group(group, "cpu")
+    return _meshes[group]
+
+
 def _serve(address):
     torch.set_num_threads(1)
     groups = {
@@ -56,6 +66,8 @@ def _serve(address):
         for size in range(1, SIZE + 1)
         for transport in TRANSPORTS
     }
+    for transport in TRANSPORTS:
+        _meshes[groups[4, transport]] = dist.DeviceMesh("cpu", [[0, 1], [2, 3]])
     with Client(address) as pipe:
         pipe.send((dist.get_rank(), os.getpid()))
         while job := pipe.recv_bytes():

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+import operations_page
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -37,3 +39,7 @@ def test_console(block):
 def test_links(page):
     for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text()):
         assert (page.parent / target).exists(), target
+
+
+def test_the_table_of_operations_is_current():
+    assert (ROOT / "docs/operations.md").read_text() == operations_page.page()

@@ -3,10 +3,52 @@
 import pytest
 import torch
 
-from anyshard import _private
+from anyshard import Shard, _private
 
 
 def test_assert_on_device():
     _private.assert_on_device(torch.tensor(True), "unseen")
     with pytest.raises(RuntimeError, match="seen"):
         _private.assert_on_device(torch.tensor(False), "seen")
+
+
+class Marked(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        return func
+
+
+def test_torch_functions_can_be_turned_off():
+    x = torch.ones(1).as_subclass(Marked)
+    assert _private.rules_are_on() and torch.neg(x) is torch.neg
+    assert _private.MODULE_CONVERSION_CHECK(x, x) is _private.MODULE_CONVERSION_CHECK
+    with _private.as_pieces():
+        assert not _private.rules_are_on() and torch.neg(x).item() == -1
+
+
+def test_a_write_changes_the_version():
+    x = torch.ones(2)
+    assert _private.version_of(x) < (x[1:].zero_(), _private.version_of(x))[1]
+
+
+def test_backward_leaves_torch_functions_on():
+    x, seen = torch.ones((), requires_grad=True), []
+    x.register_hook(lambda _: seen.append(_private.rules_are_on()))
+    options = {"keep_graph": False, "create_graph": False, "allow_unreachable": False}
+    assert _private.run_backward([x * 3], [x.detach()], [x], **options, accumulate_grad=False) == (
+        3,
+    )
+    assert seen == [True]
+
+
+def test_what_custom_functions_are_made_of():
+    class Custom(torch.autograd.Function):
+        pass
+
+    assert issubclass(Custom, _private.FUNCTION_BASE)
+    assert issubclass(Custom._backward_cls, _private.CONTEXT)
+
+
+def test_strided_shards_and_the_optimizers_functions():
+    assert _private.read_placement(_private.strided_shard(1, 3)) == (Shard(1), 3)
+    assert torch._foreach_add_ in _private.functions_named("_foreach_")

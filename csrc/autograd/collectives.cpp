@@ -140,7 +140,10 @@ void finish(const GroupPtr& group, const Call& call, CallId id, std::optional<ui
             Result& result) {
   const at::AutoGradMode as_issued(call.grad_mode);
   if (result.needs_grad && call.grad_mode) {
-    if (call.collective == Collective::SumGrad) result.tensor = alias_for_node(call.x);
+    if (call.collective == Collective::SumGrad) {
+      // A trusted result is never written to, and as a view it would keep its own holder alive.
+      result.tensor = call.trusted ? call.x.detach() : alias_for_node(call.x);
+    }
     Undo undo{group,     id,         call.caller,    call.collective, call.op,           call.grad,
               call.root, result.dim, result.cat_dim, result.sizes,    result.recv_sizes, {}};
     if (call.x.defined()) undo.input_shape.emplace_back(call.x.sizes());

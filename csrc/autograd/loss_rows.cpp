@@ -8,8 +8,6 @@
 namespace anyshard {
 namespace {
 
-// The greatest logit and the logarithm of the sum stay apart: near 1e4 their sum, rounded to
-// float32, would be off by 1e-3.
 struct Normalizer {
   at::Tensor max;
   at::Tensor log_sum;
@@ -28,7 +26,11 @@ std::pair<LogProbs, Normalizer> join_stats(const at::Tensor& stats, const at::Te
   const at::Tensor picked = stats.slice(2, cpu::kStats).sum(0) - max.unsqueeze(1);
 
   LogProbs result{(picked * options.scale - log_sum.unsqueeze(1)).masked_fill_(index < 0, 0),
-                  max * options.scale + log_sum, at::zeros_like(max), at::zeros_like(max)};
+                  max * options.scale + log_sum,
+                  at::zeros_like(max),
+                  at::zeros_like(max),
+                  max,
+                  log_sum};
   at::Tensor weight_sum;
   if (options.entropy || weighted) gap = gap.masked_fill(gap.isneginf(), 0);  // 0 * -inf is NaN
   if (options.entropy) {

@@ -6,12 +6,16 @@
 
 namespace anyshard {
 
-// The same on all ranks, and all differentiable. What was not asked for is zero.
+// The same on all ranks, and differentiable. What was not asked for is zero.
 struct LogProbs {
   at::Tensor picked;    // (rows, picks): log p at each index, and 0 where it is negative
   at::Tensor lse;       // (rows,)
   at::Tensor entropy;   // (rows,)
   at::Tensor weighted;  // (rows,): the sum of weight * log p over all classes
+  // The two terms of lse, with no history. They stay apart because near 1e4 their sum, rounded to
+  // float32, would be off by 1e-3.
+  at::Tensor max;
+  at::Tensor log_sum;
 };
 
 // The arguments are those of row_stats. `meeting` carries the caller's name, settings and checksum.

@@ -1,3 +1,4 @@
+#include <ATen/PythonTorchFunctionTLS.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "bindings/bindings.h"
@@ -9,9 +10,11 @@ at::Tensor plain_tensor(py::handle object, const char* argument) {
   TORCH_CHECK_TYPE(THPVariable_Check(object.ptr()), argument, " must be a tensor, not ", type);
   const at::Tensor& tensor = THPVariable_Unpack(object.ptr());
   if (!THPVariable_CheckExact(object.ptr())) {
-    TORCH_CHECK_TYPE(!py::hasattr(py::type::handle_of(object), "to_local"), argument, " is a ",
-                     type, ", but this function takes plain tensors. Pass ", argument,
-                     ".to_local().");
+    // Within a rule, torch functions are off and a ShardedTensor is its local piece.
+    TORCH_CHECK_TYPE(at::impl::PythonTorchFunctionTLS::get_disabled_state() != at::impl::ENABLED ||
+                         !py::hasattr(py::type::handle_of(object), "to_local"),
+                     argument, " is a ", type, ", but this function takes plain tensors. Pass ",
+                     argument, ".to_local().");
     TORCH_CHECK_TYPE(!tensor.key_set().has(c10::DispatchKey::Python), argument, " is a ", type,
                      ", which wraps its data, but this function takes plain tensors");
   }

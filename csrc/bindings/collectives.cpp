@@ -6,6 +6,7 @@
 #include "autograd/loss_rows.h"
 #include "bindings/bindings.h"
 #include "kernels/checksum.h"
+#include "kernels/output.h"
 
 namespace anyshard::bindings {
 namespace {
@@ -233,9 +234,44 @@ void bind_vocab(py::module_& module) {
         const LogProbs result =
             sharded_log_probs(group, logits, index, weight.value_or(at::Tensor()),
                               {start, softcap, scale, entropy, skip_ignored}, call_from(caller));
-        return std::tuple(result.picked, result.lse, result.entropy, result.weighted);
+        return std::tuple(result.picked, result.lse, result.entropy, result.weighted, result.max,
+                          result.log_sum);
       },
       WithoutGil());
+}
+
+void bind_sharded(py::module_& module) {
+  module.def(
+      "exchange",
+      [](const GroupPtr& group, const at::Tensor& x, Sizes sizes, Sizes recv_sizes,
+         const Caller& caller) {
+        Call call = call_from(caller);
+        call.collective = Collective::AllToAll;
+        call.x = x;
+        call.sizes = std::move(sizes);
+        call.recv_sizes = std::move(recv_sizes);
+        return collective(group, std::move(call)).tensor;
+      },
+      WithoutGil());
+  // Every rank's numbers, of which each has as many.
+  module.def("share", [](const GroupPtr& group, const Sizes& numbers, const Caller& caller) {
+    at::Tensor all;
+    {
+      const py::gil_scoped_release without_gil;
+      Call call = call_from(caller);
+      call.x = new_output({1, std::ssize(numbers)}, at::kLong, at::kCPU);
+      std::ranges::copy(numbers, call.x.mutable_data_ptr<int64_t>());
+      all = collective(group, std::move(call)).tensor;
+    }
+    const auto* next = all.const_data_ptr<int64_t>();
+    py::list rows;
+    for (int64_t rank = 0; rank < group->size(); ++rank) {
+      const py::tuple row(numbers.size());
+      for (size_t i = 0; i < numbers.size(); ++i) row[i] = *next++;
+      rows.append(row);
+    }
+    return rows;
+  });
 }
 
 void bind_devices(py::module_& module) {
@@ -262,6 +298,7 @@ void bind_devices(py::module_& module) {
 void bind_collectives(py::module_& module) {
   bind_comm(module);
   bind_vocab(module);
+  bind_sharded(module);
   bind_devices(module);
 }
 

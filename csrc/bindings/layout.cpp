@@ -47,7 +47,8 @@ void bind_layout(py::module_& module) {
       .def_property_readonly("length", &Runs::length)
       .def_property_readonly("sole_owner", &Runs::sole_owner)
       .def("sizes", &Runs::sizes)
-      .def("scaled", &Runs::scaled)
+      .def("sliced", &Runs::sliced)
+      .def("joined", &Runs::joined)
       .def("around",
            [](const Runs& runs, int64_t index) {
              const auto [owner, begin, end] = runs.around(index);

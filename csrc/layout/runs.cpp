@@ -1,6 +1,7 @@
 #include "layout/runs.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "layout/errors.h"
 
@@ -107,6 +108,32 @@ Runs Runs::scaled(int64_t times, int64_t per) const {
 Runs Runs::resized(int64_t length) const {
   if (const auto owner = sole_owner()) return {{{*owner, length}}, 1, ranks()};
   return {pattern_, pattern_.empty() ? 1 : length / period(), ranks()};
+}
+
+Runs Runs::sliced(int64_t start, int64_t count, int64_t step) const {
+  // The slice repeats after this many indices, so no more of them need a look.
+  const int64_t cycle = count > 0 ? period() / std::gcd(period(), step) : 1;
+  const int64_t looked = count > 0 && count % cycle == 0 ? cycle : count;
+  std::vector<Run> pattern;
+  for (int64_t done = 0; done < looked;) {
+    const int64_t index = start + (done * step);
+    const Stretch stretch = around(index);
+    const int64_t taken = std::min(looked - done, ceil_div(stretch.end - index, step));
+    pattern.push_back({stretch.owner, taken});
+    done += taken;
+  }
+  return {pattern, count > 0 ? count / looked : 1, ranks()};
+}
+
+Runs Runs::joined(const Runs& next) const {
+  if (pattern_ == next.pattern_) return {pattern_, repeat_ + next.repeat_, ranks()};
+  std::vector<Run> pattern;
+  for (const Runs* part : {this, &next}) {
+    for (int64_t i = 0; i < part->repeat_; ++i) {
+      pattern.insert(pattern.end(), part->pattern_.begin(), part->pattern_.end());
+    }
+  }
+  return {pattern, 1, ranks()};
 }
 
 bool Runs::operator==(const Runs& other) const {

@@ -49,6 +49,11 @@ class Runs {
   // The pattern over and over, up to a length that is a multiple of its period.
   [[nodiscard]] Runs resized(int64_t length) const;
 
+  // The owners of `count` indices, from `start` on in steps of `step`.
+  [[nodiscard]] Runs sliced(int64_t start, int64_t count, int64_t step) const;
+  // The owners of this dimension and then of `next`.
+  [[nodiscard]] Runs joined(const Runs& next) const;
+
   bool operator==(const Runs& other) const;
   [[nodiscard]] size_t hash() const;
 

@@ -2,10 +2,19 @@
 
 from anyshard import _build_check  # noqa: F401  # isort: skip  # must run before _C is loaded
 from anyshard import comm, devices, ops, vocab
-from anyshard._errors import MismatchError, PeerError, ViewError
+from anyshard._errors import MismatchError, NoRuleError, PeerError, ViewError
 from anyshard._layout import Layout
 from anyshard._pictures import plot, visualize
 from anyshard._placements import Partial, Replicate, Shard
+from anyshard._sharded import (
+    ShardedTensor,
+    distribute,
+    from_dtensor,
+    from_local,
+    local_map,
+    register_rule,
+    shard_module,
+)
 from anyshard._spawn import spawn
 from anyshard._trace import trace
 
@@ -14,15 +23,23 @@ __version__ = "0.1.0"
 __all__ = [
     "Layout",
     "MismatchError",
+    "NoRuleError",
     "Partial",
     "PeerError",
     "Replicate",
     "Shard",
+    "ShardedTensor",
     "ViewError",
     "comm",
     "devices",
+    "distribute",
+    "from_dtensor",
+    "from_local",
+    "local_map",
     "ops",
     "plot",
+    "register_rule",
+    "shard_module",
     "spawn",
     "trace",
     "visualize",

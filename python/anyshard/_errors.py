@@ -19,3 +19,9 @@ class ViewError(RuntimeError):
     __module__ = "anyshard"
 
     _boundary: tuple[int, int] | None = None  # the dim and index that forbid it
+
+
+class NoRuleError(NotImplementedError):
+    """An operation has no sharding rule for these operands."""
+
+    __module__ = "anyshard"

@@ -3,7 +3,6 @@
 import operator
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
-from typing import SupportsIndex
 
 import torch.distributed as dist
 
@@ -11,7 +10,7 @@ OPS = ("sum", "avg", "max", "min")
 
 
 def integer(value: object, name: str, least: int | None = None) -> int:
-    if not isinstance(value, SupportsIndex):
+    if not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an int, not {type(value).__name__}")
     number = operator.index(value)
     if least is not None and number < least:

@@ -23,6 +23,9 @@ class Plan:
         keep = len(ops) == 1 or not going
         routes = [_route(old, new, keep) for old, new in pairs]
         self._rank = rank
+        local = (_C.Route.OWN, _C.Route.FIRST)
+        # The mesh dimensions along which any rank may send. It is the same on all ranks.
+        self.crossed = [m for m, route in enumerate(routes) if route not in local]
         self._reductions = [
             (ranks, old)
             for ranks, (old, _), route in zip(source.mesh_shape, pairs, routes, strict=True)

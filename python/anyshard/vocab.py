@@ -112,7 +112,7 @@ def cross_entropy(
             else weight.narrow(0, vocabulary.start, width)
         )
     index = target.masked_fill(ignored, -1).reshape(-1, 1)
-    picked, _, _, weighted = _C.log_probs(
+    picked, _, _, weighted, *_ = _C.log_probs(
         vocabulary.group, logits, index, own_weight, vocabulary.start,
         cap, 1.0, False, True, vocabulary.caller,
     )  # fmt: skip
@@ -170,7 +170,7 @@ def log_probs(
         vocabulary.check_range("index", index, ignored)
     picks = 1 if index.shape == rows else index.shape[-1]
     flat = index.masked_fill(ignored, -1).reshape(_math.prod(rows), picks)
-    picked, lse, entropy, _ = _C.log_probs(
+    picked, lse, entropy, *_ = _C.log_probs(
         vocabulary.group, logits, flat, None, vocabulary.start,
         cap, scale, wanted[0], not any(wanted), vocabulary.caller,
     )  # fmt: skip

@@ -53,6 +53,21 @@ TEST(Runs, EveryShortPatternHasItsShortestPeriod) {
   }
 }
 
+TEST(Runs, SlicesAndJoinsAsItsLabelsDo) {
+  const std::string labels = "001010010100101";
+  for (int64_t step = 1; step < 7; ++step) {
+    for (int64_t start = 0; start < 15; ++start) {
+      std::string expected;
+      for (int64_t i = start; i < 15; i += step) {
+        expected += labels[i];
+        const Runs slice = from_labels(labels)->sliced(start, std::ssize(expected), step);
+        ASSERT_EQ(slice, *from_labels(expected));
+        ASSERT_EQ(slice.joined(*from_labels("0101")), *from_labels(expected + "0101"));
+      }
+    }
+  }
+}
+
 TEST(Dealing, UnitsAreEvenAndChunksAreNot) {
   EXPECT_EQ(deal(10, {.ranks = 4}, {}).sizes(), (Sizes{3, 3, 3, 1}));
   EXPECT_EQ(deal(10, {.ranks = 4, .unit = 1}, {}).sizes(), (Sizes{3, 3, 2, 2}));

@@ -1,0 +1,63 @@
+"""ShardedTensor beside DTensor: a lookup, and what one small operation costs."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+
+import anyshard
+from loss import ROWS, WORDS
+from timing import OURS, Row, compare
+
+DTENSOR = "DTensor"
+
+
+def _both(
+    mesh: DeviceMesh,
+    work: str,
+    function: Callable[..., Any],
+    target: float,
+    *operands: tuple[Tensor, Any],
+) -> Row:
+    ours = [anyshard.distribute(x, mesh, [placement]) for x, placement in operands]
+    theirs = [distribute_tensor(x, mesh, [placement]) for x, placement in operands]
+    contenders = {OURS: lambda: function(*ours), DTENSOR: lambda: function(*theirs)}
+    return compare(work, contenders, {DTENSOR: target}, tolerance=1e-4)
+
+
+def _new_shapes(mesh: DeviceMesh, from_local: Callable[..., Any]) -> Callable[[], Any]:
+    """Even pieces, so that DTensor need not be told the global shape."""
+    data, counter = torch.ones(1 << 16), itertools.count()
+
+    def step() -> Any:
+        n = next(counter)
+        shape = 2 + n % 11, 2 + n // 11 % 11, 2 + n // 121 % 11, 1 + n // 1331 % 11, 1 + n // 14641
+        x = from_local(data[: torch.Size(shape).numel()].view(shape), mesh, [Shard(0)])
+        return (x + x).sum()
+
+    return step
+
+
+def beside_dtensor() -> Iterator[Row]:
+    mesh = dist.init_device_mesh("cpu", (dist.get_world_size(),))
+    logits, index = torch.randn(ROWS, WORDS), torch.randint(WORDS, (ROWS, 8))
+    yield _both(
+        mesh, f"gather of 8 a row from {ROWS} x {WORDS:,}, to a full result",
+        lambda x, k: x.gather(1, k).full_tensor(), 500, (logits, Shard(1)), (index, Replicate()),
+    )  # fmt: skip
+    x, weight = (torch.randn(8, 16), Shard(0)), (torch.randn(4, 16), Replicate())
+    yield _both(mesh, "add, 8 x 16", lambda a, b: a + b, 1.5, x, x)
+    yield _both(mesh, "view, 8 x 16", lambda a: a.view(8, 4, 4), 1.5, x)
+    yield _both(mesh, "sum, 8 x 16", lambda a: a.sum(), 1.5, x)
+    yield _both(mesh, "linear, 8 x 16", F.linear, 1.5, x, weight)
+    contenders = {
+        OURS: _new_shapes(mesh, anyshard.from_local),
+        DTENSOR: _new_shapes(mesh, DTensor.from_local),
+    }
+    yield compare("from_local, add and sum on a new shape", contenders, {DTENSOR: 30})

@@ -1,0 +1,80 @@
+"""To and from DTensor, on the same memory."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from anyshard import _private
+from anyshard._layout import Cut, _resolve
+from anyshard._sharded import placing
+from anyshard._sharded.mesh import mesh_of
+from anyshard._sharded.spec import Spec
+from anyshard._sharded.tensor import ShardedTensor, alias, label
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
+
+def from_dtensor(dtensor: DTensor) -> ShardedTensor:
+    """The same tensor, with no copy. DTensor's own kinds of `Partial` are reduced first."""
+    from torch.distributed.tensor import DTensor, Partial, Replicate
+
+    if not isinstance(dtensor, DTensor):
+        raise TypeError(f"expected a DTensor, not {type(dtensor).__name__}")
+
+    def is_ours(placement: Any) -> bool:
+        ops = ("sum",) if dtensor.requires_grad else ("sum", "avg", "max", "min")
+        return not placement.is_partial() or (
+            type(placement) is Partial and placement.reduce_op in ops
+        )
+
+    if not all(map(is_ours, dtensor.placements)):
+        kept = [Replicate() if p.is_partial() else p for p in dtensor.placements]
+        dtensor = dtensor.redistribute(placements=kept)
+    spec = placing.spec_for(mesh_of(dtensor.device_mesh), dtensor.shape, dtensor.placements)
+    of_gradient = [Replicate() if p.is_partial() else p for p in dtensor.placements]
+    piece = dtensor.to_local(grad_placements=of_gradient)
+    if list(piece.shape) != spec.local_shape():
+        raise ValueError(
+            f"this DTensor's shape, {spec.shape}, gives this rank {tuple(spec.local_shape())}, but "
+            f"it holds {tuple(piece.shape)}. For ragged pieces use anyshard.from_local."
+        )
+    spec = spec.viewed(spec.shape, spec.parts, dtensor.stride())
+    return label(alias(piece.contiguous() if spec.strides is None else piece), spec)
+
+
+def to_dtensor(x: ShardedTensor) -> DTensor:
+    import torch
+    from torch.distributed.tensor import DTensor
+
+    spec = x._spec
+    if x.requires_grad and spec.of_gradient().partial:  # DTensor takes any partial's for a sum's
+        return to_dtensor(placing.reduced(x))
+    return DTensor.from_local(
+        x.to_local(grad="local"),
+        x.device_mesh,
+        [_their_placement(spec, m) for m in range(len(spec.parts))],
+        shape=torch.Size(spec.shape),
+        stride=spec.global_strides(),
+    )
+
+
+def _their_placement(spec: Spec, m: int) -> Any:
+    from torch.distributed.tensor import Partial, Replicate, Shard
+
+    part, ranks = spec.parts[m], spec.mesh.shape[m]
+    if not isinstance(part, Cut):
+        return Replicate() if part is None else Partial(part)
+    rounds = part.runs.repeat * len(part.runs.sizes()) // ranks
+    for factor in dict.fromkeys([1, rounds, *range(2, min(rounds, 64) + 2)]):
+        placement = Shard(part.dim) if factor == 1 else _private.strided_shard(part.dim, factor)
+        if _resolve(placement, spec.shape, ranks, spec.parts[:m]) == part:
+            return placement
+    wanted = [
+        f"Shard({p.dim})" if isinstance(p, Cut) else repr(q)
+        for p, q in zip(spec.parts, spec.layout.placements, strict=True)
+    ]
+    raise ValueError(
+        f"DTensor cannot express {spec.layout.placements[m]}. "
+        f"First call redistribute([{', '.join(wanted)}])."
+    )

@@ -1,0 +1,290 @@
+"""Into a ShardedTensor, between layouts, and out again."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from anyshard import _C
+from anyshard._errors import MismatchError
+from anyshard._layout import Cut, Layout, Part
+from anyshard._placements import Placement, Shard
+from anyshard._private import as_pieces, read_placement
+from anyshard._sharded import fallback, moving
+from anyshard._sharded.mesh import Mesh, mesh_of
+from anyshard._sharded.spec import Ints, Spec, cached, spec_of
+from anyshard._sharded.tensor import (
+    Grad,
+    ShardedTensor,
+    alias,
+    label,
+    mesh_among,
+    sharded_in,
+    spec_in,
+)
+
+
+def spec_for(mesh: Mesh, shape: Sequence[int], placements: Any) -> Spec:
+    layout = Layout(shape, mesh.shape, placements)
+    return spec_of(mesh, layout.shape, layout._parts)
+
+
+def distribute(
+    full: Tensor,
+    device_mesh: DeviceMesh,
+    placements: Sequence[Any],
+    *,
+    src_data_rank: int | None = 0,
+) -> ShardedTensor:
+    """Shards a copy of `full`, with the values of the mesh's rank `src_data_rank`.
+
+    With `None`, every rank has the same `full`, and nothing is communicated. Either way, each
+    rank's `full` gets the whole gradient.
+    """
+    mesh = mesh_of(device_mesh)
+    try:
+        _C.check_plain(full, "full")
+        target = spec_for(mesh, full.shape, placements)
+        owner = target.layout._coordinates(src_data_rank or 0)
+    except Exception as error:
+        if src_data_rank is not None:
+            _C.refuse(_everyone(mesh)[0], error, None)
+        raise
+    if not full.is_meta and full.device.type != device_mesh.device_type:
+        full = full.to(device_mesh.device_type)
+    whole = target.with_parts(mesh.whole)
+    with as_pieces():
+        if src_data_rank is not None and not full.is_meta:
+            # Backward treats `full` as replicated, so only the forward values come from elsewhere.
+            piece = _from_owner(full.detach(), owner, target)
+            if full.requires_grad:
+                piece = moving.StandIn.apply(piece, moving.move(full, whole, target))
+        else:
+            piece = moving.move(full, whole, target)
+            if piece.is_meta or piece.untyped_storage() is full.untyped_storage():
+                piece = piece.clone(memory_format=torch.contiguous_format)
+        return label(piece, target)
+
+
+def _from_owner(full: Tensor, owner: list[int], target: Spec) -> Tensor:
+    mesh, shape = target.mesh, (1, *target.shape)
+    held = [
+        _C.Runs([int(i == at) for i in range(n)], 1, n)
+        for at, n in zip(owner, mesh.shape, strict=True)
+    ]
+    source = spec_of(mesh, shape, tuple(Cut(0, runs) for runs in held))
+    # A partial sum is whole on the first rank, which need not be the owner.
+    cuts = [Cut(part.dim + 1, part.runs) if type(part) is Cut else None for part in target.parts]
+    piece = full[None][: source.local_shape()[0]]
+    piece = moving.carry(piece, source, source.with_parts(cuts), "distribute")[0].detach()
+    return moving.move(piece, target.reduced(), target)
+
+
+@cached
+def _everyone(mesh: Mesh) -> tuple[_C.Group, list[int]]:
+    return mesh.spanning(range(len(mesh.shape)))
+
+
+def from_local(local: Tensor, device_mesh: DeviceMesh, placements: Sequence[Any]) -> ShardedTensor:
+    """Joins the ranks' pieces into one tensor, without moving them. Their lengths are discovered."""
+    mesh = mesh_of(device_mesh)
+    group, positions = _everyone(mesh)
+    try:
+        _C.check_plain(local, "local")
+        placements = tuple(placements)
+        settings = _describe(mesh, placements, local.dim(), local.dtype)
+    except Exception as error:
+        _C.refuse(group, error, None)
+    wants = local.requires_grad and torch.is_grad_enabled()
+    rows = _C.share(group, (wants, *local.shape), ("from_local", settings, 0))
+    if not mesh.ascending:
+        rows = [row for _, row in sorted(zip(positions, rows, strict=True))]
+    spec = _discovered(mesh, placements, tuple([row[1:] for row in rows]))
+    if not wants and any(row[0] for row in rows):  # every rank must build the same graph
+        local = local.detach().requires_grad_()
+    return label(local.view_as(local) if local.is_contiguous() else local.contiguous(), spec)
+
+
+@cached
+def _describe(mesh: Mesh, placements: tuple[Any, ...], ndim: int, dtype: torch.dtype) -> str:
+    unsized = [Shard(p.dim) if isinstance(p, Shard) else p for p in placements]
+    Layout((0,) * ndim, mesh.shape, unsized)  # checks them
+    return f"({ndim} dimensions, {dtype}, {list(placements)})"
+
+
+@cached
+def _discovered(mesh: Mesh, placements: tuple[Any, ...], shapes: tuple[Ints, ...]) -> Spec:
+    """The layout whose pieces have these shapes."""
+    first = shapes[0]
+    if (dim := _only_dim(placements)) is not None:
+        dim %= len(first)
+        before, after = first[:dim], first[dim + 1 :]
+        if all(shape[:dim] == before and shape[dim + 1 :] == after for shape in shapes):
+            sizes = [shape[dim] for shape in shapes]
+            cut = Cut(dim, _C.Runs(sizes, 1, len(sizes)))
+            return spec_of(mesh, (*before, sum(sizes), *after), (cut,))
+
+    ours = [p if isinstance(p, Placement) else read_placement(p)[0] for p in placements]
+    by_place = dict(zip(itertools.product(*map(range, mesh.shape)), shapes, strict=True))
+    shape, ragged = list(first), list(placements)
+    for dim in range(len(first)):
+        cutting = {
+            m: p for m, p in enumerate(ours) if isinstance(p, Shard) and p.dim % len(first) == dim
+        }
+        cells = {
+            at: s[dim]
+            for at, s in by_place.items()
+            if not any(c for m, c in enumerate(at) if m not in cutting)
+        }
+        shape[dim] = sum(cells.values())
+        # Pieces follow each other in mesh order, within each of the `repeat` parts.
+        repeat = max((p.repeat for p in cutting.values()), default=1)
+        for m, placement in cutting.items():
+            if placement.sizes is None:
+                sizes = [
+                    n // repeat * (i == at[m])
+                    for at, n in cells.items()
+                    for i in range(mesh.shape[m])
+                ]
+                ragged[m] = Shard(dim, tuple(sizes), repeat)
+    for attempt in (placements, ragged):
+        try:
+            spec = spec_for(mesh, shape, attempt)
+        except ValueError:
+            continue
+        units = [(p.dim, p.unit) for p in ours if isinstance(p, Shard) and p.unit]
+        if all(spec.layout.local_shape(i) == s for i, s in enumerate(shapes)) and not any(
+            s[dim] % unit for s in shapes for dim, unit in units
+        ):
+            return spec
+    listed = ", ".join(f"{s} on rank {rank}" for rank, s in zip(mesh.ranks, shapes, strict=True))
+    raise MismatchError(f"no tensor with placements {list(placements)} has these pieces: {listed}")
+
+
+@cached
+def _only_dim(placements: tuple[Any, ...]) -> int | None:
+    """The dim of the usual case, `[Shard(dim)]`."""
+    only = placements[0]
+    only, factor = (only, 1) if isinstance(only, Placement) else read_placement(only)
+    if len(placements) > 1 or factor > 1 or not isinstance(only, Shard):
+        return None
+    return only.dim if only == Shard(only.dim) else None
+
+
+def redistribute(x: ShardedTensor, device_mesh: Any, placements: Any) -> ShardedTensor:
+    if placements is None and not isinstance(device_mesh, DeviceMesh):
+        device_mesh, placements = None, device_mesh
+    if placements is None:
+        raise TypeError("redistribute needs placements")
+    if device_mesh is not None and mesh_of(device_mesh) is not x._spec.mesh:
+        raise ValueError("redistribute stays on one mesh. Use full_tensor, then distribute.")
+    return moved(x, spec_for(x._spec.mesh, x._spec.shape, placements))
+
+
+def moved(x: Tensor, target: Spec) -> ShardedTensor:
+    source = spec_in(x, target.mesh)
+    if type(x) is ShardedTensor and source.parts == target.parts:
+        return x
+    with as_pieces():
+        piece = moving.move(x, source, target)
+        if piece.untyped_storage() is x.untyped_storage():  # a write must not change what x means
+            piece = piece.clone(memory_format=torch.contiguous_format)
+        return label(piece.contiguous(), target)
+
+
+def reduced(x: ShardedTensor) -> ShardedTensor:
+    return moved(x, x._spec.reduced()) if x._spec.partial else x
+
+
+def to_local(x: ShardedTensor, grad: Grad) -> Tensor:
+    with as_pieces():
+        return _leave(alias(x), x._spec, grad, "to_local")
+
+
+def full_tensor(x: ShardedTensor, grad: Grad) -> Tensor:
+    whole = x._spec.with_parts(x._spec.mesh.whole)
+    with as_pieces():
+        piece = moving.move(x, x._spec, whole)
+        return _leave(alias(x) if piece is x else piece, whole, grad, "full_tensor")
+
+
+def _leave(piece: Tensor, spec: Spec, grad: Grad, name: str) -> Tensor:
+    if grad not in (None, "sum", "local"):
+        raise ValueError(f'grad must be "sum", "local" or None, not {grad!r}')
+    if grad == "local" or not (piece.requires_grad and torch.is_grad_enabled()):
+        return piece
+    replicas = [m for m, part in enumerate(spec.parts) if part is None and spec.mesh.shape[m] > 1]
+    if grad == "sum":
+        return _summing(piece, spec.mesh, replicas)
+
+    def explain(_: Tensor) -> None:
+        raise RuntimeError(
+            f"backward reached {name} of a replicated tensor, called without `grad`. Pass "
+            'grad="sum" if each rank has a loss of its own and the gradients are to be added, or '
+            'grad="local" if all ranks compute the same loss.'
+        )
+
+    if replicas:
+        piece.register_hook(explain)
+    return piece
+
+
+def _summing(piece: Tensor, mesh: Mesh, mesh_dims: Sequence[int]) -> Tensor:
+    for m in mesh_dims if piece.requires_grad else ():
+        piece = _C.sum_grad(mesh.groups[m], piece, False)
+    return piece
+
+
+def local_map(fn: Callable[..., Any], out_placements: Sequence[Any] | None) -> Callable[..., Any]:
+    """Makes `fn` run on the local pieces of its arguments.
+
+    `out_placements` are the result's placements, or for several results a sequence of those, with
+    `None` for one to leave as it is. The gradient of a replicated argument is summed over each mesh
+    dimension along which another is sharded.
+    """
+    several = out_placements is not None and all(
+        p is None or isinstance(p, Sequence) for p in out_placements
+    )
+
+    @functools.wraps(fn)
+    def mapped(*args: Any, **kwargs: Any) -> Any:
+        operands = sharded_in((*args, *kwargs.values()))
+        if not operands:
+            return fn(*args, **kwargs)
+        mesh = mesh_among(operands)
+        parts: list[tuple[Part, ...]] = [spec_in(x, mesh).parts for x in operands]
+        varies = [m for m, along in enumerate(zip(*parts, strict=True)) if any(along)]
+
+        def piece_of(x: Tensor) -> Tensor:
+            replicas = [m for m in varies if spec_in(x, mesh).parts[m] is None]
+            return _summing(to_local(x, "local") if type(x) is ShardedTensor else x, mesh, replicas)
+
+        def joined(y: Any, placements: Any) -> Any:
+            if placements is None:
+                return y
+            result = from_local(y, mesh.device_mesh, placements)
+            # A replicated result has its whole gradient on every rank, but is to be counted once.
+            copies = math.prod(mesh.shape[m] for m in varies if result._spec.parts[m] is None)
+            if copies == 1 or not result.requires_grad:
+                return result
+            with as_pieces():
+                return label(moving.StandIn.apply(result.detach(), result / copies), result._spec)
+
+        result = fn(*fallback.map_tensors(args, piece_of), **fallback.map_tensors(kwargs, piece_of))
+        if not several:
+            return joined(result, out_placements)
+        results = result if isinstance(result, tuple | list) else (result,)
+        assert out_placements is not None
+        if len(results) != len(out_placements):
+            raise ValueError(
+                f"fn gave {len(results)} results, for {len(out_placements)} placements"
+            )
+        outputs = tuple(map(joined, results, out_placements))
+        return outputs if results is result else outputs[0]
+
+    return mapped

@@ -1,0 +1,16 @@
+"""The rules, one module for each kind. Importing one registers it."""
+
+from anyshard._sharded.rules import (  # noqa: F401
+    casts,
+    indexing,
+    joining,
+    lookups,
+    losses,
+    metadata,
+    optimizers,
+    pointwise,
+    products,
+    random,
+    reductions,
+    views,
+)

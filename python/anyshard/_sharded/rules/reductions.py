@@ -1,0 +1,293 @@
+"""Reductions over any dimensions, right also with NaN and with a rank that holds nothing."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anyshard import _C
+from anyshard._layout import indices_of
+from anyshard._private import as_pieces
+from anyshard._sharded import engine, moving, placing
+from anyshard._sharded.engine import Signature
+from anyshard._sharded.registry import COMPOSITE, Function, name_of, no_rule, rule
+from anyshard._sharded.spec import Ints, Spec, cached, spec_of, wrap_dim
+from anyshard._sharded.tensor import ShardedTensor, label
+
+Dims = int | Sequence[int] | None
+
+
+def dims_of(dim: Dims, ndim: int) -> Ints:
+    if dim is None or (isinstance(dim, Sequence) and not dim):
+        return tuple(range(ndim))
+    dims = [wrap_dim(d, ndim) for d in (dim if isinstance(dim, Sequence) else [dim])]
+    if len(set(dims)) < len(dims):
+        raise RuntimeError(f"a dim appears more than once in {dim}")
+    return tuple(dims) if ndim else ()
+
+
+@cached
+def _decide(spec: Spec, dims: Ints | None, keepdim: bool, linear: bool) -> engine.Decision:
+    every = tuple(range(len(spec.shape)))
+    gone = every if dims is None else dims
+    output = tuple(None if d in gone else d for d in every if keepdim or d not in gone)
+    return engine.decide(Signature((every,), output, linear=linear), (spec,))
+
+
+@cached
+def _total_of(spec: Spec) -> Spec:
+    return spec_of(spec.mesh, (), tuple([part and "sum" for part in spec.parts]))
+
+
+def _local(
+    x: ShardedTensor, dims: Ints | None, keepdim: bool, linear: bool = False
+) -> tuple[Tensor, Spec]:
+    """The piece to reduce, and the spec of its sum."""
+    decision = _decide(x._spec, dims, keepdim, linear)
+    return moving.place(x, x._spec, decision.targets[0], ()), decision.output
+
+
+def _across(piece: Tensor, spec: Spec, op: str) -> ShardedTensor:
+    """Finishes a reduction whose `spec` is that of a sum."""
+    for group, part in zip(spec.mesh.groups, spec.parts, strict=True):
+        if part == "sum":
+            piece = _C.all_reduce(group, piece, op, "local", None, False)
+    return engine.result(piece, spec.reduced())
+
+
+def _keeps_terms(x: ShardedTensor, dtype: torch.dtype | None) -> bool:
+    return (
+        x._spec.partial and dtype is None and (x.dtype.is_floating_point or x.dtype == torch.int64)
+    )
+
+
+@rule("sum nansum")
+def _sum(
+    func: Function, input: ShardedTensor, dim: Dims = None, keepdim: bool = False, *,
+    dtype: torch.dtype | None = None, axis: Dims = None, keepdims: bool = False,
+) -> ShardedTensor:  # fmt: skip
+    dim, keepdim = dim if axis is None else axis, keepdim or keepdims
+    if dim is None and dtype is None and not keepdim and not input._spec.partial:
+        return label(func(input), _total_of(input._spec))
+    dims = None if dim is None else dims_of(dim, input.dim())
+    piece, spec = _local(
+        input, dims, keepdim, _keeps_terms(input, dtype) and name_of(func) == "sum"
+    )
+    return engine.result(func(piece, dims, keepdim, dtype=dtype), spec)
+
+
+@rule("mean")
+def _mean(
+    func: Function, input: ShardedTensor, dim: Dims = None, keepdim: bool = False, *,
+    dtype: torch.dtype | None = None, axis: Dims = None, keepdims: bool = False,
+) -> ShardedTensor:  # fmt: skip
+    dims, keepdim = dims_of(dim if axis is None else axis, input.dim()), keepdim or keepdims
+    piece, spec = _local(input, dims, keepdim, _keeps_terms(input, dtype))
+    dtype = dtype or input.dtype
+    if not (dtype.is_floating_point or dtype.is_complex):
+        raise RuntimeError(f"mean() needs a floating point or complex dtype, but got {dtype}")
+    total = piece.to(dtype).sum(dims, keepdim, dtype=torch.promote_types(dtype, torch.float32))
+    return engine.result((total / math.prod(input._spec.shape[d] for d in dims)).to(dtype), spec)
+
+
+@rule("any all")
+def _any(func: Function, input: ShardedTensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    dims = () if dim in ((), []) else dims_of(dim, input.dim())
+    piece, spec = _local(input, dims, keepdim)
+    return _across(func(piece, dims, keepdim), spec, "max" if name_of(func) == "any" else "min")
+
+
+def _extreme(x: ShardedTensor, dims: Ints, keepdim: bool, op: str) -> ShardedTensor:
+    """Without a gradient."""
+    if any(x._spec.shape[d] == 0 for d in dims):
+        raise IndexError(f"a{op}(): expected the reduced dimensions to have non-zero size")
+    with as_pieces(), torch.no_grad():
+        piece, spec = _local(x, dims, keepdim)
+        if all(piece.shape[d] for d in dims):
+            return _across(getattr(piece, f"a{op}")(dims, keepdim), spec, op)
+        if piece.dtype.is_floating_point or piece.dtype == torch.bool:
+            least, most = (False, True) if piece.dtype == torch.bool else (-math.inf, math.inf)
+        else:
+            least, most = torch.iinfo(piece.dtype).min, torch.iinfo(piece.dtype).max
+        return _across(piece.new_full(spec.local_shape(), least if op == "max" else most), spec, op)
+
+
+@rule("amax amin", COMPOSITE)
+def _amax(func: Function, input: ShardedTensor, dim: Dims = (), keepdim: bool = False) -> Tensor:
+    x, dims, op = placing.reduced(input), dims_of(dim, input.dim()), name_of(func)[-3:]
+    if not x._spec.cutting(*dims):
+        with as_pieces():
+            piece, spec = _local(x, dims, keepdim)
+            return engine.result(getattr(piece, f"a{op}")(dims, keepdim), spec)
+    best = _extreme(x, dims, True, op)
+    if x.requires_grad and torch.is_grad_enabled():  # all the winners share it, on whichever rank
+        wins = (x.detach() == best) | x.detach().isnan()
+        share = torch.where(wins, x, 0).sum(dims, True) / wins.sum(dims, True)
+        with as_pieces():
+            best = label(moving.StandIn.apply(best, share), best._spec)
+    return best if keepdim else best.squeeze(dims)
+
+
+def positions(x: ShardedTensor, dim: int) -> ShardedTensor:
+    """Each element's global index along `dim`, to be broadcast against `x`."""
+    spec = x._spec
+    parts = tuple(part if m in spec.cutting(dim) else None for m, part in enumerate(spec.parts))
+    shape = tuple(length if d == dim else 1 for d, length in enumerate(spec.shape))
+    held = indices_of(spec.stretches(dim), x.device)
+    return label(
+        held.view([len(held) if d == dim else 1 for d in range(len(shape))]),
+        spec_of(spec.mesh, shape, parts),
+    )
+
+
+@rule("argmax argmin", COMPOSITE)
+def _argmax(
+    func: Function, input: ShardedTensor, dim: int | None = None, keepdim: bool = False
+) -> Tensor:
+    x, op = placing.reduced(input.detach()), name_of(func)[-3:]  # type: ignore[arg-type]
+    dims = dims_of(dim, x.dim())
+    if len(dims) <= 1 and not x._spec.cutting(*dims):
+        with as_pieces():
+            piece, spec = _local(x, dims, keepdim)
+            return engine.result(getattr(piece, f"arg{op}")(dim, keepdim), spec)
+    wins = (x == _extreme(x, dims, True, op)) | x.isnan()
+    index: Any = 0
+    for d in dims:
+        index = index * x.shape[d] + positions(x, d)
+    return _extreme(torch.where(wins, index, x.numel()), dims, keepdim, "min")  # type: ignore[arg-type]
+
+
+@rule("max min", COMPOSITE)
+def _max(
+    func: Function, input: Any, dim: Any = None, keepdim: bool = False, *, other: Any = None
+) -> Any:
+    op = name_of(func)
+    if isinstance(other := dim if other is None else other, Tensor):
+        return getattr(torch, f"{op}imum")(input, other)
+    if dim is None:
+        return getattr(torch, f"a{op}")(input)
+    x = placing.reduced(input)
+    index = getattr(x, f"arg{op}")(dim, True)
+    pair = placing.reduced(x.gather(dim, index)), index  # type: ignore[arg-type]
+    return getattr(torch.return_types, op)(pair if keepdim else [y.squeeze(dim) for y in pair])
+
+
+@rule("topk", COMPOSITE)
+def _topk(
+    func: Function,
+    input: ShardedTensor,
+    k: int,
+    dim: int = -1,
+    largest: bool = True,
+    sorted: bool = True,
+) -> Any:
+    x, dim = placing.reduced(input), wrap_dim(dim, input.dim())
+    spec = x._spec
+    if spec.replicated:
+        return func(x, k, dim, largest, sorted)
+    if not 0 <= k <= spec.shape[dim]:
+        raise RuntimeError(f"selected index k={k} out of range for a length of {spec.shape[dim]}")
+    with as_pieces(), torch.no_grad():
+        values, index = x.topk(min(k, x.shape[dim]), dim, largest)
+        if cutting := spec.cutting(dim):
+            index = indices_of(spec.stretches(dim), x.device)[index]
+        for m in cutting:
+            values, index = (
+                _C.all_gather(spec.mesh.groups[m], y, dim, None, None, None, False, False)
+                for y in (values, index)
+            )
+            # By index first, so that every rank breaks ties alike.
+            index, order = index.sort(dim)
+            values, order = values.gather(dim, order).sort(dim=dim, descending=largest, stable=True)
+            kept = min(k, values.shape[dim])
+            values, index = (
+                values.narrow(dim, 0, kept),
+                index.gather(dim, order.narrow(dim, 0, kept)),
+            )
+    parts = tuple(None if m in cutting else part for m, part in enumerate(spec.parts))
+    chosen = engine.result(
+        index, spec_of(spec.mesh, (*spec.shape[:dim], k, *spec.shape[dim + 1 :]), parts)
+    )
+    return torch.return_types.topk((placing.reduced(x.gather(dim, chosen)), chosen))  # type: ignore[arg-type]
+
+
+@rule("var std", COMPOSITE)
+def _var(
+    func: Function, input: ShardedTensor, dim: Any = None, unbiased: bool = True,
+    keepdim: bool = False, *, correction: float | None = None,
+) -> Tensor:  # fmt: skip
+    if isinstance(dim, bool):
+        dim, unbiased = None, dim
+    dims = dims_of(dim, input.dim())
+    x = placing.reduced(input)
+    if not (x.dtype.is_floating_point or x.dtype.is_complex):
+        raise RuntimeError("std and var only support floating point and complex dtypes")
+    centred = x.to(torch.promote_types(x.dtype, torch.float32))
+    centred = centred - centred.mean(dims, True)
+    count = math.prod(x.shape[d] for d in dims) - (unbiased if correction is None else correction)
+    if name_of(func) == "std":
+        result = torch.linalg.vector_norm(centred, 2, dims, keepdim) / math.sqrt(max(count, 0))
+    else:
+        squares = (centred.abs() if x.is_complex() else centred).square()
+        result = squares.sum(dims, keepdim) / max(count, 0)
+    return result.to(x.dtype.to_real())  # type: ignore[no-any-return]
+
+
+@rule("linalg.vector_norm", COMPOSITE)
+def _vector_norm(
+    func: Function, x: ShardedTensor, ord: float = 2, dim: Dims = None, keepdim: bool = False, *,
+    dtype: torch.dtype | None = None,
+) -> Tensor:  # fmt: skip
+    x, dims = placing.reduced(x), dims_of(dim, x.dim())
+    if x._spec.cutting(*dims) and (ord == 0 or math.isinf(ord)):
+        sizes: Tensor = x.to(dtype or x.dtype).abs()
+        if math.isinf(ord):
+            return (sizes.amax if ord > 0 else sizes.amin)(dims, keepdim)
+        return (sizes != 0).sum(dims, keepdim).to(sizes.dtype)
+    with as_pieces():  # the norm of the ranks' norms, which has the right gradient at 0 too
+        piece, spec = _local(x, dims, keepdim)
+        if ord < 0 and x.numel() == 0 and 0 not in x._spec.shape:  # torch has no norm of nothing
+            norm = piece.to(dtype or piece.dtype).abs().sum(dims, keepdim) + math.inf
+        else:
+            norm = torch.linalg.vector_norm(piece, ord, dims or None, keepdim, dtype=dtype)
+        for m in x._spec.cutting(*dims):
+            group = spec.mesh.groups[m]
+            norms = _C.all_gather(
+                group, norm[None], 0, [1] * group.size, "local", None, False, False
+            )
+            norm = torch.linalg.vector_norm(norms, ord, 0)
+        return engine.result(norm, spec.reduced())
+
+
+@rule("norm", COMPOSITE)
+def _norm(
+    func: Function,
+    input: Tensor,
+    p: Any = "fro",
+    dim: Dims = None,
+    keepdim: bool = False,
+    dtype: Any = None,
+    out: None = None,
+) -> Any:
+    if p == "nuc":
+        no_rule(func, "for the nuclear norm")
+    return torch.linalg.vector_norm(
+        input, 2 if p in (None, "fro") else p, dim, keepdim, dtype=dtype
+    )
+
+
+@rule("linalg.norm", COMPOSITE)
+def _linalg_norm(
+    func: Function,
+    A: Tensor,
+    ord: Any = None,
+    dim: Dims = None,
+    keepdim: bool = False,
+    *,
+    dtype: Any = None,
+) -> Any:
+    if ord not in (None, "fro") and len(dims_of(dim, A.dim())) != 1:
+        no_rule(func, "for matrix norms other than Frobenius'")
+    return _norm(func, A, ord, dim, keepdim, dtype)

@@ -1,0 +1,124 @@
+"""Copies, pickles and `torch.distributed.checkpoint`. There is no file format of anyshard's own."""
+
+import copy
+import itertools
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from anyshard import _C
+from anyshard._layout import Cut
+from anyshard._private import as_pieces
+from anyshard._sharded.mesh import live_meshes, mesh_of
+from anyshard._sharded.spec import Ints, Spec, cached, spec_of
+from anyshard._sharded.tensor import ShardedTensor, label
+
+
+def _attributes(x: ShardedTensor) -> dict[str, Any]:
+    return {name: value for name, value in vars(x).items() if name not in ("_spec", "_memo")}
+
+
+def deep_copy(x: ShardedTensor, memo: dict[int, Any]) -> ShardedTensor:
+    if not x.is_leaf:
+        raise RuntimeError("only a leaf can be deep-copied. Use detach() or clone().")
+    result: Any = x.detach().clone().requires_grad_(x.requires_grad)
+    memo[id(x)] = result
+    vars(result).update(copy.deepcopy(_attributes(x), memo))
+    if x.grad is not None and not isinstance(x, torch.nn.Parameter):
+        result.grad = copy.deepcopy(x.grad, memo)
+    return result  # type: ignore[no-any-return]
+
+
+def _groups(mesh: dist.DeviceMesh) -> list[str]:
+    return [group.group_name for group in mesh.get_all_groups()]
+
+
+def pickled(x: ShardedTensor) -> tuple[Any, ...]:
+    mesh = x.device_mesh
+    parts = [(p.dim, p.runs.sizes(), p.runs.repeat) if type(p) is Cut else p for p in x._spec.parts]
+    place = (
+        dist.get_rank(),
+        mesh.device_type,
+        mesh.mesh.tolist(),
+        mesh.mesh_dim_names,
+        _groups(mesh),
+    )
+    with as_pieces():
+        piece = x.detach().contiguous().requires_grad_(x.requires_grad)
+    return rebuild, (piece, x._spec.shape, parts, place, _attributes(x))
+
+
+def rebuild(
+    piece: Tensor, shape: Ints, parts: list[Any], place: tuple[Any, ...], attributes: dict[str, Any]
+) -> ShardedTensor:
+    """Users' pickles name this function, so its module, name and arguments are fixed."""
+    rank, device_type, ranks, names, groups = place
+    if not dist.is_initialized() or dist.get_rank() != rank:
+        here = f"rank {dist.get_rank()}" if dist.is_initialized() else "a process with no group"
+        raise RuntimeError(
+            f"this is rank {rank}'s piece of a ShardedTensor, and cannot be loaded by {here}. Save "
+            "with torch.distributed.checkpoint, or save its full_tensor()."
+        )
+    # Of several meshes of the same ranks, the one that it was on, and otherwise the newest.
+    known = sorted((m.device_mesh for m in live_meshes()), key=lambda m: _groups(m) == groups)[::-1]
+    same = (m for m in known if (m.device_type, m.mesh.tolist(), m.mesh_dim_names) == place[1:4])
+    mesh = mesh_of(next(same, None) or dist.DeviceMesh(device_type, ranks, mesh_dim_names=names))
+    resolved = [
+        Cut(part[0], _C.Runs(part[1], part[2], n)) if isinstance(part, tuple) else part
+        for part, n in zip(parts, mesh.shape, strict=True)
+    ]
+    result = label(piece, spec_of(mesh, shape, tuple(resolved)))
+    vars(result).update(attributes)
+    return result
+
+
+torch.serialization.add_safe_globals([rebuild])
+
+
+@cached
+def _chunks(spec: Spec) -> dict[Ints, tuple[slice, ...]]:
+    """One box for each run: where it starts in the whole, and where it lies in the piece."""
+    if spec.partial:
+        raise RuntimeError("a checkpoint holds no Partial. Call redistribute to reduce it first.")
+    if 0 in spec.shape:  # the checkpoint should still have its name
+        return {(0,) * len(spec.shape): tuple(slice(0, 0) for _ in spec.shape)}
+    axes = []
+    for dim in range(len(spec.shape)):
+        stretches = spec.stretches(dim)
+        ends = itertools.accumulate(length for _, length in stretches)
+        axes.append(
+            [(at, slice(end - n, end)) for (at, n), end in zip(stretches, ends, strict=True)]
+        )
+    return {tuple(a for a, _ in box): tuple(s for _, s in box) for box in itertools.product(*axes)}
+
+
+def chunk_list(x: ShardedTensor) -> list[Any]:
+    from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
+
+    return [
+        ChunkStorageMetadata(torch.Size(offsets), torch.Size(s.stop - s.start for s in box))
+        for offsets, box in _chunks(x._spec).items()
+    ]
+
+
+def write_items(x: ShardedTensor, name: str) -> list[Any]:
+    from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
+    from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
+
+    with as_pieces():
+        properties = TensorProperties.create_from_tensor(x.detach())
+    return [
+        WriteItem(
+            MetadataIndex(name, chunk.offsets),
+            WriteItemType.SHARD,
+            tensor_data=TensorWriteData(chunk, properties, x.shape),
+        )
+        for chunk in chunk_list(x)
+    ]
+
+
+def chunk_at(x: ShardedTensor, offsets: Any) -> Tensor:
+    with as_pieces():
+        return x.detach()[_chunks(x._spec)[tuple(offsets)]]

@@ -1,0 +1,63 @@
+"""Unmodified pretrained models follow the unsharded ones for 10 steps, and generate alike."""
+
+import argparse
+import functools
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+import anyshard
+import pool
+import tensor_parallel as example
+from gpt2_vocab_parallel import read_text
+
+GPT2, LLAMA = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+ARGS = argparse.Namespace(steps=10, save=None, resume=None)
+
+
+@functools.cache
+def unsharded(name):
+    text = read_text(Path(example.__file__).with_name("sample.txt"))
+    tokens = torch.tensor(transformers.AutoTokenizer.from_pretrained(name).encode(text))
+    return tokens, example.fine_tune(example.load(name), tokens, ARGS, None)
+
+
+def follows(group, name, flat, tokens, expected):
+    mesh = torch.distributed.DeviceMesh.from_group(group, "cpu") if flat else pool.mesh_of(group)
+    model = example.shard(example.load(name), mesh)
+    outcome = example.fine_tune(model, tokens, ARGS, mesh)
+    assert outcome.losses == pytest.approx(expected.losses, abs=1e-3)
+    assert outcome.generated == expected.generated
+    if name == LLAMA:
+        with anyshard.trace() as forward:
+            loss = model(tokens[None, :8], labels=tokens[None, :8]).loss
+        with anyshard.trace() as backward:
+            loss.backward()
+        # Besides the blocks': the embedding's forward, the loss's, and the head's backward.
+        each_way = ["all_reduce"] * (2 * model.config.num_hidden_layers + 1)
+        assert [call.name for call in forward.calls] == [*each_way, "all_gather"]
+        assert [call.name for call in backward.calls] == each_way
+
+
+@pytest.mark.parametrize(
+    ("name", "mesh", "transport"),
+    [(GPT2, (2,), "shm"), (GPT2, (3,), "c10d"), (GPT2, (5,), "shm"), (GPT2, (2, 2), "shm"),
+     (LLAMA, (2,), "shm"), (LLAMA, (4,), "shm")],
+    ids=str,
+)  # fmt: skip
+def test_ten_steps(name, mesh, transport):
+    tokens, expected = unsharded(name)
+    arguments = {"name": name, "flat": len(mesh) == 1, "tokens": tokens, "expected": expected}
+    pool.run(follows, torch.Size(mesh).numel(), transport, **arguments)
+
+
+def test_a_checkpoint_from_5_ranks_resumes_on_2(tmp_path):
+    command = [sys.executable, example.__file__, "--steps", "2"]
+    subprocess.check_call([*command, "--ranks", "5", "--save", tmp_path])
+    output = subprocess.check_output([*command, "--ranks", "2", "--resume", tmp_path], text=True)
+    losses = [float(line.split()[-1]) for line in output.splitlines() if line.startswith("step")]
+    assert losses == pytest.approx(unsharded(GPT2)[1].losses[2:4], abs=1e-3)

@@ -1,0 +1,217 @@
+"""A ShardedTensor as a parameter: each test trains a sharded model beside a plain one."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import anyshard
+from anyshard import Replicate, Shard, ShardedTensor
+from pool import mesh_of, on_ranks
+from sharding import TOKENS, Model, both_models, compare, loss_of, whole
+
+X = torch.arange(12.0, dtype=torch.float64).view(4, 3).sin()
+
+
+def assert_same(models, what, **tolerances):
+    ours, theirs = ([whole(what(p)) for p in model.parameters()] for model in models)
+    assert_close(ours, theirs, **tolerances)
+
+
+OPTIMIZERS = {
+    "SGD": lambda p, **how: torch.optim.SGD(p, 0.1, momentum=0.9, weight_decay=0.1, **how),
+    "AdamW": lambda p, **how: torch.optim.AdamW(p, 0.1, amsgrad=True, **how),
+}
+
+
+@pytest.mark.parametrize("how", [{}, {"foreach": True}, {"fused": True}], ids=str)
+@pytest.mark.parametrize("name", OPTIMIZERS)
+@on_ranks(3, 4, transports=["shm"])
+def test_optimizers_with_accumulation_and_clipping(group, name, how):
+    models, norms = both_models(mesh_of(group)), []
+    for model in models:
+        optimizer = OPTIMIZERS[name](model.parameters(), **how)
+        for step in range(3):
+            for tokens in (TOKENS, TOKENS[:1]):
+                loss_of(model, tokens).backward()
+            clip = {"foreach": how.get("foreach"), "norm_type": [2, "inf", 1][step]}
+            norms.append(nn.utils.clip_grad_norm_(model.parameters(), 0.5, **clip).item())
+            nn.utils.clip_grad_value_(model.parameters(), 0.1, foreach=how.get("foreach"))
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=step == 0)
+    assert norms[:3] == pytest.approx(norms[3:])
+    assert_same(models, lambda p: p.detach())
+
+
+@on_ranks(4)
+def test_clipping_over_plain_parameters_and_two_meshes(group):
+    flat = dist.DeviceMesh.from_group(group, "cpu")
+    tensors = [
+        X.clone(),
+        anyshard.distribute(X, flat, [Shard(1)]),
+        anyshard.distribute(X, mesh_of(group), [Shard(0), Replicate()]),
+    ]
+    for foreach in (False, True, None):
+        for x in tensors:
+            x.requires_grad_().grad = x.detach().clone()
+        norm = nn.utils.clip_grad_norm_(tensors, 1.0, foreach=foreach, error_if_nonfinite=True)
+        assert norm.item() == pytest.approx(3**0.5 * X.norm().item())
+        assert_close([whole(x.grad) for x in tensors], [X / norm.item()] * 3, rtol=1e-5, atol=0)
+
+
+@on_ranks(3, 4)
+def test_gradients_lie_as_their_parameters_do(group):
+    models = both_models(mesh_of(group))
+    assert models[0].head.weight is models[0].table.weight
+    grads = [torch.autograd.grad(loss_of(model), list(model.parameters())) for model in models]
+    assert_close(whole(grads[0]), list(grads[1]))
+    loss_of(models[0]).backward()
+    for p in models[0].parameters():
+        assert isinstance(p, nn.Parameter) and type(p.grad) is type(p.detach())
+        assert not isinstance(p, ShardedTensor) or p.grad.sharding == p.sharding
+    for mode in (torch.no_grad, torch.inference_mode):
+        with mode():
+            assert_close(whole(loss_of(models[0])), loss_of(models[1]))
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+@on_ranks(3, 4)
+def test_activation_checkpointing(group, reentrant):
+    models = [both_models(mesh_of(group))[0] for _ in range(2)]
+    for model, wrap in zip(models, (True, False), strict=True):
+        torch.manual_seed(dist.get_rank())
+
+        def block(x, model=model):
+            return model.block(F.dropout(x - x.mean()))
+
+        x = model.table(TOKENS)
+        for _ in range(2):
+            x = checkpoint(block, x, use_reentrant=reentrant) if wrap else block(x)
+        model.head(x).square().mean().backward()
+    assert_same(models, lambda p: p.grad)
+
+
+@on_ranks(3)
+def test_autocast(group):
+    models = [model.float() for model in both_models(mesh_of(group))]
+    for model in models:
+        for _ in range(2):
+            with torch.autocast("cpu"):
+                assert model(TOKENS).dtype == torch.bfloat16
+                loss = loss_of(model)
+            assert loss.dtype == torch.float32
+            loss.backward()
+    assert_same(models, lambda p: p.grad, atol=0.05, rtol=0.05)
+
+
+class Centre(torch.autograd.Function):
+    """Its backward is wrong on a piece alone."""
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        y = (x * weight).exp()
+        ctx.save_for_backward(x, y)
+        return y, x.sum(0)
+
+    @staticmethod
+    def backward(ctx, g, of_sum):
+        x, y = ctx.saved_tensors
+        return g - g.mean() + y.amax() + of_sum, (g * x).sum(0)
+
+
+class Same(torch.autograd.Function):
+    @staticmethod
+    def forward(x):
+        return x
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        pass
+
+    @staticmethod
+    def backward(ctx, g):
+        return g / g.norm()
+
+
+@on_ranks(3)
+def test_custom_functions_and_hooks_see_global_gradients(group):
+    def hooked(x, _):
+        y = x * 2
+        y.register_hook(lambda g: g - g.mean())
+        module = nn.Tanh()
+        module.register_full_backward_hook(lambda _, ins, outs: (ins[0] / outs[0].norm(),))
+        return module(y)
+
+    for placement in (Shard(0), Shard(1, (2, 0, 1)), Replicate(), anyshard.Partial()):
+        for function in (Centre.apply, lambda x, _: Same.apply(x), hooked):
+            compare(function, [X, X[0]], mesh_of(group), [[placement], None])
+
+
+@on_ranks(3)
+def test_hooks_on_a_leaf(group):
+    x, seen = anyshard.distribute(X, mesh_of(group), [Shard(0)]).requires_grad_(), []
+    x.register_hook(lambda g: g / g.sum())
+    x.register_post_accumulate_grad_hook(lambda p: seen.append(p.grad.sum().item()))
+    y = x * 1
+    y.retain_grad()
+    y.sum().backward()
+    assert seen == [pytest.approx(1)]
+    assert y.grad.tolist() == torch.ones(4, 3).tolist()
+
+
+@on_ranks(3)
+def test_a_model_from_the_meta_device(group):
+    with torch.device("meta"):
+        model = nn.Sequential(nn.Linear(4, 50), nn.Linear(50, 4, bias=False))
+    plan = {"0.*": [Shard(0)], "1.weight": [Shard(1)]}
+    anyshard.shard_module(model, mesh_of(group), plan, outputs={"1": [Replicate()]})
+    model.to_empty(device="cpu")
+    for layer in model:
+        layer.reset_parameters()
+    assert model[0].weight.to_local().shape == ([17, 17, 16][dist.get_rank()], 4)
+    assert 0.4 < model[0].weight.max().item() <= 0.5
+    y = model(torch.ones(4))
+    y.sum().backward()
+    assert y.placements == (Replicate(),)
+    assert_close(model[0].bias.grad.full_tensor(), model[1].weight.full_tensor().sum(0))
+
+
+@on_ranks(3)
+def test_state_dict_and_deepcopy(group):
+    model, plain = both_models(mesh_of(group))
+    twin = copy.deepcopy(model)
+    assert twin.head.weight is twin.table.weight
+    for source in (model, plain):
+        for p in twin.parameters():
+            nn.init.zeros_(p)
+        twin.load_state_dict(source.state_dict())
+        assert_same([twin, plain], lambda p: p.detach())
+    assert_same([model, plain], lambda p: p.detach())
+
+
+@on_ranks(2, transports=["shm"])
+def test_a_bad_plan(group):
+    for plan, outputs, message in [
+        ({"tabel.*": [Shard(0)]}, {}, "'tabel.*' in plan matches no parameter"),
+        ({}, {"haed": [Shard(0)]}, "'haed' in outputs matches no submodule"),
+        ({"table.weight": [Shard(0)], "head.weight": [Shard(1)]}, {}, "is tied to"),
+        ({"table.weight": [Shard(0, unit=2)]}, {}, "table.weight: .* does not fit"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            anyshard.shard_module(Model(), mesh_of(group), plan, outputs=outputs)
+
+
+@on_ranks(4, transports=["shm"])
+def test_ddp_on_the_other_mesh_dimension(group):
+    across, within = (mesh_of(group).get_group(m) for m in (0, 1))
+    model, plain = both_models(dist.DeviceMesh.from_group(within, "cpu"))
+    ddp = nn.parallel.DistributedDataParallel(model, process_group=across)
+    for _ in range(2):
+        loss_of(ddp, TOKENS[across.rank()][None]).backward()
+        loss_of(plain, TOKENS[:2]).backward()
+    assert_same([model, plain], lambda p: p.grad)
