@@ -5,6 +5,7 @@ option(ANYSHARD_EXTENSION "Build anyshard._C" ON)
 option(ANYSHARD_TESTS "Build the C++ tests" OFF)
 option(ANYSHARD_WERROR "Treat compiler warnings as errors" OFF)
 option(ANYSHARD_UNITY "Compile each layer that includes torch as one file" ON)
+set(ANYSHARD_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO where torch has CUDA and nvcc is found")
 set(ANYSHARD_SANITIZE "" CACHE STRING "The value of -fsanitize, as in address,undefined")
 set(ANYSHARD_TORCH_DIR "" CACHE PATH "The torch package to build against")
 
@@ -67,6 +68,7 @@ add_library(core STATIC
   csrc/comm/header.cpp
   csrc/comm/turns.cpp
   csrc/comm/shm/board.cpp
+  csrc/comm/shm/peer_memory.cpp
   csrc/comm/shm/segment.cpp
   csrc/comm/shm/shm_transport.cpp)
 target_link_libraries(core PUBLIC options)
@@ -79,6 +81,7 @@ add_torch_layer(kernels
   csrc/kernels/output.cpp
   csrc/kernels/plan.cpp
   csrc/kernels/reduce.cpp
+  csrc/kernels/top_indices.cpp
   csrc/kernels/cpu/masked_gather_cpu.cpp)
 target_link_libraries(kernels PUBLIC core OpenMP::OpenMP_CXX)
 
@@ -101,6 +104,8 @@ foreach(capability IN LISTS capabilities)
     $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized -Wno-uninitialized>)
   list(APPEND kernel_objects $<TARGET_OBJECTS:kernels_${capability}>)
 endforeach()
+
+include(tools/cuda.cmake)
 
 if(ANYSHARD_EXTENSION)
   add_torch_layer(comm
@@ -131,7 +136,7 @@ if(ANYSHARD_EXTENSION)
   target_link_libraries(bindings PUBLIC Python::Module torch_python)
   Python_add_library(_C MODULE WITH_SOABI
     $<TARGET_OBJECTS:bindings> $<TARGET_OBJECTS:autograd> $<TARGET_OBJECTS:comm> ${kernel_objects})
-  target_link_libraries(_C PRIVATE core torch_core torch_python OpenMP::OpenMP_CXX)
+  target_link_libraries(_C PRIVATE core torch_core cuda_runtime torch_python OpenMP::OpenMP_CXX)
   # `import torch` has loaded its libraries by then, so the module needs no path to them.
   set_target_properties(_C PROPERTIES LINKER_LANGUAGE CXX SKIP_BUILD_RPATH ON)
 endif()

@@ -4,18 +4,20 @@ TORCH ?= torch==2.13.0
 VENV ?= .venv
 BUILD ?= build
 JOBS ?= 2
+INSTALL ?= --editable
+CUDA_TORCH ?= torch==2.14.1
 
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
-SOURCES := $(shell find csrc -type f) CMakeLists.txt setup.py
-CPP := $(shell find csrc tests/cpp -name '*.cpp' -o -name '*.h')
+SOURCES := $(shell find csrc -type f) CMakeLists.txt setup.py tools/cuda.cmake $(if $(INSTALL),,$(shell find python -name '*.py'))
+CPP := $(shell find csrc tests/cpp -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 TORCH_DIR = $(shell $(BIN)/python -c "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])")
 CONFIGURE = $(BIN)/cmake -S . -G Ninja -DANYSHARD_TORCH_DIR=$(TORCH_DIR) -DPython_EXECUTABLE=$(BIN)/python \
 	-DANYSHARD_WERROR=ON -DANYSHARD_GOOGLETEST_DIR=$(abspath $(BUILD))/googletest --log-level=WARNING -Wno-deprecated
 
-.PHONY: demo test bench lint format sanitize test-install clean
+.PHONY: demo test test-cuda bench lint format sanitize test-install clean
 
 demo: $(VENV)/.built
 	$(BIN)/python -m anyshard info
@@ -27,7 +29,11 @@ test: $(VENV)/.built $(BUILD)/googletest
 	$(BIN)/ctest --test-dir $(BUILD)/main --output-on-failure
 	$(BIN)/pytest $(ARGS)
 
-bench: $(VENV)/.built
+# The same tests on a CUDA build of torch, in an environment of its own. It needs nvcc, but no GPU.
+test-cuda:
+	CMAKE_ARGS="-DANYSHARD_CUDA=ON $(CMAKE_ARGS)" $(MAKE) test TORCH=$(CUDA_TORCH) VENV=$(VENV)-cuda BUILD=$(BUILD)/cuda INSTALL=
+
+bench: $(VENV)/.built $(VENV)/.peers
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 lint: $(VENV)/.built
@@ -65,7 +71,13 @@ $(VENV)/.tools: requirements-dev.txt
 
 $(VENV)/.built: $(VENV)/.tools pyproject.toml $(SOURCES)
 	@echo "Building anyshard. The first time takes a few minutes."
-	ANYSHARD_BUILD_DIR=$(BUILD)/main $(BIN)/pip install --quiet --no-build-isolation --editable '.[test]'
+	ANYSHARD_BUILD_DIR=$(BUILD)/main $(BIN)/pip install --quiet --no-build-isolation $(INSTALL) '.[test]'
+	touch $@
+
+# DeepSpeed is built from source, and is left out where that fails.
+$(VENV)/.peers: pyproject.toml | $(VENV)/.built
+	ANYSHARD_BUILD_DIR=$(BUILD)/main $(BIN)/pip install --quiet --no-build-isolation $(INSTALL) '.[bench]'
+	-DS_ACCELERATOR=cpu $(BIN)/pip install --quiet deepspeed
 	touch $@
 
 $(BUILD)/googletest:

@@ -1,5 +1,6 @@
-"""All-gather of pieces split 3:1, against Gloo by pad, gather and trim."""
+"""All-gather of pieces split 3:1, against Gloo by pad, gather and trim, and against a copy."""
 
+import itertools
 from collections.abc import Iterator
 
 import torch
@@ -7,16 +8,20 @@ import torch.distributed as dist
 from torch import Tensor
 
 from anyshard import comm
-from timing import OURS, Row, compare, size_text
+from timing import Row, compare, size_text
 
 SIZES = (4 << 10, 256 << 10, 4 << 20, 64 << 20)
-GLOO = "Gloo: pad, gather, trim"
+GLOO, COPY, FIRST_DIM = "Gloo", "one copy_ of the output", "anyshard along dim 0"
+
+
+def uneven_lengths(size: int) -> list[int]:
+    """The first rank holds three times as many floats as each other, of `size` bytes in all."""
+    share = size // 4 // (dist.get_world_size() + 2)
+    return [3 * share] + [share] * (dist.get_world_size() - 1)
 
 
 def uneven_piece(size: int) -> Tensor:
-    """The first rank holds three times as much as each other, of `size` bytes in all."""
-    share = size // 4 // (dist.get_world_size() + 2)
-    return torch.rand(3 * share if dist.get_rank() == 0 else share)
+    return torch.rand(uneven_lengths(size)[dist.get_rank()])
 
 
 def pad_gather_trim(x: Tensor) -> Tensor:
@@ -32,18 +37,39 @@ def pad_gather_trim(x: Tensor) -> Tensor:
     return torch.cat([row[:length] for row, length in zip(gathered, lengths, strict=True)])
 
 
-def _all_gather(size: int, target: float | None) -> Row:
+def _beside_gloo(size: int, target: float) -> list[Row]:
     x = uneven_piece(size)
+    peers = {GLOO: lambda: pad_gather_trim(x)}
     return compare(
-        f"all-gather {size_text(size)}, {dist.get_world_size()} ranks, {comm.transport()}",
-        {OURS: lambda: comm.all_gather(x), GLOO: lambda: pad_gather_trim(x)},
-        {GLOO: target} if target else {},
+        f"all-gather {size_text(size)}", lambda: comm.all_gather(x), peers, {GLOO: target}
     )
 
 
+def _along_the_last_dim(size: int) -> list[Row]:
+    x = uneven_piece(size)
+    rows = x.view(size // 256, -1)
+    assert torch.equal(comm.all_gather(rows, -1), pad_gather_trim(rows.T.flatten()).view(64, -1).T)
+    return compare(
+        f"all-gather {size_text(size)}, rows of 256 bytes", lambda: comm.all_gather(rows, -1), {},
+        {FIRST_DIM: 1 / 1.5}, limits={FIRST_DIM: lambda: comm.all_gather(x)},
+    )  # fmt: skip
+
+
+def _into_out(size: int) -> list[Row]:
+    x = uneven_piece(size)
+    whole, out = pad_gather_trim(x), torch.zeros(size // 4)
+    return compare(
+        f"all-gather {size_text(size)} with out=", lambda: comm.all_gather(x, out=out),
+        {COPY: lambda: out.copy_(whole)}, {COPY: 1 / 1.4},
+    )  # fmt: skip
+
+
 def all_gather() -> Iterator[Row]:
-    return map(_all_gather, SIZES, (100, None, 10, None))
+    yield from itertools.chain(*map(_beside_gloo, SIZES, (150, 60, 15, 10)))
+    yield from itertools.chain(*map(_along_the_last_dim, SIZES))
+    yield from itertools.chain(*map(_into_out, SIZES[2:]))
 
 
 def never_slower_than_gloo() -> Iterator[Row]:
-    return (_all_gather(size, 1) for size in SIZES)
+    for size in SIZES:
+        yield from _beside_gloo(size, 1)

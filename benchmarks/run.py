@@ -1,53 +1,148 @@
-"""Times anyshard beside its peers, and prints the ratios."""
+"""Times anyshard beside its peers. Prints the ratios, and writes them as JSON and as a chart."""
 
 import argparse
+import dataclasses
+import json
 import os
-from collections.abc import Callable, Iterator
+import pickle
+import platform
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from types import MappingProxyType
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
 import anyshard
+import chart
 import collectives
+import growth
 import layouts
+import lookups
 import loss
+import model
+import open_mpi
 import sharded
 from timing import Row
 
 
 class Suite(NamedTuple):
-    rows: Callable[[], Iterator[Row]]
+    parts: list[Callable[[], Iterator[Row]]]
     ranks: int = 2
-    transport: str = "shm"
+    threads: int = 1
+    environment: Mapping[str, str] = MappingProxyType({})
 
 
+_WIDER = [collectives.never_slower_than_gloo, loss.beside_dtensor]
 SUITES = {
-    "all-gather": Suite(collectives.all_gather),
-    "loss": Suite(loss.cross_entropy),
-    "masked-gather": Suite(loss.masked_gather),
-    "sharded": Suite(sharded.beside_dtensor),
-    "layouts": Suite(layouts.scaling, ranks=1),
-    "c10d": Suite(collectives.never_slower_than_gloo, transport="c10d"),
-    "8-ranks": Suite(collectives.never_slower_than_gloo, ranks=8),
+    "open-mpi": Suite([open_mpi.collectives]),
+    "gloo": Suite([collectives.all_gather]),
+    "loss": Suite([loss.cross_entropy]),
+    "head": Suite([loss.linear_cross_entropy]),
+    "lookups": Suite([lookups.lookups]),
+    "sharded": Suite([sharded.beside_dtensor]),
+    "model": Suite([model.beside_dtensor]),
+    "memory": Suite(
+        [growth.memory], environment={"ANYSHARD_CACHE_MIB": "0", "MALLOC_MMAP_THRESHOLD_": "131072"}
+    ),
+    "c10d": Suite(_WIDER, environment={"ANYSHARD_TRANSPORT": "c10d"}),
+    "2-threads": Suite([loss.beside_dtensor], ranks=1, threads=2),
+    "4-ranks": Suite(_WIDER, ranks=4),
+    "8-ranks": Suite(_WIDER, ranks=8),
+    "layouts": Suite([layouts.scaling], ranks=1),
 }
 
 
 def on_rank(suite: Suite) -> list[Row]:
-    os.environ["ANYSHARD_TRANSPORT"] = suite.transport
-    torch.set_num_threads(1)
+    torch.set_num_threads(suite.threads)
     torch.manual_seed(1 + dist.get_rank())
-    return list(suite.rows())
+    return [row for part in suite.parts for row in part()]
+
+
+def under_mpiexec(folder: Path) -> None:
+    rank, ranks = (int(os.environ[f"OMPI_COMM_WORLD_{what}"]) for what in ("RANK", "SIZE"))
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=ranks)
+    (folder / str(rank)).write_bytes(pickle.dumps(on_rank(SUITES["open-mpi"])))
+    dist.destroy_process_group()
+
+
+def beside_open_mpi() -> list[Row]:
+    """One launch for each setting. Each work keeps the launch and form where its peer did best."""
+    if subprocess.run(["env", *open_mpi.ONLY_LOOPBACK, "true"]).returncode != 0:
+        print("skipped: it needs iproute2, and the right to make a network namespace")
+        return []
+    best: dict[tuple[str, bool], Row] = {}
+    for single_copy in (True, False):
+        command, environment = open_mpi.launcher(SUITES["open-mpi"].ranks, single_copy)
+        with tempfile.TemporaryDirectory() as folder:
+            subprocess.run(
+                [*command, sys.executable, __file__, "--inside", folder],
+                env=environment,
+                check=True,
+            )
+            rows: list[Row] = pickle.loads(Path(folder, "0").read_bytes())
+        for row in rows:
+            key = row.work, row.peer.startswith(open_mpi.PLAIN)
+            row.peer += ", single-copy" if single_copy and key[1] else ""
+            best[key] = min(best.get(key, row), row, key=lambda row: row.ratio)
+    return list(best.values())
+
+
+def measure(name: str) -> list[Row]:
+    before = dict(os.environ)
+    os.environ.update({"ANYSHARD_TRANSPORT": "shm", **SUITES[name].environment})
+    os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    try:
+        if name == "open-mpi":
+            return beside_open_mpi()
+        return anyshard.spawn(on_rank, SUITES[name].ranks, SUITES[name])[0]
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
+
+
+def table(rows: list[Row]) -> str:
+    """Markdown that also reads in a terminal."""
+    lines = [
+        ["Work", "anyshard", "Against", "Theirs", "Ratio", "Target"],
+        *(row.cells() for row in rows),
+    ]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; all by default")
-    names = parser.parse_args().suites or list(SUITES)
-    if unknown := set(names) - set(SUITES):
+    parser.add_argument("--json", type=Path, default=Path("build/benchmarks.json"))
+    parser.add_argument("--chart", type=Path, default=Path("build/speed.png"))
+    parser.add_argument("--inside", type=Path, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.inside:
+        under_mpiexec(args.inside)
+        return
+    if unknown := set(args.suites) - set(SUITES):
         parser.error(f"no such suite: {', '.join(sorted(unknown))}")
-    for name in names:
-        anyshard.spawn(on_rank, SUITES[name].ranks, SUITES[name])
+    results = {}
+    for name in args.suites or SUITES:
+        print(f"\n### {name}\n", flush=True)
+        if rows := measure(name):
+            results[name] = rows
+            print(table(rows), flush=True)
+    machine = {"torch": torch.__version__, "platform": platform.machine(), "cores": os.cpu_count()}
+    suites = {
+        name: [dataclasses.asdict(row) | {"ratio": row.ratio} for row in rows]
+        for name, rows in results.items()
+    }
+    for file in (args.json, args.chart):
+        file.parent.mkdir(parents=True, exist_ok=True)
+    args.json.write_text(json.dumps({"machine": machine, "suites": suites}, indent=1))
+    chart.draw(results, args.chart)
 
 
 if __name__ == "__main__":

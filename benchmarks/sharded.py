@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 
 import anyshard
 from loss import ROWS, WORDS
-from timing import OURS, Row, compare
+from timing import Row, compare
 
 DTENSOR = "DTensor"
 
@@ -24,11 +24,11 @@ def _both(
     function: Callable[..., Any],
     target: float,
     *operands: tuple[Tensor, Any],
-) -> Row:
+) -> list[Row]:
     ours = [anyshard.distribute(x, mesh, [placement]) for x, placement in operands]
     theirs = [distribute_tensor(x, mesh, [placement]) for x, placement in operands]
-    contenders = {OURS: lambda: function(*ours), DTENSOR: lambda: function(*theirs)}
-    return compare(work, contenders, {DTENSOR: target}, tolerance=1e-4)
+    peers = {DTENSOR: lambda: function(*theirs)}
+    return compare(work, lambda: function(*ours), peers, {DTENSOR: target}, tolerance=1e-4)
 
 
 def _new_shapes(mesh: DeviceMesh, from_local: Callable[..., Any]) -> Callable[[], Any]:
@@ -47,17 +47,16 @@ def _new_shapes(mesh: DeviceMesh, from_local: Callable[..., Any]) -> Callable[[]
 def beside_dtensor() -> Iterator[Row]:
     mesh = dist.init_device_mesh("cpu", (dist.get_world_size(),))
     logits, index = torch.randn(ROWS, WORDS), torch.randint(WORDS, (ROWS, 8))
-    yield _both(
+    yield from _both(
         mesh, f"gather of 8 a row from {ROWS} x {WORDS:,}, to a full result",
         lambda x, k: x.gather(1, k).full_tensor(), 500, (logits, Shard(1)), (index, Replicate()),
     )  # fmt: skip
     x, weight = (torch.randn(8, 16), Shard(0)), (torch.randn(4, 16), Replicate())
-    yield _both(mesh, "add, 8 x 16", lambda a, b: a + b, 1.5, x, x)
-    yield _both(mesh, "view, 8 x 16", lambda a: a.view(8, 4, 4), 1.5, x)
-    yield _both(mesh, "sum, 8 x 16", lambda a: a.sum(), 1.5, x)
-    yield _both(mesh, "linear, 8 x 16", F.linear, 1.5, x, weight)
-    contenders = {
-        OURS: _new_shapes(mesh, anyshard.from_local),
-        DTENSOR: _new_shapes(mesh, DTensor.from_local),
-    }
-    yield compare("from_local, add and sum on a new shape", contenders, {DTENSOR: 30})
+    yield from _both(mesh, "add, 8 x 16", lambda a, b: a + b, 1.5, x, x)
+    yield from _both(mesh, "view, 8 x 16", lambda a: a.view(8, 4, 4), 1.5, x)
+    yield from _both(mesh, "sum, 8 x 16", lambda a: a.sum(), 1.5, x)
+    yield from _both(mesh, "linear, 8 x 16", F.linear, 1.5, x, weight)
+    ours, theirs = (_new_shapes(mesh, f) for f in (anyshard.from_local, DTensor.from_local))
+    yield from compare(
+        "from_local, add and sum on a new shape", ours, {DTENSOR: theirs}, {DTENSOR: 30}
+    )

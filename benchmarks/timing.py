@@ -3,14 +3,13 @@
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 OURS = "anyshard"
-ROUNDS = 9
 ROUND_SECONDS = 0.03
 
 Contender = Callable[[], Any]
@@ -18,24 +17,25 @@ Contender = Callable[[], Any]
 
 @dataclass
 class Row:
-    """`targets` holds the least ratio of a peer's time to anyshard's that the project aims for."""
+    """anyshard against one peer or limit. `target` is the least ratio that the project aims for."""
 
     work: str
-    seconds: dict[str, float]
-    targets: dict[str, float] = field(default_factory=dict)
+    peer: str
+    ours: float
+    theirs: float
+    target: float | None = None
+    unit: str = "s"
 
-    def lines(self) -> list[str]:
-        ours = self.seconds[OURS]
-        lines = [f"{self.work}: {duration(ours)}"]
-        for peer, seconds in self.seconds.items():
-            if peer != OURS:
-                line = f"    {peer:<36}{duration(seconds):>10}{seconds / ours:>9.2f}x"
-                if target := self.targets.get(peer):
-                    line += (
-                        f"  target {target:.3g}x{'' if seconds / ours >= target else ': MISSED'}"
-                    )
-                lines.append(line)
-        return lines
+    @property
+    def ratio(self) -> float:
+        return self.theirs / self.ours
+
+    def cells(self) -> list[str]:
+        show = duration if self.unit == "s" else lambda size: f"{size / 2**20:.1f} MiB"
+        missed = "" if self.ratio >= (self.target or 0) else " MISSED"
+        target = f"{self.target:.3g}x{missed}" if self.target else ""
+        ratio = f"{self.ratio:.3g}x" if self.ratio < 999 else f"{self.ratio:.0f}x"
+        return [self.work, show(self.ours), self.peer, show(self.theirs), ratio, target]
 
 
 def duration(seconds: float) -> str:
@@ -44,17 +44,18 @@ def duration(seconds: float) -> str:
 
 
 def size_text(size: int) -> str:
-    return f"{size >> 20} MiB" if size >= 1 << 20 else f"{size >> 10} KiB"
+    return f"{size / 2**20:.3g} MiB" if size >= 1 << 20 else f"{size >> 10} KiB"
 
 
 def _seconds_per_call(contender: Contender, calls: int) -> float:
-    """The slowest rank's time. The first call, not timed, lines the ranks up after the barrier."""
+    """The slowest rank's time. A first call, not timed, lines the ranks up after the barrier."""
     dist.barrier()
-    contender()
-    start = time.perf_counter()
-    for _ in range(calls):
+    if calls > 0:
         contender()
-    seconds = torch.tensor((time.perf_counter() - start) / calls)
+    start = time.perf_counter()
+    for _ in range(max(calls, 1)):
+        contender()
+    seconds = torch.tensor((time.perf_counter() - start) / max(calls, 1))
     dist.all_reduce(seconds, dist.ReduceOp.MAX)
     return seconds.item()
 
@@ -63,27 +64,44 @@ def _whole(output: Any) -> Any:
     return output.full_tensor() if hasattr(output, "full_tensor") else output
 
 
+def _check_equal(ours: Contender, peers: dict[str, Contender], tolerance: float) -> None:
+    """Each tensor may be off by `tolerance` times its largest value."""
+    expected = _whole(ours())
+    for name, peer in peers.items():
+        actual = _whole(peer())
+        pairs = (
+            zip(actual, expected, strict=True) if type(actual) is tuple else [(actual, expected)]
+        )
+        for a, b in pairs:
+            atol = tolerance and tolerance * b.abs().max().item()
+            torch.testing.assert_close(
+                a, b, rtol=0, atol=atol, check_dtype=False, msg=f"{name} differs: {{}}".format
+            )
+
+
 def compare(
     work: str,
-    contenders: dict[str, Contender],
-    targets: dict[str, float] | None = None,
+    ours: Contender,
+    peers: dict[str, Contender],
+    targets: dict[str, float | None] | None = None,
     *,
     limits: dict[str, Contender] | None = None,
     tolerance: float = 0.0,
-) -> Row:
+    rounds: int = 9,
+) -> list[Row]:
     """The median of each contender's rounds. `limits` are timed too, but compute something else."""
-    expected = _whole(contenders[OURS]())
-    for name in (name for name in contenders if name != OURS):
-        actual = _whole(contenders[name]())
-        torch.testing.assert_close(
-            actual, expected, rtol=tolerance, atol=tolerance / 1000, check_dtype=False
-        )
-        del actual
-    del expected
-    timed = contenders | (limits or {})
-    calls = {n: max(1, int(ROUND_SECONDS / _seconds_per_call(c, 2))) for n, c in timed.items()}
-    rounds = [{n: _seconds_per_call(c, calls[n]) for n, c in timed.items()} for _ in range(ROUNDS)]
-    row = Row(work, {n: statistics.median(r[n] for r in rounds) for n in timed}, targets or {})
-    if dist.get_rank() == 0:
-        print("\n".join(row.lines()), flush=True)
-    return row
+    _check_equal(ours, peers, tolerance)
+    timed = {OURS: ours, **peers, **(limits or {})}
+    calls = {}
+    for name, contender in timed.items():
+        seconds = _seconds_per_call(contender, 0)
+        if seconds < 0.2:  # a longer call is timed by itself
+            calls[name] = max(1, int(ROUND_SECONDS / _seconds_per_call(contender, 3)))
+    times = [
+        {n: _seconds_per_call(c, calls.get(n, 0)) for n, c in timed.items()} for _ in range(rounds)
+    ]
+    medians = {name: statistics.median(each[name] for each in times) for name in timed}
+    own = medians.pop(OURS)
+    return [
+        Row(work, name, own, theirs, (targets or {}).get(name)) for name, theirs in medians.items()
+    ]

@@ -42,14 +42,15 @@ class VocabParallel(nn.Module):
         self.blocks = model.base_model
         self.blocks.set_input_embeddings(None)
 
-    def logits(self, tokens: Tensor) -> Tensor:
+    def hidden(self, tokens: Tensor) -> Tensor:
         embedded = vocab.embedding(tokens, self.table, sizes=self.sizes)
-        hidden = self.blocks(inputs_embeds=embedded[None], use_cache=False).last_hidden_state[0]
-        # Each rank's logits depend on all of `hidden`, so its gradient is the sum over the ranks.
-        return F.linear(comm.sum_grad(hidden), self.table)
+        states: Tensor = self.blocks(inputs_embeds=embedded[None], use_cache=False)[0]
+        return states[0]
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return vocab.cross_entropy(self.logits(tokens[:-1]), tokens[1:], sizes=self.sizes)
+        # Head and loss together: not even this rank's logits exist whole.
+        hidden = self.hidden(tokens[:-1])
+        return vocab.linear_cross_entropy(hidden, self.table, tokens[1:], sizes=self.sizes)
 
 
 def unsharded_loss(model: Any, tokens: Tensor) -> Tensor:
@@ -122,7 +123,7 @@ def score_sentences(model: VocabParallel, sentences: list[Tensor], tokenizer: An
     inputs = embedded.split([len(sentence) - 1 for sentence in mine]) if mine else []
     hidden, _ = everyones([model.blocks(inputs_embeds=x[None])[0][0] for x in inputs])
     targets, _ = everyones([sentence[1:] for sentence in mine])
-    scores = vocab.log_probs(F.linear(hidden, model.table), targets, sizes=model.sizes)
+    scores = vocab.linear_log_probs(hidden, model.table, targets, sizes=model.sizes)
 
     report("sentence tokens on each rank", ", ".join(map(str, sizes)))
     per_sentence = scores.split([len(sentence) - 1 for sentence in sentences])
@@ -135,7 +136,7 @@ def score_sentences(model: VocabParallel, sentences: list[Tensor], tokenizer: An
 def time_the_loss(model: VocabParallel, tokens: Tensor) -> None:
     # DTensor cuts as torch.chunk does, so both losses get the logits cut that way.
     with torch.no_grad():
-        whole, target = comm.all_gather(model.logits(tokens[:-1]), -1), tokens[1:]
+        whole, target = comm.all_gather(model.hidden(tokens[:-1]) @ model.table.T, -1), tokens[1:]
     logits = comm.split(whole, -1).requires_grad_()
     sizes = comm.all_gather(torch.tensor(logits.shape[-1])).tolist()
     mesh = dist.init_device_mesh("cpu", (dist.get_world_size(),))

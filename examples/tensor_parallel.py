@@ -87,8 +87,8 @@ def fine_tune(
         batch = tokens[(starts[:, None] + torch.arange(LENGTH + 1)) % len(tokens)]
         if mesh and mesh.ndim == 2:  # three rows do not split evenly, and need not
             batch = anyshard.distribute(batch, mesh, [Shard(0), Replicate()], src_data_rank=None)
-        logits = model(batch[:, :-1], use_cache=False).logits
-        loss = F.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten())
+        hidden = model.base_model(batch[:, :-1], use_cache=False)[0].flatten(0, 1)
+        loss = F.linear_cross_entropy(hidden, model.lm_head.weight, batch[:, 1:].flatten())
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()

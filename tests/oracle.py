@@ -5,6 +5,7 @@ import random
 
 import torch
 
+import pool
 from anyshard import _C, comm
 
 OPS = ("sum", "avg", "max", "min")
@@ -191,8 +192,11 @@ class Case:
         return torch.cat([t.reshape(t.numel(), 1) for t in tensors + shapes])
 
     def call(self, x, group, **more):
-        result = getattr(comm, self.name)(x, group=group, **self.options(group.rank()), **more)
-        return self.as_one(result) if isinstance(result, list) else result
+        function, options = getattr(comm, self.name), self.options(group.rank())
+        result = function(pool.on_device(x), group=group, **options, **more)
+        if isinstance(result, list):
+            return self.as_one([each.cpu() for each in result])
+        return result.cpu() if isinstance(result, torch.Tensor) else result
 
 
 def check_values(case, group, dtype=torch.float64, strided=False):

@@ -3,7 +3,8 @@
     @on_ranks(3)
     def test_something(group): ...
 
-runs the body on 3 ranks, once on each transport.
+runs the body on 3 ranks, once on each transport. A test that passes its tensors through `on_device`
+can take `EVERYWHERE`, which adds NCCL with a GPU for each rank.
 """
 
 import atexit
@@ -19,6 +20,7 @@ import traceback
 from multiprocessing.connection import Client, Listener, wait
 
 import cloudpickle
+import hypothesis
 import pytest
 import torch
 import torch.distributed as dist
@@ -28,6 +30,16 @@ import anyshard
 SIZE = 5
 PATIENCE = float(os.environ.get("PATIENCE", 300))  # seconds until a test counts as hung
 TRANSPORTS = ("shm", "c10d")
+GPUS = torch.cuda.device_count()
+needs_gpu = pytest.mark.skipif(GPUS == 0, reason="needs a GPU")
+EVERYWHERE = (*TRANSPORTS, pytest.param("nccl", marks=needs_gpu))
+
+_device = "cpu"
+
+
+def on_device(x):
+    """`x` on the device of the running test. Its gradient comes back."""
+    return x.to(_device) if isinstance(x, torch.Tensor) else x
 
 
 @contextlib.contextmanager
@@ -55,11 +67,12 @@ _meshes = {}
 def mesh_of(group):
     """A DeviceMesh of the test's ranks: 2 x 2 where there are four, and 1-D otherwise."""
     if group not in _meshes:
-        _meshes[group] = dist.DeviceMesh.from_group(group, "cpu")
+        _meshes[group] = dist.DeviceMesh.from_group(group, _device)
     return _meshes[group]
 
 
 def _serve(address):
+    global _device
     torch.set_num_threads(1)
     groups = {
         (size, transport): new_group(list(range(size)), transport)
@@ -68,13 +81,18 @@ def _serve(address):
     }
     for transport in TRANSPORTS:
         _meshes[groups[4, transport]] = dist.DeviceMesh("cpu", [[0, 1], [2, 3]])
+    if dist.get_rank() < GPUS:
+        torch.cuda.set_device(dist.get_rank())
+    for size in range(1, min(SIZE, GPUS) + 1):
+        groups[size, "nccl"] = dist.new_group(list(range(size)), backend="nccl")
     with Client(address) as pipe:
         pipe.send((dist.get_rank(), os.getpid()))
         while job := pipe.recv_bytes():
             try:
                 body, key, arguments = cloudpickle.loads(job)
                 torch.manual_seed(0)
-                with environment(ANYSHARD_TRANSPORT=key[1]):
+                _device = "cuda" if key[1] == "nccl" else "cpu"
+                with environment(ANYSHARD_TRANSPORT=key[1].replace("nccl", "auto")):
                     body(groups[key], **arguments)
                 pipe.send(None)
             except BaseException:
@@ -136,6 +154,10 @@ atexit.register(lambda: [pool.close() for pool in _pools])
 
 
 def run(body, size, transport, **arguments):
+    if transport == "nccl" and size > GPUS:
+        if hypothesis.currently_in_test_context():
+            hypothesis.reject()
+        pytest.skip(f"needs {size} GPUs")
     if not _pools:
         _pools.append(Pool())
     try:

@@ -20,7 +20,7 @@ seeds = st.integers(0, 2**31)
 NAN = float("nan")
 
 
-@pytest.mark.parametrize("transport", pool.TRANSPORTS)
+@pytest.mark.parametrize("transport", pool.EVERYWHERE)
 @pytest.mark.parametrize("name", Case.NAMES)
 @given(seed=seeds, ranks=st.integers(1, 4), scale=st.sampled_from([1, 1, 1, 300, 9001]))
 def test_values_and_two_derivatives_match_one_process(name, transport, seed, ranks, scale):

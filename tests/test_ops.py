@@ -8,9 +8,16 @@ from torch.testing import assert_close
 
 from anyshard.ops import masked_embedding, masked_gather
 from oracle import scrambled
+from pool import needs_gpu
 
-pytestmark = pytest.mark.usefixtures("kernels")
+pytestmark = pytest.mark.usefixtures("kernels", "device")
 INF = float("inf")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
+def device(request):
+    with torch.device(request.param):
+        yield request.param
 
 
 def test_another_ranks_index_gives_zero_even_beside_inf_and_nan():
@@ -112,6 +119,18 @@ def test_second_derivatives():
         assert gradcheck(f, x) and gradgradcheck(f, x)
 
 
+def test_gradients_repeat_bit_for_bit_when_torch_asks():
+    x, index = torch.randn(4, 64, requires_grad=True), torch.randint(4, (3000, 64))
+    results = masked_gather(x, 0, index, 0), masked_embedding(index[:, 0], x, 0)
+    g = torch.randn(3000, 64)
+    torch.use_deterministic_algorithms(True)
+    try:
+        for y in results:
+            assert torch.equal(*(torch.autograd.grad(y, x, g, True)[0] for _ in range(2)))
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
 def test_threads_share_large_work():
     whole = torch.randn(700, 300, dtype=torch.float64, requires_grad=True)
     index = torch.randint(700, (400, 300))
@@ -138,12 +157,12 @@ def test_threads_share_large_work():
     ],
 )
 def test_bad_gathers(dim, index, start, error, message):
-    with pytest.raises(error, match=message):
+    with torch.device("cpu"), pytest.raises(error, match=message):  # a GPU would assert
         masked_gather(torch.ones(2, 3), dim, torch.tensor(index), start)
 
 
 def test_bad_embeddings():
     with pytest.raises(RuntimeError, match="2-D"):
         masked_embedding(torch.tensor([0]), torch.ones(3), 0)
-    with pytest.raises(IndexError, match="index -100"):
+    with torch.device("cpu"), pytest.raises(IndexError, match="index -100"):
         masked_embedding(torch.tensor([0, -100]), torch.ones(0, 3), 0)

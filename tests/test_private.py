@@ -52,3 +52,30 @@ def test_what_custom_functions_are_made_of():
 def test_strided_shards_and_the_optimizers_functions():
     assert _private.read_placement(_private.strided_shard(1, 3)) == (Shard(1), 3)
     assert torch._foreach_add_ in _private.functions_named("_foreach_")
+
+
+def test_what_torch_compile_is_told():
+    seen = []
+
+    @_private.inline_only
+    def inlined(x, leave):
+        if leave and torch.compiler.is_compiling():
+            _private.leave_graph("asked to")
+        return x + torch.compiler.is_compiling()
+
+    @_private.never_compile
+    def never(x):
+        return x + torch.compiler.is_compiling()
+
+    @_private.constant_result
+    def constant():
+        seen.append(1)
+        return 5
+
+    run = torch.compile(
+        lambda x: (inlined(x, False), x + constant(), inlined(x, True), never(x)), backend="eager"
+    )
+    for _ in range(2):
+        seen.clear()
+        assert [y.item() for y in run(torch.tensor(0))] == [1, 5, 0, 0]
+    assert not seen

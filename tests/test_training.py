@@ -11,6 +11,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import anyshard
+import pool
 from anyshard import Replicate, Shard, ShardedTensor
 from pool import mesh_of, on_ranks
 from sharding import TOKENS, Model, both_models, compare, loss_of, whole
@@ -215,3 +216,15 @@ def test_ddp_on_the_other_mesh_dimension(group):
         loss_of(ddp, TOKENS[across.rank()][None]).backward()
         loss_of(plain, TOKENS[:2]).backward()
     assert_same([model, plain], lambda p: p.grad)
+
+
+@on_ranks(1, 2, transports=pool.EVERYWHERE)
+def test_a_step_on_each_device(group):
+    model, plain = both_models(pool.mesh_of(group))
+    model.block[0] = model.block[0].to(pool.on_device(TOKENS).device)  # the plan leaves these out
+    model.block[3].bias.data = pool.on_device(model.block[3].bias.data)
+    losses = loss_of(model, pool.on_device(TOKENS)), loss_of(plain)
+    grads = [
+        torch.autograd.grad(y, m.table.weight) for y, m in zip(losses, (model, plain), strict=True)
+    ]
+    assert_close(whole([losses[0], *grads[0]]), [losses[1], *grads[1]], check_device=False)

@@ -33,9 +33,10 @@ def compare(group, whole, sizes, ours, theirs, *, aten=False, arrange=torch.clon
     wide = torch.promote_types(whole.dtype, torch.float32)
     expected = theirs(exact)
     with oracle.aten_kernels(aten):
-        results = ours(shard)
+        results = ours(pool.on_device(shard))
         if isinstance(results, torch.Tensor):
             results, expected = [results], [expected]
+        results = [result.cpu() for result in results]
         weights = [torch.rand(e.shape, dtype=wide) + 0.5 for e in expected]
         torch.autograd.backward(results, weights)
     torch.autograd.backward(expected, [w.double() for w in weights])
@@ -52,8 +53,8 @@ def compare_loss(
 ):
     def ours(shard):
         return vocab.cross_entropy(
-            shard, target, softcap=softcap, weight=weight, sizes=sizes if told else None,
-            group=group, **options,
+            shard, pool.on_device(target), softcap=softcap, weight=weight,
+            sizes=sizes if told else None, group=group, **options,
         )  # fmt: skip
 
     def theirs(logits):
@@ -65,7 +66,7 @@ def compare_loss(
     compare(group, whole, sizes, ours, theirs, **(how or {}))
 
 
-@pytest.mark.parametrize("transport", pool.TRANSPORTS)
+@pytest.mark.parametrize("transport", pool.EVERYWHERE)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @given(
     sizes=all_sizes,
@@ -95,7 +96,7 @@ def test_cross_entropy(transport, dtype, sizes, rows, weighted, options, aten, a
     pool.run(body, len(sizes), transport)
 
 
-@pytest.mark.parametrize("transport", pool.TRANSPORTS)
+@pytest.mark.parametrize("transport", pool.EVERYWHERE)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @given(
     sizes=all_sizes,
@@ -113,8 +114,8 @@ def test_log_probs(transport, dtype, sizes, picks, temperature, softcap, extras,
 
         def ours(shard):
             return vocab.log_probs(
-                shard, index, temperature=temperature, softcap=softcap, return_entropy=extras[0],
-                return_lse=extras[1], group=group,
+                shard, pool.on_device(index), temperature=temperature, softcap=softcap,
+                return_entropy=extras[0], return_lse=extras[1], group=group,
             )  # fmt: skip
 
         def theirs(logits):
@@ -133,7 +134,7 @@ def test_log_probs(transport, dtype, sizes, picks, temperature, softcap, extras,
 
 @pytest.mark.parametrize("aten", [False, True])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@on_ranks(3)
+@on_ranks(3, transports=pool.EVERYWHERE)
 def test_extreme_logits(group, dtype, aten):
     sizes, target = [40, 0, 70], torch.tensor([41, 50, 109, 3, 45, 45, 45, 45])
     whole = torch.randn(8, 110)

@@ -107,7 +107,8 @@ struct Undo {
                      .sizes = recv_sizes,
                      .recv_sizes = sizes});
       case Collective::Scatter:
-        return call({.collective = Collective::Gather, .x = g, .dim = dim, .root = root});
+        return call(
+            {.collective = Collective::Gather, .x = g, .dim = dim, .root = root, .sizes = sizes});
       case Collective::Gather:
         return call(
             {.collective = Collective::Scatter, .x = g, .dim = dim, .root = root, .sizes = sizes});
@@ -127,7 +128,7 @@ struct Undo {
 };
 
 void issue(Call& call) {
-  call.grad_mode = at::GradMode::is_enabled();
+  call.grad_mode = at::GradMode::is_enabled() && !call.has_backward.has_value();
   call.traces = Trace::running();
 }
 
@@ -168,6 +169,7 @@ void finish(const GroupPtr& group, const Call& call, CallId id, std::optional<ui
 Result collective(const GroupPtr& group, Call call) {
   issue(call);
   if (call.collective == Collective::SumGrad && !call.problem && call.x.defined() &&
+      !call.has_backward.value_or(false) &&
       (!call.grad_mode || (call.trusted && !call.x.requires_grad()))) {
     return {.tensor = call.x};
   }

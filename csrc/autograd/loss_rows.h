@@ -16,10 +16,18 @@ struct LogProbs {
   // float32, would be off by 1e-3.
   at::Tensor max;
   at::Tensor log_sum;
+  at::Tensor weight_sum;
 };
 
 // The arguments are those of row_stats. `meeting` carries the caller's name, settings and checksum.
 LogProbs sharded_log_probs(const GroupPtr& group, const at::Tensor& logits, const at::Tensor& index,
                            const at::Tensor& weight, const RowOptions& options, Call meeting);
+
+// The gradient of the logits, from those of picked, lse, entropy and weighted. It needs only the
+// result's entropy, max, log_sum and weight_sum, and with grad mode off communicates nothing.
+at::Tensor log_probs_gradient(const GroupPtr& group, const at::Tensor& logits,
+                              const at::Tensor& index, const at::Tensor& weight,
+                              const RowOptions& options, const LogProbs& result,
+                              const std::vector<at::Tensor>& grads, bool in_place);
 
 }  // namespace anyshard

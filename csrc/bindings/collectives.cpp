@@ -4,6 +4,7 @@
 
 #include "autograd/devices.h"
 #include "autograd/loss_rows.h"
+#include "autograd/node.h"
 #include "bindings/bindings.h"
 #include "kernels/checksum.h"
 #include "kernels/output.h"
@@ -167,8 +168,9 @@ void bind_comm(py::module_& module) {
       call.root = integer(root, "group_src");
     });
   });
-  module.def("gather", [](const GroupPtr& group, Object x, Object dim, Object root) {
+  module.def("gather", [](const GroupPtr& group, Object x, Object dim, Object sizes, Object root) {
     return start(group, Gather, x, [&](Call& call) {
+      call.sizes = sizes_from(sizes);
       call.dim = integer(dim, "dim");
       call.root = integer(root, "group_dst");
     });
@@ -216,28 +218,58 @@ void bind_vocab(py::module_& module) {
         return collective(group, std::move(call)).sizes;
       },
       WithoutGil());
-  module.def(
-      "sum_lookups",
-      [](const GroupPtr& group, const at::Tensor& x, const Caller& caller) {
-        Call call = call_from(caller);
-        call.collective = Collective::AllReduce;
-        call.x = x;
-        call.grad = Grad::Local;
-        return collective(group, std::move(call)).tensor;
-      },
-      WithoutGil());
+  using Options = std::tuple<int64_t, double, double, bool, bool>;
   module.def(
       "log_probs",
       [](const GroupPtr& group, const at::Tensor& logits, const at::Tensor& index,
-         const std::optional<at::Tensor>& weight, int64_t start, double softcap, double scale,
-         bool entropy, bool skip_ignored, const Caller& caller) {
+         const std::optional<at::Tensor>& weight, const Options& options, const Caller& caller) {
         const LogProbs result =
             sharded_log_probs(group, logits, index, weight.value_or(at::Tensor()),
-                              {start, softcap, scale, entropy, skip_ignored}, call_from(caller));
+                              std::make_from_tuple<RowOptions>(options), call_from(caller));
         return std::tuple(result.picked, result.lse, result.entropy, result.weighted, result.max,
-                          result.log_sum);
+                          result.log_sum, result.weight_sum);
       },
       WithoutGil());
+  module.def(
+      "log_probs_gradient",
+      [](const at::Tensor& logits, const at::Tensor& index, const std::optional<at::Tensor>& weight,
+         const Options& options, const std::array<at::Tensor, 4>& kept, const Tensors& grads,
+         bool in_place) {
+        const at::NoGradGuard first_order;
+        return log_probs_gradient(nullptr, logits, index, weight.value_or(at::Tensor()),
+                                  std::make_from_tuple<RowOptions>(options),
+                                  {{}, {}, kept[0], {}, kept[1], kept[2], kept[3]}, grads,
+                                  in_place);
+      },
+      WithoutGil());
+}
+
+// Any collective by its name, for a function that is built on it. `phase` is None where autograd is
+// to record it, and for a registered operator says what it is a part of.
+void bind_by_name(py::module_& module) {
+  module.def("collective", [](const GroupPtr& group, std::string_view name, Object x,
+                              std::array<int64_t, 3> dims_and_root, Object sizes, Object recv_sizes,
+                              Object op, Object grad, const Caller& caller, Object phase) {
+    auto which = Collective::AllGather;
+    while (name != collective_name(which)) {
+      TORCH_CHECK_VALUE(which != Collective::SumGrad, "there is no collective called ", name);
+      which = static_cast<Collective>(static_cast<int>(which) + 1);
+    }
+    const auto read = [&](Call& call) {
+      std::tie(call.caller, call.settings, call.checksum) = caller;
+      std::tie(call.dim, call.cat_dim, call.root) = std::tuple_cat(dims_and_root);
+      call.sizes = sizes_from(sizes);
+      call.recv_sizes = sizes_from(recv_sizes, "recv_sizes");
+      call.op = op_from(op);
+      call.grad = grad_from(grad);
+      if (!phase.is_none()) call.has_backward = says(phase, "forward");
+      if (says(phase, "backward")) {
+        call.undoes = kSomeCall;
+        call.trusted = which == Collective::Split;
+      }
+    };
+    return start(group, which, x, read, /*with_sizes=*/true);
+  });
 }
 
 void bind_sharded(py::module_& module) {
@@ -298,6 +330,7 @@ void bind_devices(py::module_& module) {
 void bind_collectives(py::module_& module) {
   bind_comm(module);
   bind_vocab(module);
+  bind_by_name(module);
   bind_sharded(module);
   bind_devices(module);
 }

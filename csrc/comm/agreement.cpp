@@ -45,6 +45,7 @@ std::string each(Headers headers, const std::function<std::string(const Header&)
 std::string call_text(const Header& header) {
   std::string name = header.caller.empty() ? collective_name(header.collective) : header.caller;
   if (header.undoes == 0) return name;
+  if (header.undoes == kSomeCall) return name + " in a compiled backward";
   const CallId local = header.undoes % Group::kLocalCalls;
   return text(name, " in the backward of call ", header.undoes / Group::kLocalCalls,
               local != 0 ? text(".", local) : "");
@@ -64,9 +65,14 @@ void check_refusals(Headers headers, std::string_view name) {
 
 void check_same_call(Headers headers) {
   const auto same = [](const Header& a, const Header& b) {
-    return a.collective == b.collective && a.undoes == b.undoes && a.caller == b.caller;
+    return a.collective == b.collective && (a.undoes == 0) == (b.undoes == 0) &&
+           a.caller == b.caller;
   };
-  if (agree(headers, everyone, same)) return;
+  const auto knows = [](const Header& h) { return h.undoes != kSomeCall; };
+  if (agree(headers, everyone, same) &&
+      agree(headers, knows, [](auto& a, auto& b) { return a.undoes == b.undoes; })) {
+    return;
+  }
   const bool backward = std::ranges::any_of(headers, [](auto& h) { return h.undoes != 0; });
   throw MismatchError(text("the ranks are in different calls: ", each(headers, call_text), ". ",
                            backward ? "Every rank must run backward through the same collectives, "
@@ -82,6 +88,14 @@ void check_same_checksum(Headers headers, std::string_view name) {
            "checksum is ",
            each(headers, [](const Header& h) { return text(std::hex, h.checksum); }),
            ". Is the group a data-parallel one, where each rank has a batch of its own?"));
+}
+
+void check_compiled_graphs(Headers headers, std::string_view name) {
+  const auto needs = [](const Header& h) { return h.has(Header::kNeedsGrad); };
+  const auto cannot = [&](const Header& h) { return h.has(Header::kCompiled) && !needs(h); };
+  if (std::ranges::none_of(headers, cannot) || std::ranges::none_of(headers, needs)) return;
+  throw_disagreement(headers, text("under torch.compile, ", name), "requires_grad",
+                     [&](const Header& h) { return needs(h) ? "True" : "False"; });
 }
 
 bool describes_data(const Header& header) {
@@ -117,6 +131,7 @@ const Header& check_agreement(Headers headers, std::string_view name) {
   check_same_call(headers);
   require_same(headers, name, "its set of arguments", everyone, &Header::note, as_is);
   check_same_checksum(headers, name);
+  check_compiled_graphs(headers, name);
   require_same(headers, name, "op", everyone, &Header::op, op_name);
   require_same(headers, name, "grad", everyone, &Header::grad, [](Grad grad) {
     return std::array{"None", "\"sum\"", "\"local\""}.at(static_cast<size_t>(grad));

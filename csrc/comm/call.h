@@ -28,6 +28,8 @@ struct Call {
   uint64_t checksum = 0;
 
   CallId undoes = 0;
+  // For a registered operator, whose backward is its caller's business: whether it will have one.
+  std::optional<bool> has_backward;
   // A split or sum_grad whose arguments are known to agree, and so needs no exchange.
   bool trusted = false;
   // An argument that could not be read. It is thrown once the other ranks have been told.

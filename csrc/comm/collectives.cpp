@@ -16,6 +16,8 @@ using Regions = c10::SmallVector<Region, 8>;
 
 // Up to this many bytes received, an all-reduce sends everything to everyone in one step.
 constexpr int64_t kOneStepReduce = int64_t{32} << 10;
+constexpr int64_t kHalvesFrom = int64_t{128} << 10;
+constexpr int64_t kHalvesBelow = int64_t{16} << 20;
 
 Ints ints(at::IntArrayRef values) { return {values.data(), values.size()}; }
 Ints given(const std::optional<Sizes>& sizes) { return sizes ? Ints(*sizes) : Ints(); }
@@ -158,9 +160,10 @@ Result all_gather_list(Meeting& meeting, const Call& /*call*/) {
 Result gather(Meeting& meeting, const Call& call) {
   const int64_t ranks = meeting.ranks();
   check_root("group_dst", call.root, ranks);
+  check_sizes("sizes", call.sizes, ranks, /*runs=*/false);
   Regions sent(ranks);
   sent[call.root] = own_piece(meeting, call);
-  meeting.greet(to_each(sent));
+  meeting.greet(to_each(sent), given(call.sizes));
   GatherPlan plan = agreed_gather(meeting, call);
   Result result{.dim = plan.dim, .sizes = plan.sizes};
   if (meeting.rank() != call.root) plan = plan_runs(plan.shape, plan.dim, Sizes(ranks));
@@ -203,15 +206,19 @@ Result all_reduce(Meeting& meeting, const Call& call) {
   const at::Tensor& x = meeting.input();
   const ReduceKernel kernel = reduce_kernel(x.scalar_type(), call.op);
   const Region whole = region_of(x);
-  // With more ranks and more data, each reduces one part and the parts are then gathered.
-  const bool one_step = ranks <= 2 || whole.size() * (ranks - 1) <= kOneStepReduce;
+  // With more data, each rank reduces one part and the parts are then gathered. Two ranks gain by
+  // that only where they read each other's parts directly.
+  const bool halves =
+      meeting.reads_directly() && whole.size() >= kHalvesFrom && whole.size() < kHalvesBelow;
+  const bool one_step = ranks <= 2 ? !halves : whole.size() * (ranks - 1) <= kOneStepReduce;
   GatherPlan plan;
   Regions parts;
   if (!one_step) {
     plan = plan_runs(Shape{0}, 0, chunk_sizes(x.numel(), ranks));
     parts = pieces_of(x, plan, ranks);
   }
-  const Send send = one_step ? to_all(whole) : to_each(parts);
+  Send send = one_step ? to_all(whole) : to_each(parts);
+  send.overwritten = one_step && call.out.defined();
   meeting.greet(send);
   check_same_shapes(meeting.headers(), call.name());
   meeting.check_outs([&](int64_t) { return ints(x.sizes()); });

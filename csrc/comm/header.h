@@ -28,6 +28,8 @@ enum class Grad : uint8_t { Unsaid, Sum, Local };
 
 // Names a forward call alike on every rank. 0 is no call.
 using CallId = uint64_t;
+// A compiled backward does not know which call it undoes, and matches any other backward.
+constexpr CallId kSomeCall = UINT64_MAX;
 
 // The part of a header that has a fixed size. It has no padding and no bool, so any bytes are one.
 struct Facts {
@@ -54,6 +56,7 @@ struct Header : Facts {
     kNeedsGrad = 2,
     kHasInput = 4,
     kHasOut = 8,
+    kCompiled = 16,  // its graph is fixed, so it cannot grow a node for another rank's sake
   };
   static constexpr int64_t kMostDims = 64;
   static constexpr int64_t kMostCaller = 64;

@@ -17,6 +17,7 @@ namespace {
 bool needs_discovery(const Call& call, int64_t ranks) {
   switch (call.collective) {
     case Collective::AllGather:
+    case Collective::Gather:
       // A rank with no data may have passed None, and then has to learn the shape.
       for (int64_t rank = 0; call.sizes && rank < ranks; ++rank) {
         if (held_length(*call.sizes, rank, ranks) == 0) return true;
@@ -126,7 +127,9 @@ void Meeting::describe(Header& header, Ints sizes) const {
     header.out_device = static_cast<int8_t>(out.device().type());
     header.out_shape.assign(out.sizes().begin(), out.sizes().end());
   }
-  if (call_.grad_mode && call_.x.defined() && call_.x.requires_grad()) {
+  if (call_.has_backward) header.flags |= Header::kCompiled;
+  if (call_.has_backward.value_or(call_.grad_mode && call_.x.defined() &&
+                                  call_.x.requires_grad())) {
     header.flags |= Header::kNeedsGrad;
   }
   header.sizes.assign(sizes.begin(), sizes.end());

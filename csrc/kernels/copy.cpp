@@ -26,16 +26,22 @@ void for_each_column(const Region& region, const at::Tensor& packed, Move move) 
   for (const Block& block : blocks.more) column(block);
 }
 
-void copy_aten(const Region& to, const Region& from) {
+void copy_columns(const Region& to, const Region& from) {
   const int64_t bytes = from.size();
+  if (to.blocks.contiguous() && from.blocks.contiguous() &&
+      to.data + to.blocks.first.offset == from.data + from.blocks.first.offset) {
+    return;  // a rank's own part of an all-reduce is in place already
+  }
   at::Tensor packed;
   if (from.blocks.contiguous()) {
     packed = byte_view(*from.tensor, from.blocks.first.offset, bytes);
   } else {
     packed = at::empty({bytes}, from.tensor->options().dtype(at::kByte));
-    for_each_column(from, packed, [](const auto& there, const auto& here) { here.copy_(there); });
+    for_each_column(from, packed,
+                    [](const auto& there, const auto& here) { copy_on_device(here, there); });
   }
-  for_each_column(to, packed, [](const auto& there, const auto& here) { there.copy_(here); });
+  for_each_column(to, packed,
+                  [](const auto& there, const auto& here) { copy_on_device(there, here); });
 }
 
 }  // namespace
@@ -63,7 +69,16 @@ void copy(const Region& to, const Region& from) {
   if (has_cpu_kernels(*from.tensor)) {
     cpu::copy(to.data, to.blocks, from.data, from.blocks, 0, bytes);
   } else {
-    copy_aten(to, from);
+    copy_columns(to, from);
+  }
+}
+
+void copy_on_device(const at::Tensor& to, const at::Tensor& from) {
+  const DeviceKernels* device = device_kernels(to);
+  if (device != nullptr && to.device() == from.device()) {
+    device->copy(to, from);
+  } else {
+    to.copy_(from);
   }
 }
 

@@ -16,6 +16,9 @@ at::Tensor byte_view(const at::Tensor& tensor, int64_t offset, int64_t bytes);
 // The two regions have the same size.
 void copy(const Region& to, const Region& from);
 
+// Between views of one shape and dtype, on a device other than the CPU.
+void copy_on_device(const at::Tensor& to, const at::Tensor& from);
+
 // `tensor` with its values in memory as they read: no lazy conjugation, negation or zero.
 at::Tensor materialized(const at::Tensor& tensor);
 

@@ -8,6 +8,13 @@ namespace anyshard {
 namespace {
 
 std::atomic<bool> aten_forced{false};
+std::atomic<const DeviceKernels*> lent{nullptr};
+
+#ifdef ANYSHARD_CUDA
+constexpr const DeviceKernels* kCudaKernels = &cuda::kKernels;
+#else
+constexpr const DeviceKernels* kCudaKernels = nullptr;
+#endif
 
 cpu::VectorKernels choose_vector_kernels() {
 #ifdef __x86_64__
@@ -30,5 +37,20 @@ bool has_cpu_kernels(const at::TensorBase& tensor) {
 }
 
 void force_aten_kernels(bool force) { aten_forced.store(force); }
+
+const DeviceKernels* device_kernels(const at::TensorBase& tensor) {
+  if (aten_forced.load(std::memory_order_relaxed)) return tensor.is_cpu() ? lent.load() : nullptr;
+  return tensor.is_cuda() ? kCudaKernels : nullptr;
+}
+
+void lend_device_kernels(const DeviceKernels* kernels) { lent.store(kernels); }
+
+bool built_with_cuda() {
+#ifdef ANYSHARD_CUDA
+  return true;
+#else
+  return false;
+#endif
+}
 
 }  // namespace anyshard

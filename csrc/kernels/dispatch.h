@@ -4,6 +4,7 @@
 #include <ATen/core/TensorBase.h>
 
 #include "kernels/cpu/vector_kernels.h"
+#include "kernels/device_kernels.h"
 
 namespace anyshard {
 
@@ -17,5 +18,11 @@ const cpu::VectorKernels& vector_kernels();
 // those forms on the CPU by forcing them.
 bool has_cpu_kernels(const at::TensorBase& tensor);
 void force_aten_kernels(bool force);
+
+// Null for the CPU, and for a device that this build has no kernels for. A test may lend kernels to
+// the CPU tensors that it has forced off their own.
+const DeviceKernels* device_kernels(const at::TensorBase& tensor);
+void lend_device_kernels(const DeviceKernels* kernels);
+bool built_with_cuda();
 
 }  // namespace anyshard

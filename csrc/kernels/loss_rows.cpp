@@ -12,6 +12,7 @@
 #include <limits>
 
 #include "kernels/copy.h"
+#include "kernels/cpu/copy_cpu.h"
 #include "kernels/dispatch.h"
 #include "kernels/output.h"
 
@@ -21,51 +22,57 @@ namespace {
 constexpr double kMinusInfinity = -std::numeric_limits<double>::infinity();
 
 // The rows of `logits` where they lie, so that a slice such as logits[:, :-1] is not copied.
-class CpuRows {
+class NativeRows {
  public:
-  CpuRows(const at::Tensor& logits, const at::Tensor& index, const at::Tensor& weight,
-          const RowOptions& options)
+  NativeRows(const at::Tensor& logits, const at::Tensor& index, const at::Tensor& weight,
+             const RowOptions& options)
       : logits_(materialized(logits.stride(-1) == 1 ? logits : logits.contiguous())),
         index_(index.contiguous()),
         weight_(weight.defined() ? weight.contiguous() : weight),
-        offsets_{0} {
-    for (int64_t d = 0; d + 1 < logits_.dim(); ++d) {
-      std::vector<int64_t> offsets;
-      offsets.reserve(offsets_.size() * logits_.size(d));
-      for (const int64_t offset : offsets_) {
-        for (int64_t i = 0; i < logits_.size(d); ++i) {
-          offsets.push_back(logits_.numel() > 0 ? offset + (i * logits_.stride(d)) : 0);
-        }
-      }
-      offsets_ = std::move(offsets);
-    }
-    rows_ = {.dtype = logits_.scalar_type(),
-             .logits = logits_.const_data_ptr(),
-             .offsets = offsets_.data(),
-             .width = logits_.size(-1),
-             .index = index_.const_data_ptr<int64_t>(),
-             .picks = index_.size(1),
-             .start = options.start,
-             .weight = weight_.defined() ? weight_.const_data_ptr() : nullptr,
-             .softcap = options.softcap,
-             .scale = options.scale,
-             .entropy = options.entropy,
-             .skip_ignored = options.skip_ignored};
-  }
+        options_(options) {}
+
+  [[nodiscard]] Rows on_device() const { return {logits_, index_, weight_, options_}; }
 
   template <class Kernel>
-  void run(Kernel kernel) const {
-    const int64_t grain = 1 + (kParallelGrain / (rows_.width + 1));
-    at::parallel_for(0, std::ssize(offsets_), grain,
-                     [&](int64_t begin, int64_t end) { kernel(rows_, begin, end); });
+  void on_cpu(bool streams, Kernel kernel) const {
+    const std::vector<int64_t> starts = offsets();
+    const cpu::LossRows rows{.dtype = logits_.scalar_type(),
+                             .logits = logits_.const_data_ptr(),
+                             .offsets = starts.data(),
+                             .width = logits_.size(-1),
+                             .index = index_.const_data_ptr<int64_t>(),
+                             .picks = index_.size(1),
+                             .start = options_.start,
+                             .weight = weight_.defined() ? weight_.const_data_ptr() : nullptr,
+                             .softcap = options_.softcap,
+                             .scale = options_.scale,
+                             .entropy = options_.entropy,
+                             .skip_ignored = options_.skip_ignored,
+                             .streams = streams};
+    at::parallel_for(0, std::ssize(starts), 1 + (kParallelGrain / (rows.width + 1)),
+                     [&](int64_t begin, int64_t end) { kernel(rows, begin, end); });
   }
 
  private:
+  [[nodiscard]] std::vector<int64_t> offsets() const {
+    std::vector<int64_t> outer{0};
+    for (int64_t d = 0; d + 1 < logits_.dim(); ++d) {
+      std::vector<int64_t> inner;
+      inner.reserve(outer.size() * logits_.size(d));
+      for (const int64_t offset : outer) {
+        for (int64_t i = 0; i < logits_.size(d); ++i) {
+          inner.push_back(logits_.numel() > 0 ? offset + (i * logits_.stride(d)) : 0);
+        }
+      }
+      outer = std::move(inner);
+    }
+    return outer;
+  }
+
   at::Tensor logits_;
   at::Tensor index_;
   at::Tensor weight_;
-  std::vector<int64_t> offsets_;
-  cpu::LossRows rows_{};
+  RowOptions options_;
 };
 
 at::Tensor capped_rows(const at::Tensor& logits, int64_t rows, const RowOptions& options) {
@@ -104,7 +111,7 @@ at::Tensor row_stats_aten(const at::Tensor& logits, const at::Tensor& index,
   at::Tensor result = at::cat({stats, picked}, 1);
   if (options.skip_ignored) {
     const at::Tensor skipped = index.lt(0).all(1);
-    result.masked_fill_(skipped.unsqueeze(1), 0).select(1, cpu::kSum).masked_fill_(skipped, 1);
+    result.masked_fill_(skipped.unsqueeze(1), 0).select(1, kSum).masked_fill_(skipped, 1);
   }
   return result;
 }
@@ -115,14 +122,14 @@ at::Tensor row_gradient_aten(const at::Tensor& logits, const at::Tensor& index,
   const auto factor = [&](int64_t column) { return factors.narrow(1, column, 1); };
   at::Tensor u = capped_rows(logits, index.size(0), options);
   if (options.skip_ignored) u = u.masked_fill(index.lt(0).all(1, /*keepdim=*/true), 0);
-  const at::Tensor d = (u - factor(cpu::kShift)) * options.scale;
-  at::Tensor of_exp = factor(cpu::kOfExp);
-  if (options.entropy) of_exp = of_exp + factor(cpu::kOfExpMoment) * d.clamp_min(-1e4);
+  const at::Tensor d = (u - factor(kShift)) * options.scale;
+  at::Tensor of_exp = factor(kOfExp);
+  if (options.entropy) of_exp = of_exp + factor(kOfExpMoment) * d.clamp_min(-1e4);
   at::Tensor g = d.exp() * of_exp;
-  if (weight.defined()) g = g + factor(cpu::kOfWeight) * weight;
+  if (weight.defined()) g = g + factor(kOfWeight) * weight;
   if (u.size(1) > 0) {
     const auto [local, foreign] = local_index(index, options.start, u.size(1));
-    g = g.scatter_add(1, local, factors.slice(1, cpu::kFactors).masked_fill(foreign, 0));
+    g = g.scatter_add(1, local, factors.slice(1, kFactors).masked_fill(foreign, 0));
   }
   if (options.softcap != 0) g = g * (1 - (u / options.softcap).square());
   return g.to(logits.scalar_type()).reshape(logits.sizes());
@@ -132,26 +139,44 @@ at::Tensor row_gradient_aten(const at::Tensor& logits, const at::Tensor& index,
 
 at::Tensor row_stats(const at::Tensor& logits, const at::Tensor& index, const at::Tensor& weight,
                      const RowOptions& options) {
-  if (!has_cpu_kernels(logits)) return row_stats_aten(logits, index, weight, options);
-  at::Tensor stats = new_output({index.size(0), cpu::kStats + index.size(1)},
-                                at::toOpMathType(logits.scalar_type()), at::kCPU);
+  const DeviceKernels* device = device_kernels(logits);
+  if (!has_cpu_kernels(logits) && device == nullptr)
+    return row_stats_aten(logits, index, weight, options);
+  at::Tensor stats = new_output({index.size(0), kStats + index.size(1)},
+                                at::toOpMathType(logits.scalar_type()), logits.device());
+  const NativeRows native(logits, index, weight, options);
+  if (device != nullptr) {
+    device->row_stats(native.on_device(), stats);
+    return stats;
+  }
   void* out = stats.mutable_data_ptr();
-  CpuRows(logits, index, weight, options).run([&](const auto& rows, int64_t begin, int64_t end) {
+  native.on_cpu(false, [&](const auto& rows, int64_t begin, int64_t end) {
     vector_kernels().row_stats(rows, out, begin, end);
   });
   return stats;
 }
 
 at::Tensor row_gradient(const at::Tensor& logits, const at::Tensor& index, const at::Tensor& weight,
-                        const RowOptions& options, const at::Tensor& factors) {
-  if (!has_cpu_kernels(logits) || at::GradMode::is_enabled()) {
+                        const RowOptions& options, const at::Tensor& factors, bool in_place) {
+  const DeviceKernels* device = device_kernels(logits);
+  if ((!has_cpu_kernels(logits) && device == nullptr) || at::GradMode::is_enabled()) {
     return row_gradient_aten(logits, index, weight, options, factors);
   }
-  at::Tensor gradient = new_output(logits.sizes(), logits.scalar_type(), at::kCPU);
+  in_place = in_place && logits.is_contiguous();
+  at::Tensor gradient =
+      in_place ? logits : new_output(logits.sizes(), logits.scalar_type(), logits.device());
   const at::Tensor packed = factors.contiguous();
+  const NativeRows native(logits, index, weight, options);
+  if (device != nullptr) {
+    device->row_gradient(native.on_device(), packed,
+                         new_output(index.sizes(), packed.scalar_type(), packed.device()),
+                         gradient);
+    return gradient;
+  }
   const void* in = packed.const_data_ptr();
   void* out = gradient.mutable_data_ptr();
-  CpuRows(logits, index, weight, options).run([&](const auto& rows, int64_t begin, int64_t end) {
+  const bool streams = !in_place && gradient.numel() * gradient.element_size() >= cpu::kStreamFrom;
+  native.on_cpu(streams, [&](const auto& rows, int64_t begin, int64_t end) {
     vector_kernels().row_gradient(rows, in, out, begin, end);
   });
   return gradient;

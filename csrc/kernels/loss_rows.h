@@ -5,15 +5,9 @@
 
 #include <ATen/core/Tensor.h>
 
-namespace anyshard {
+#include "kernels/row_options.h"
 
-struct RowOptions {
-  int64_t start = 0;   // the global index of this shard's first class
-  double softcap = 0;  // 0 for none
-  double scale = 1;    // 1 / temperature
-  bool entropy = false;
-  bool skip_ignored = false;  // nothing is wanted of a row whose indices are all negative
-};
+namespace anyshard {
 
 // `logits` is (..., width), `index` is int64 (rows, picks), negative where ignored, and `weight` is
 // undefined or (width,). `weight` and the stats are float32 for half-precision logits.
@@ -26,8 +20,9 @@ at::Tensor row_stats(const at::Tensor& logits, const at::Tensor& index, const at
 
 // A row of `factors` is m, a, b, c and a g for each index. The result has the shape of `logits`:
 //   (exp(d) * (a + b * d) + c * weight + g at each index) * du/dx
-// With grad mode on it is differentiable.
+// With grad mode on it is differentiable. With `in_place` it may overwrite contiguous logits.
 at::Tensor row_gradient(const at::Tensor& logits, const at::Tensor& index, const at::Tensor& weight,
-                        const RowOptions& options, const at::Tensor& factors);
+                        const RowOptions& options, const at::Tensor& factors,
+                        bool in_place = false);
 
 }  // namespace anyshard

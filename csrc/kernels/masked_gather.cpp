@@ -1,5 +1,6 @@
 #include "kernels/masked_gather.h"
 
+#include <ATen/Context.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/where.h>
 #include <ATen/ops/zeros.h>
@@ -43,6 +44,8 @@ at::Tensor zero_unless(const at::Tensor& owned, const at::Tensor& values) {
   return at::where(owned, values, at::zeros({}, values.options()));
 }
 
+bool deterministic() { return at::globalContext().deterministicAlgorithms(); }
+
 // The dtype in which gradients of `values` are added.
 at::ScalarType adding_dtype(const at::Tensor& values) {
   if (values.scalar_type() == at::kComplexHalf) return at::kComplexFloat;
@@ -74,6 +77,10 @@ at::Tensor masked_gather(const at::Tensor& shard, int64_t dim, const at::Tensor&
     return result;
   }
   if (index.is_cpu()) check_negative("masked_gather", index.lt(0).any().item<bool>(), index);
+  if (const DeviceKernels* device = device_kernels(shard)) {
+    device->masked_gather({table, where.to(at::kLong), at_least_1d(result), dim, start});
+    return result;
+  }
   if (table.size(dim) == 0) return result.zero_();
   const auto [local, owned] = owned_index(where, start, table.size(dim));
   return result.copy_(zero_unless(owned, table.gather(dim, local)).reshape(index.sizes()));
@@ -89,6 +96,8 @@ at::Tensor masked_scatter_add(const at::Tensor& values, int64_t dim, const at::T
     const at::Tensor added = at_least_1d(materialized(values).to(result.scalar_type()));
     if (has_cpu_kernels(values)) {
       cpu::masked_scatter_add(table, dim, where, added, start);
+    } else if (const DeviceKernels* device = device_kernels(values)) {
+      device->masked_scatter_add({table, where.to(at::kLong), added, dim, start}, deterministic());
     } else {
       const auto [local, owned] = owned_index(where, start, table.size(dim));
       table.scatter_add_(dim, local, zero_unless(owned, added));
@@ -111,6 +120,12 @@ at::Tensor masked_embedding(const at::Tensor& index, const at::Tensor& weight, i
     return result;
   }
   if (index.is_cpu()) check_negative("masked_embedding", index.lt(0).any().item<bool>(), index);
+  if (const DeviceKernels* device = device_kernels(weight)) {
+    const at::Tensor rows = result.view({flat.numel(), weight.size(1)});
+    device->masked_gather(
+        {materialized(weight), flat.unsqueeze(1).expand_as(rows), rows, 0, start, skip});
+    return result;
+  }
   if (weight.size(0) == 0) return result.zero_();
   const auto [local, owned] = owned_index(flat, start, weight.size(0), skip);
   return result.copy_(zero_unless(owned.unsqueeze(1), weight.index_select(0, local)).view(shape));
@@ -126,6 +141,9 @@ at::Tensor masked_embedding_add(const at::Tensor& index, const at::Tensor& value
     const at::Tensor added = materialized(values).to(result.scalar_type()).reshape({-1, width});
     if (has_cpu_kernels(values)) {
       cpu::masked_embedding_add(result, flat, added, start, skip);
+    } else if (const DeviceKernels* device = device_kernels(values)) {
+      device->masked_scatter_add(
+          {result, flat.unsqueeze(1).expand_as(added), added, 0, start, skip}, deterministic());
     } else {
       const auto [local, owned] = owned_index(flat, start, rows, skip);
       result.index_add_(0, local, zero_unless(owned.unsqueeze(1), added));

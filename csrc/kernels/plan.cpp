@@ -29,7 +29,7 @@ void run_copy(const End& to, const End& from, const StridedCopy& copy) {
     }
     return tensor.as_strided(counts, strides, tensor.storage_offset() + copy.start.*side);
   };
-  view(to.tensor, &Move::to).copy_(view(from.tensor, &Move::from));
+  copy_on_device(view(to.tensor, &Move::to), view(from.tensor, &Move::from));
 }
 
 // Makes one copy for each choice of an overlap along `dim` and the dimensions after it.

@@ -32,6 +32,7 @@ def _info(_: argparse.Namespace) -> None:
         "vector instructions": instructions.get(_C.vector_instructions(), _C.vector_instructions()),
         "threads": torch.get_num_threads(),
         "CUDA": devices,
+        "CUDA kernels": "built" if _C.built_with_cuda() else "not built",
         "shared memory": _shared_memory(),
         "ANYSHARD_TRANSPORT": _rendezvous.wish(),
     }

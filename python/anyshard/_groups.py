@@ -7,7 +7,7 @@ from typing import TypeAlias
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from anyshard import _C
+from anyshard import _C, _private
 from anyshard._rendezvous import Rendezvous
 
 GroupLike: TypeAlias = dist.ProcessGroup | DeviceMesh | None
@@ -24,9 +24,26 @@ class _NoGroup:
 _alone = _NoGroup()
 
 
+@_private.never_compile
 def native(group: GroupLike) -> _C.Group:
     key = (dist.group.WORLD or _alone) if group is None else group
     return _native.get(id(key)) or _register(key)
+
+
+def describe(group: GroupLike) -> tuple[str, int, int]:
+    """For `torch.compile` to trace: a name that `named` takes, this rank, and how many there are."""
+    if isinstance(group, DeviceMesh):
+        group = group.get_group()
+    elif group is None:
+        if not dist.is_initialized():
+            return "", 0, 1
+        group = dist.group.WORLD
+    assert group is not None
+    return group.group_name, group.rank(), group.size()
+
+
+def named(name: str) -> _C.Group:
+    return native(_private.group_named(name) if name else None)
 
 
 def _register(group: object) -> _C.Group:

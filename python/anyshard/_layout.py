@@ -185,7 +185,7 @@ class Layout:
 def indices_of(stretches: Sequence[tuple[int, int]], device: torch.device) -> Tensor:
     starts, lengths = torch.tensor(stretches, dtype=torch.int64).reshape(-1, 2).T
     shifts = (starts - lengths.cumsum(0) + lengths).repeat_interleave(lengths)
-    return torch.add(shifts, torch.arange(len(shifts))).to(device)
+    return torch.add(shifts, torch.arange(len(shifts))).to(device, non_blocking=True)
 
 
 def _resolve(placement: object, shape: tuple[int, ...], ranks: int, parts: Sequence[Part]) -> Part:

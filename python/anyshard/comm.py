@@ -15,8 +15,10 @@ from __future__ import annotations
 
 import typing as _t
 
-from anyshard import _C, _rendezvous
+from anyshard import _C, _private, _rendezvous
 from anyshard._groups import native as _native
+from anyshard._operators.library import compiling as _compiling
+from anyshard._operators.tracing import call as _traced
 
 if _t.TYPE_CHECKING:
     from collections.abc import Sequence
@@ -61,9 +63,15 @@ def all_gather(
     may hold several runs a rank, dealt to the ranks in turn. Returns the whole tensor, or with
     `return_sizes` also its sizes, or with `async_op` a handle whose `wait()` returns that.
     """
+    if _compiling():
+        return _traced(
+            all_gather, x, dim=dim, sizes=sizes, return_sizes=return_sizes, grad=grad, group=group,
+            out=out, async_op=async_op,
+        )  # fmt: skip
     return _C.all_gather(_native(group), x, dim, sizes, grad, out, return_sizes, async_op)
 
 
+@_private.never_compile
 def all_gather_list(x: Tensor, *, grad: _Grad = None, group: GroupLike = None) -> list[Tensor]:
     """Gives every rank's tensor, in rank order. Their shapes may differ in any way."""
     return _C.all_gather_list(_native(group), x, grad)
@@ -82,6 +90,8 @@ def all_reduce(
 
     NaN propagates through every `op`. `"max"` and `"min"` share the gradient among the winners.
     """
+    if _compiling():
+        return _traced(all_reduce, x, op=op, grad=grad, group=group, out=out, async_op=async_op)
     return _C.all_reduce(_native(group), x, op, grad, out, async_op)
 
 
@@ -99,6 +109,10 @@ def reduce_scatter(
 
     Without `sizes` the pieces are those of `torch.chunk`, with empty ones at the end.
     """
+    if _compiling():
+        return _traced(
+            reduce_scatter, x, dim=dim, sizes=sizes, op=op, group=group, out=out, async_op=async_op,
+        )  # fmt: skip
     return _C.reduce_scatter(_native(group), x, dim, sizes, op, out, async_op)
 
 
@@ -119,6 +133,11 @@ def all_to_all(
     `cat_dim` is `dim` by default. `recv_sizes` and the sizes that `return_sizes` gives are the
     lengths along `cat_dim` of what each rank sends this one.
     """
+    if _compiling():
+        return _traced(
+            all_to_all, x, dim=dim, cat_dim=cat_dim, sizes=sizes, recv_sizes=recv_sizes,
+            return_sizes=return_sizes, group=group, out=out, async_op=async_op,
+        )  # fmt: skip
     return _C.all_to_all(
         _native(group), x, dim, cat_dim, sizes, recv_sizes, out, return_sizes, async_op
     )
@@ -133,23 +152,34 @@ def scatter(
     group: GroupLike = None,
 ) -> Tensor:
     """Cuts the source's `x` along `dim`, and gives each rank its piece. Other ranks pass `None`."""
+    if _compiling():
+        return _traced(scatter, x, dim=dim, sizes=sizes, group_src=group_src, group=group)
     return _C.scatter(_native(group), x, dim, sizes, group_src)
 
 
 def gather(
-    x: Tensor | None, dim: int = 0, *, group_dst: int = 0, group: GroupLike = None
+    x: Tensor | None,
+    dim: int = 0,
+    *,
+    sizes: Sequence[int] | None = None,
+    group_dst: int = 0,
+    group: GroupLike = None,
 ) -> Tensor:
     """Joins the ranks' pieces along `dim` on one rank.
 
     The others get a tensor of length 0 along `dim`, and must call backward through it too.
     """
-    return _C.gather(_native(group), x, dim, group_dst)
+    if _compiling():
+        return _traced(gather, x, dim=dim, sizes=sizes, group_dst=group_dst, group=group)
+    return _C.gather(_native(group), x, dim, sizes, group_dst)
 
 
 def broadcast(
     x: Tensor | None, *, group_src: int = 0, grad: _Grad = None, group: GroupLike = None
 ) -> Tensor:
     """Gives every rank a copy of the source's `x`. Other ranks pass `None`."""
+    if _compiling():
+        return _traced(broadcast, x, group_src=group_src, grad=grad, group=group)
     return _C.broadcast(_native(group), x, group_src, grad)
 
 
@@ -157,14 +187,19 @@ def split(
     x: Tensor, dim: int = 0, *, sizes: Sequence[int] | None = None, group: GroupLike = None
 ) -> Tensor:
     """Takes this rank's piece of a tensor that all ranks hold. Backward all-gathers."""
+    if _compiling():
+        return _traced(split, x, dim=dim, sizes=sizes, group=group)
     return _C.split(_native(group), x, dim, sizes, False)
 
 
 def sum_grad(x: Tensor, *, group: GroupLike = None) -> Tensor:
     """The identity, whose backward all-reduces. For a replicated input to a sharded weight."""
+    if _compiling():
+        return _traced(sum_grad, x, group=group)
     return _C.sum_grad(_native(group), x, False)
 
 
+@_private.never_compile
 def transport(group: GroupLike = None) -> str:
     """`"shm"` or `"c10d"`. If the group has made no call yet, every rank must call this."""
     native = _native(group)

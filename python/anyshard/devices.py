@@ -7,7 +7,7 @@ import warnings as _warnings
 
 import torch as _torch
 
-from anyshard import _C
+from anyshard import _C, _private
 
 if _t.TYPE_CHECKING:
     from collections.abc import Iterable, Sequence
@@ -19,6 +19,7 @@ if _t.TYPE_CHECKING:
 __all__ = ["gather", "scatter"]
 
 
+@_private.never_compile
 def scatter(
     x: Tensor,
     devices: Iterable[_Device],
@@ -45,6 +46,7 @@ def scatter(
     return tuple(_C.devices_scatter(x, targets, sizes, dim, list(streams or ())))
 
 
+@_private.never_compile
 def gather(tensors: Iterable[Tensor], device: _Device, *, dim: int = 0) -> Tensor:
     """Joins tensors from any devices along `dim`, on `device`. Scalars give a vector."""
     pieces = list(tensors)

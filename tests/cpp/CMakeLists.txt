@@ -13,8 +13,8 @@ add_executable(core_test
 target_link_libraries(core_test PRIVATE core GTest::gtest_main)
 add_test(NAME core COMMAND core_test)
 
-add_executable(kernels_test kernels_test.cpp ${kernel_objects})
-target_link_libraries(kernels_test PRIVATE core torch_core OpenMP::OpenMP_CXX GTest::gtest)
+add_executable(kernels_test kernels_test.cpp cuda_on_host_test.cpp ${kernel_objects})
+target_link_libraries(kernels_test PRIVATE core torch_core cuda_runtime OpenMP::OpenMP_CXX GTest::gtest)
 # Either copy of libgomp will do, so CMake need not order the two.
 set_target_properties(kernels_test PROPERTIES SKIP_BUILD_RPATH ON)
 target_link_options(kernels_test PRIVATE LINKER:-rpath,${ANYSHARD_TORCH_DIR}/lib)

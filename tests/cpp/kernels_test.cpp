@@ -10,6 +10,7 @@
 #include "kernels/masked_gather.h"
 #include "kernels/output.h"
 #include "kernels/reduce.h"
+#include "kernels/top_indices.h"
 
 namespace anyshard {
 namespace {
@@ -25,7 +26,7 @@ void expect_both_forms_agree(Kernel kernel) {
   force_aten_kernels(false);
   const double tolerance = at::isReducedFloatingType(aten.scalar_type()) ? 2e-2 : 1e-4;
   ASSERT_EQ(native.sizes(), aten.sizes());
-  ASSERT_TRUE(native.allclose(aten, tolerance, tolerance)) << native << aten;
+  ASSERT_TRUE(native.allclose(aten, tolerance, tolerance)) << native.sizes() << native.dtype();
 }
 
 TEST(Kernels, LossRows) {
@@ -37,7 +38,7 @@ TEST(Kernels, LossRows) {
       const at::Tensor index = at::randint(-1, width + 10, {3, 4}, at::kLong);
       const at::Tensor weight = plain ? at::Tensor() : at::rand({width}, wide);
       const RowOptions options{5, plain ? 0 : 2.0, 0.7, !plain, false};
-      const at::Tensor factors = at::rand({3, cpu::kFactors + 4}, wide);
+      const at::Tensor factors = at::rand({3, kFactors + 4}, wide);
       expect_both_forms_agree([&] { return row_stats(logits, index, weight, options); });
       expect_both_forms_agree(
           [&] { return row_gradient(logits, index, weight, options, factors); });
@@ -81,6 +82,27 @@ TEST(Kernels, Lookups) {
       expect_both_forms_agree([&] { return masked_embedding(index, shard[0], 3, 4); });
       expect_both_forms_agree([&] { return masked_embedding_add(index, rows, 3, 4, length); });
     }
+  }
+}
+
+TEST(Kernels, TopIndices) {
+  for (const auto dtype : kFloats) {
+    for (const int64_t width : {1, 5, 33, 100, 700}) {
+      const at::Tensor logits =
+          at::randint(-2, 9, {4, width}).log().to(dtype);  // ties, -inf and NaN
+      for (const int64_t k : {int64_t{1}, width / 3, width}) {
+        expect_both_forms_agree([&] { return top_indices(logits, k); });
+      }
+    }
+  }
+}
+
+TEST(Kernels, ALargeGradientIsStreamed) {
+  for (const auto dtype : {at::kFloat, at::kBFloat16}) {
+    const at::Tensor logits = at::randn({43, 100'003}).to(dtype);
+    const at::Tensor index = at::randint(100'003, {43, 2}, at::kLong);
+    const at::Tensor factors = at::rand({43, kFactors + 2});
+    expect_both_forms_agree([&] { return row_gradient(logits, index, {}, {}, factors); });
   }
 }
 

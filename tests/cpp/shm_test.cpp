@@ -1,5 +1,7 @@
 // Threads play the ranks here, so that ThreadSanitizer sees both sides of the protocol.
 #include <gtest/gtest.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -99,12 +101,41 @@ void exchange_and_check(int64_t rank, int64_t ranks, Transport& transport, int64
 }
 
 TEST(Shm, RandomCallsDeliverEveryByte) {
-  for (const int64_t ranks : {2, 3, 5}) {
+  for (const int64_t ranks : {2, 3, 5, 9}) {  // nine never read directly
     const auto errors = on_ranks(ranks, [&](int64_t rank, Transport& transport, std::byte*) {
-      for (int64_t call = 0; call < 150; ++call) exchange_and_check(rank, ranks, transport, call);
+      for (int64_t call = 0; call < (ranks < 9 ? 150 : 30); ++call)
+        exchange_and_check(rank, ranks, transport, call);
     });
     EXPECT_EQ(errors, std::vector<std::string>(ranks));
   }
+}
+
+// Half way through, rank 1's piece is a driver's kind of memory, which only its owner can read.
+TEST(Shm, APieceThatCannotBeReadDirectlyGoesByTheBoard) {
+  constexpr int64_t kBytes = 512 << 10;
+  const auto secret = static_cast<int>(syscall(SYS_memfd_secret, 0));
+  if (secret < 0 || ftruncate(secret, kBytes) != 0) GTEST_SKIP() << "there is no memfd_secret here";
+  auto* memory = static_cast<std::byte*>(
+      mmap(nullptr, 2 * kBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+  if (mmap(memory + kBytes, kBytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, secret, 0) ==
+      MAP_FAILED)
+    GTEST_SKIP() << "it cannot be mapped";
+  std::memset(memory, 5, 2 * kBytes);
+  const auto errors = on_ranks(2, [&](int64_t rank, Transport& transport, std::byte*) {
+    Bytes kept(2 * kBytes, std::byte{3});
+    Bytes nothing;
+    const std::array pieces{rank == 0 ? region(kept) : Region{memory, region(kept).blocks},
+                            region(nothing)};
+    const Send send{Send::kEach, pieces};
+    const auto add = [](std::byte* to, const std::byte* const* from, int64_t, int64_t bytes) {
+      for (int64_t i = 0; i < bytes; ++i) to[i] = from[0][i] ^ from[1][i];
+    };
+    transport.greet({}, send);
+    transport.deliver(send, {{&pieces[rank], 1}, add});  // in place
+    EXPECT_TRUE(rank == 1 || kept == Bytes(2 * kBytes, std::byte{6}));
+    EXPECT_FALSE(transport.reads_directly());
+  });
+  EXPECT_EQ(errors, std::vector<std::string>(2));
 }
 
 void expect_others_say(const std::vector<std::string>& errors, const std::string& start) {
@@ -139,9 +170,12 @@ TEST(Shm, APeerCannotMakeARankReadOutsideItsSlot) {
   const auto body = [](int64_t rank, Transport& transport, std::byte* memory) {
     if (rank == 0) return transport.greet({}, {});
     const int64_t slot = (ShmTransport::bytes_needed(2) - Board::bytes_needed(2, 0)) / 4;
-    Board board(memory, 1, 2, slot, nullptr, {});
-    std::memset(board.open() + Board::kReserved, 0x7F, 12);
-    board.post();
+    Board board(memory, 1, 2, slot, [](int64_t) { return true; }, {[] { return 60s; }, [] {}});
+    for (int round = 0; round < 3; ++round) {  // two to be introduced, and the header's
+      std::memset(board.open() + Board::kReserved, round < 2 ? 0 : 0x7F, 12);
+      board.post();
+      board.await(0);
+    }
   };
   expect_others_say(on_ranks(2, body), "rank 1 sent a corrupt header");
 }

@@ -120,7 +120,7 @@ void Board::report(Fault fault, int64_t culprit) {
 }
 
 void Board::throw_if_failed() const {
-  const uint64_t word = word_at<uint64_t>(memory_).load(std::memory_order_relaxed);
+  const uint64_t word = word_at<uint64_t>(memory_).load();
   if (word == 0) return;
   const std::string culprit = text("rank ", word & UINT32_MAX);
   switch (static_cast<Fault>(word >> 32)) {

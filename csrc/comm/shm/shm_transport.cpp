@@ -9,24 +9,55 @@
 namespace anyshard::shm {
 namespace {
 
-// A slot is the board's word, the header's length, the sender's largest piece, the header, and
-// from the next cache line the payload: one lane for all ranks, or one for each other rank.
+// A slot is the board's word, the header's length, the sender's offer, the header, and from the
+// next cache line the payload: one lane for all ranks, or one for each other rank. It ends with the
+// address of each lane's piece.
 constexpr int64_t kHeaderBytesAt = Board::kReserved;
-constexpr int64_t kLargestAt = 8;
+constexpr int64_t kOfferAt = 8;
 constexpr int64_t kHeaderAt = 16;
+constexpr int64_t kAddressBytes = 128;
 constexpr int64_t kChunk = int64_t{128} << 10;
 constexpr int64_t kLeastLane = 4096;
+
+// An offer is the sender's largest piece and two bits: its pieces may be read directly, and it is
+// so sure they will be that it has posted no payload.
+constexpr int64_t kMayRead = 1;
+constexpr int64_t kHeldBack = 2;
+constexpr int kOfferBits = 2;
+
+// Below these sizes a system call costs more than a copy, and above them the board wins by
+// streaming. Readers of one process contend for its page tables, so large groups do not.
+constexpr int64_t kLeastDirect = int64_t{64} << 10;
+constexpr int64_t kMostDirect = cpu::kStreamFrom - 1;
+constexpr int64_t kMostDirectRanks = 8;
+constexpr int64_t kAllDone = INT64_MAX;
+
+template <class T>
+T load(const std::byte* from) {
+  T value;
+  std::memcpy(&value, from, sizeof(T));
+  return value;
+}
+
+template <class T>
+void store(std::byte* to, const T& value) {
+  std::memcpy(to, &value, sizeof(T));
+}
 
 int64_t round_up(int64_t bytes, int64_t unit) { return ceil_div(bytes, unit) * unit; }
 int64_t payload_at(int64_t header_bytes) { return round_up(kHeaderAt + header_bytes, 64); }
 int64_t payload_bytes(int64_t ranks) { return std::max(kChunk, (ranks - 1) * kLeastLane); }
 
 int64_t slot_bytes(int64_t ranks) {
-  return round_up(payload_at(Header::capacity(ranks)) + payload_bytes(ranks), 128);
+  return round_up(payload_at(Header::capacity(ranks)) + payload_bytes(ranks), 128) + kAddressBytes;
 }
 
 int64_t lane_of(const Send& send, int64_t from, int64_t to) {
   return send.to == Send::kAll ? 0 : to - static_cast<int64_t>(to > from);
+}
+
+int64_t address_at(int64_t lane, int64_t ranks) {
+  return slot_bytes(ranks) - kAddressBytes + (8 * lane);
 }
 
 int64_t chunk_of(const Region& region, int64_t begin, int64_t lane) {
@@ -44,6 +75,7 @@ ShmTransport::ShmTransport(std::byte* memory, int64_t rank, int64_t ranks,
     : rank_(rank),
       ranks_(ranks),
       board_(memory, rank, ranks, slot_bytes(ranks), std::move(is_alive), std::move(patience)),
+      peers_(ranks),
       header_bytes_(ranks),
       sources_(ranks) {}
 
@@ -57,9 +89,43 @@ const std::byte* ShmTransport::lane_from(int64_t peer, const Send& send, bool fi
          (lane_of(send, peer, rank_) * lane_bytes(send));
 }
 
-void ShmTransport::post(std::span<const std::byte> header, const Send& send, int64_t begin) {
-  std::byte* slot = board_.open();
-  std::byte* payload = slot + payload_at(std::ssize(header));
+std::byte* ShmTransport::scratch(const Send& send, int64_t rank) {
+  const auto bytes = static_cast<size_t>((ranks_ * lane_bytes(send)) + 64);
+  if (scratch_.size() < bytes) scratch_.resize(bytes);
+  return scratch_.data() + (-reinterpret_cast<uintptr_t>(scratch_.data()) % 64) +
+         (rank * lane_bytes(send));
+}
+
+void ShmTransport::vote(bool yes) {
+  store(board_.open() + kOfferAt, static_cast<int64_t>(yes));
+  board_.post();
+}
+
+bool ShmTransport::all_voted_yes() {
+  bool yes = true;
+  for (int64_t peer = 0; peer < ranks_; ++peer) {
+    board_.await(peer);
+    yes = yes && load<int64_t>(board_.slot(peer) + kOfferAt) != 0;
+  }
+  return yes;
+}
+
+void ShmTransport::introduce() {
+  introduced_ = true;
+  if (ranks_ > kMostDirectRanks) return;
+  store(board_.open() + kHeaderAt, peers_.card());
+  board_.post();
+  bool met = true;
+  for (int64_t peer = 0; peer < ranks_; ++peer) {
+    if (peer == rank_) continue;
+    board_.await(peer);
+    met = met && peers_.meet(peer, load<PeerMemory::Card>(board_.slot(peer) + kHeaderAt));
+  }
+  vote(met);
+  reads_directly_ = all_voted_yes();
+}
+
+void ShmTransport::pack_chunk(std::byte* payload, const Send& send, int64_t begin) const {
   const int64_t lane = lane_bytes(send);
   for (int64_t to = 0; to < std::ssize(send.pieces); ++to) {
     if (send.to == Send::kEach && to == rank_) continue;
@@ -67,31 +133,40 @@ void ShmTransport::post(std::span<const std::byte> header, const Send& send, int
     cpu::pack(payload + (lane_of(send, rank_, to) * lane), piece.data, piece.blocks, begin,
               chunk_of(piece, begin, lane));
   }
-  // The first line is written last and at once, because the peers are spinning on it.
-  if (begin == 0) {
-    const auto header_bytes = static_cast<uint32_t>(header.size());
-    std::ranges::copy(header, slot + kHeaderAt);
-    std::memcpy(slot + kHeaderBytesAt, &header_bytes, sizeof(header_bytes));
-    std::memcpy(slot + kLargestAt, &longest_, sizeof(longest_));
-  }
-  board_.post();
 }
 
 void ShmTransport::greet(std::span<const std::byte> header, const Send& send) {
+  if (!introduced_) introduce();
+  std::byte* slot = board_.open();
   longest_ = send.largest(rank_);
-  post(header, send, 0);
+  all_offer_ = reads_directly_ && !send.overwritten && longest_ <= kMostDirect;
+  for (int64_t to = 0; all_offer_ && to < std::ssize(send.pieces); ++to) {
+    if (send.to == Send::kEach && to == rank_) continue;
+    const Region& piece = send.pieces[to];
+    all_offer_ = piece.blocks.contiguous();
+    store(slot + address_at(lane_of(send, rank_, to), ranks_),
+          reinterpret_cast<uint64_t>(piece.data) + piece.blocks.first.offset);
+  }
+  any_holds_back_ = all_offer_ && longest_ >= kLeastDirect;
+  if (!any_holds_back_) pack_chunk(slot + payload_at(std::ssize(header)), send, 0);
+  // The first line is written last and at once, because the peers are spinning on it.
+  std::ranges::copy(header, slot + kHeaderAt);
+  store(slot + kHeaderBytesAt, static_cast<uint32_t>(header.size()));
+  store(slot + kOfferAt,
+        (longest_ << kOfferBits) | (all_offer_ ? kMayRead : 0) | (any_holds_back_ ? kHeldBack : 0));
+  board_.post();
+
   for (int64_t peer = 0; peer < ranks_; ++peer) {
     if (peer == rank_) continue;
     board_.await(peer);
-    uint32_t header_bytes = 0;
-    int64_t largest = 0;
-    std::memcpy(&header_bytes, board_.slot(peer) + kHeaderBytesAt, sizeof(header_bytes));
-    std::memcpy(&largest, board_.slot(peer) + kLargestAt, sizeof(largest));
-    if (header_bytes > Header::capacity(ranks_) || largest < 0) {
+    header_bytes_[peer] = load<uint32_t>(board_.slot(peer) + kHeaderBytesAt);
+    const auto offer = load<int64_t>(board_.slot(peer) + kOfferAt);
+    if (header_bytes_[peer] > Header::capacity(ranks_) || offer < 0) {
       throw PeerError(text("rank ", peer, " sent a corrupt header"));
     }
-    header_bytes_[peer] = header_bytes;
-    longest_ = std::max(longest_, largest);
+    longest_ = std::max(longest_, offer >> kOfferBits);
+    all_offer_ = all_offer_ && (offer & kMayRead) != 0;
+    any_holds_back_ = any_holds_back_ || (offer & kHeldBack) != 0;
   }
 }
 
@@ -105,56 +180,105 @@ void ShmTransport::deliver(const Send& send, const Receive& receive) {
       throw PeerError(text("rank ", peer, " sends less than its header says"));
     }
   }
+  int64_t done = 0;
+  if (all_offer_ && any_holds_back_) {
+    done =
+        receive.kernel != nullptr ? reduce_directly(send, receive) : copy_directly(send, receive);
+    // A sender stays until all have voted. One that left early has reported a fault before freeing
+    // its piece, and the vote throws that, so what was read then is never used.
+    vote(done == kAllDone);
+    if (receive.kernel == nullptr) copy_own(send, receive, 0, send.piece(rank_).size());
+    if (all_voted_yes()) return;
+    reads_directly_ = false;
+  }
+  deliver_by_board(send, receive, done);
+}
+
+void ShmTransport::copy_own(const Send& send, const Receive& receive, int64_t begin,
+                            int64_t most) const {
+  const Region& own = send.piece(rank_);
+  const Region& kept = receive.piece(rank_);
+  cpu::copy(kept.data, kept.blocks, own.data, own.blocks, begin, chunk_of(own, begin, most));
+}
+
+// A reduction may be in place, so the bytes that are `reduced` already must not be again.
+void ShmTransport::deliver_by_board(const Send& send, const Receive& receive, int64_t reduced) {
   const int64_t lane = lane_bytes(send);
+  const bool copies = receive.kernel == nullptr;
   int64_t begin = 0;
-  while (true) {
-    receive.kernel != nullptr ? reduce_chunk(send, receive, begin)
-                              : copy_chunk(send, receive, begin);
+  do {
+    const bool with_greeting = begin == 0 && !any_holds_back_;
+    if (!with_greeting) {
+      pack_chunk(board_.open() + payload_at(0), send, begin);
+      board_.post();
+    }
+    // This rank's own chunk goes first: it is still in the cache, and the peers get time to post.
+    if (copies) copy_own(send, receive, begin, lane);
+    for (int64_t peer = 0; peer < ranks_; ++peer) {
+      if (peer == rank_) continue;
+      board_.await(peer);
+      sources_[peer] = lane_from(peer, send, with_greeting);
+      const Region& to = receive.piece(peer);
+      if (copies) cpu::unpack(to.data, to.blocks, begin, sources_[peer], chunk_of(to, begin, lane));
+    }
+    if (!copies && begin >= reduced) reduce_chunk(send, receive, begin);
     begin += lane;
-    if (begin >= longest_) break;
-    post({}, send, begin);
-  }
+  } while (begin < longest_);
   // What this rank keeps can be longer than anything that is sent.
-  const Region& own = send.piece(rank_);
-  const Region& kept = receive.piece(rank_);
-  if (receive.kernel == nullptr && own.size() > begin) {
-    cpu::copy(kept.data, kept.blocks, own.data, own.blocks, begin, own.size() - begin);
-  }
+  if (copies) copy_own(send, receive, begin, INT64_MAX);
 }
 
-void ShmTransport::copy_chunk(const Send& send, const Receive& receive, int64_t begin) {
-  const int64_t lane = lane_bytes(send);
-  // This rank's own chunk goes first: it is still in the cache, and the peers get time to post.
-  const Region& own = send.piece(rank_);
-  const Region& kept = receive.piece(rank_);
-  cpu::copy(kept.data, kept.blocks, own.data, own.blocks, begin, chunk_of(own, begin, lane));
-  for (int64_t peer = 0; peer < ranks_; ++peer) {
-    if (peer == rank_) continue;
-    board_.await(peer);
-    const Region& to = receive.piece(peer);
-    cpu::unpack(to.data, to.blocks, begin, lane_from(peer, send, begin == 0),
-                chunk_of(to, begin, lane));
-  }
-}
-
+// The other ranks' chunks are in `sources_`.
 void ShmTransport::reduce_chunk(const Send& send, const Receive& receive, int64_t begin) {
   const Region& own = send.piece(rank_);
   const Region& to = receive.piece(rank_);
   const int64_t bytes = chunk_of(to, begin, lane_bytes(send));
-  for (int64_t peer = 0; peer < ranks_; ++peer) {
-    if (peer == rank_) continue;
-    board_.await(peer);
-    sources_[peer] = lane_from(peer, send, begin == 0);
-  }
   if (bytes == 0) return;
   if (own.blocks.contiguous()) {
     sources_[rank_] = own.data + own.blocks.first.offset + begin;
   } else {
-    own_chunk_.resize(lane_bytes(send));
-    cpu::pack(own_chunk_.data(), own.data, own.blocks, begin, bytes);
-    sources_[rank_] = own_chunk_.data();
+    cpu::pack(scratch(send, rank_), own.data, own.blocks, begin, bytes);
+    sources_[rank_] = scratch(send, rank_);
   }
   receive.kernel(to.data + to.blocks.first.offset + begin, sources_.data(), ranks_, bytes);
+}
+
+bool ShmTransport::read(int64_t peer, const Send& send, int64_t begin, std::byte* to,
+                        int64_t bytes) const {
+  const std::byte* address = board_.slot(peer) + address_at(lane_of(send, peer, rank_), ranks_);
+  return peers_.read(peer, load<uint64_t>(address) + begin, to, bytes);
+}
+
+int64_t ShmTransport::copy_directly(const Send& send, const Receive& receive) {
+  const int64_t lane = lane_bytes(send);
+  for (int64_t turn = 1; turn < ranks_; ++turn) {
+    const int64_t peer = (rank_ + turn) % ranks_;
+    const Region& to = receive.piece(peer);
+    if (to.blocks.contiguous()) {
+      if (to.size() > 0 && !read(peer, send, 0, to.data + to.blocks.first.offset, to.size()))
+        return 0;
+      continue;
+    }
+    for (int64_t begin = 0; begin < to.size(); begin += lane) {
+      if (!read(peer, send, begin, scratch(send, 0), chunk_of(to, begin, lane))) return 0;
+      cpu::unpack(to.data, to.blocks, begin, scratch(send, 0), chunk_of(to, begin, lane));
+    }
+  }
+  return kAllDone;
+}
+
+int64_t ShmTransport::reduce_directly(const Send& send, const Receive& receive) {
+  const Region& to = receive.piece(rank_);
+  const int64_t lane = lane_bytes(send);
+  for (int64_t begin = 0; begin < to.size(); begin += lane) {
+    for (int64_t peer = 0; peer < ranks_; ++peer) {
+      if (peer == rank_) continue;
+      sources_[peer] = scratch(send, peer);
+      if (!read(peer, send, begin, scratch(send, peer), chunk_of(to, begin, lane))) return begin;
+    }
+    reduce_chunk(send, receive, begin);
+  }
+  return kAllDone;
 }
 
 }  // namespace anyshard::shm

@@ -1,10 +1,12 @@
 // The transport for ranks on one host. A payload crosses the board a chunk a round, small enough
-// to stay in the cache, and goes from there straight into the output.
+// to stay in the cache, and goes from there straight into the output. A contiguous one of middling
+// size is instead read from the sender's own memory, where the kernel allows that.
 #pragma once
 
 #include <memory>
 
 #include "comm/shm/board.h"
+#include "comm/shm/peer_memory.h"
 
 namespace anyshard::shm {
 
@@ -17,6 +19,7 @@ class ShmTransport final : public Transport {
                std::function<bool(int64_t)> is_alive, Patience patience);
 
   [[nodiscard]] const char* name() const override { return "shm"; }
+  [[nodiscard]] bool reads_directly() const override { return reads_directly_; }
   void greet(std::span<const std::byte> header, const Send& send) override;
   [[nodiscard]] std::span<const std::byte> header_of(int64_t rank) const override;
   void deliver(const Send& send, const Receive& receive) override;
@@ -25,17 +28,36 @@ class ShmTransport final : public Transport {
  private:
   [[nodiscard]] int64_t lane_bytes(const Send& send) const;
   [[nodiscard]] const std::byte* lane_from(int64_t peer, const Send& send, bool first) const;
-  void post(std::span<const std::byte> header, const Send& send, int64_t begin);
-  void copy_chunk(const Send& send, const Receive& receive, int64_t begin);
+  void introduce();
+  void vote(bool yes);
+  [[nodiscard]] bool all_voted_yes();
+  void pack_chunk(std::byte* payload, const Send& send, int64_t begin) const;
+  void copy_own(const Send& send, const Receive& receive, int64_t begin, int64_t most) const;
+  void deliver_by_board(const Send& send, const Receive& receive, int64_t reduced);
   void reduce_chunk(const Send& send, const Receive& receive, int64_t begin);
+
+  [[nodiscard]] bool read(int64_t peer, const Send& send, int64_t begin, std::byte* to,
+                          int64_t bytes) const;
+  // These give how far they came.
+  [[nodiscard]] int64_t copy_directly(const Send& send, const Receive& receive);
+  [[nodiscard]] int64_t reduce_directly(const Send& send, const Receive& receive);
+  std::byte* scratch(const Send& send, int64_t rank);
 
   int64_t rank_;
   int64_t ranks_;
   Board board_;
-  int64_t longest_ = 0;                // the most bytes between any two ranks in this call
+  PeerMemory peers_;
+  bool introduced_ = false;
+  bool reads_directly_ = false;  // the same on all ranks
+
+  // What the greeting said of this call.
+  int64_t longest_ = 0;  // the most bytes between any two ranks
+  bool all_offer_ = false;
+  bool any_holds_back_ = false;
   std::vector<int64_t> header_bytes_;  // checked copies: a peer could still change its slot
+
   std::vector<const std::byte*> sources_;
-  std::vector<std::byte> own_chunk_;
+  std::vector<std::byte> scratch_;
 };
 
 }  // namespace anyshard::shm

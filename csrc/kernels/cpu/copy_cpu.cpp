@@ -4,6 +4,10 @@
 #include <array>
 #include <cstring>
 
+#ifdef __x86_64__
+#include <emmintrin.h>
+#endif
+
 namespace anyshard::cpu {
 namespace {
 
@@ -45,6 +49,28 @@ void for_each_block(const Blocks& blocks, int64_t begin, int64_t bytes, Move mov
   }
 }
 
+#ifdef __x86_64__
+// Streams the whole cache lines, which are then never fetched. A part of one is stored as usual.
+void stream(std::byte* to, const std::byte* from, int64_t bytes) {
+  int64_t done = std::min<int64_t>(-reinterpret_cast<uintptr_t>(to) % 64, bytes);
+  if (done > 0) std::memcpy(to, from, done);
+  for (; done + 64 <= bytes; done += 64) {
+    __builtin_prefetch(from + done + 2048, 0, 2);
+    for (int i = 0; i < 4; ++i) {
+      _mm_stream_si128(reinterpret_cast<__m128i*>(to + done) + i,
+                       _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + done) + i));
+    }
+  }
+  if (done < bytes) std::memcpy(to + done, from + done, bytes - done);
+}
+
+bool streams(const Blocks& blocks) {
+  const bool whole_lines = (blocks.first.offset | blocks.first.length | blocks.interval) % 64 == 0;
+  return blocks.size() >= kStreamFrom &&
+         (blocks.first.length >= 1024 || (whole_lines && blocks.more.empty()));
+}
+#endif
+
 }  // namespace
 
 void pack(std::byte* to, const std::byte* base, const Blocks& blocks, int64_t begin,
@@ -56,6 +82,15 @@ void pack(std::byte* to, const std::byte* base, const Blocks& blocks, int64_t be
 
 void unpack(std::byte* base, const Blocks& blocks, int64_t begin, const std::byte* from,
             int64_t bytes) {
+#ifdef __x86_64__
+  if (streams(blocks)) {
+    for_each_block(blocks, begin, bytes, [=](int64_t there, int64_t here, int64_t length) {
+      stream(base + there, from + here, length);
+    });
+    _mm_sfence();
+    return;
+  }
+#endif
   for_each_block(blocks, begin, bytes, [=](int64_t there, int64_t here, auto length) {
     std::memcpy(base + there, from + here, length);
   });

@@ -37,6 +37,27 @@ struct Lanes {
     }
   }
 
+  // As `store`, to a cache line's start and past the cache. `end_streaming` must follow.
+  static C10_ALWAYS_INLINE void stream(T* to, const Pair& pair) {
+#ifdef CPU_CAPABILITY_AVX512
+    alignas(64) std::array<T, kStep> values;  // NOLINT(*-member-init)
+    store(values.data(), pair);
+    for (size_t i = 0; i < sizeof(values) / 64; ++i) {
+      _mm512_stream_si512(reinterpret_cast<__m512i*>(to) + i,
+                          _mm512_load_si512(reinterpret_cast<__m512i*>(values.data()) + i));
+    }
+#elif defined(CPU_CAPABILITY_AVX2)
+    alignas(32) std::array<T, kStep> values;  // NOLINT(*-member-init)
+    store(values.data(), pair);
+    for (size_t i = 0; i < sizeof(values) / 32; ++i) {
+      _mm256_stream_si256(reinterpret_cast<__m256i*>(to) + i,
+                          _mm256_load_si256(reinterpret_cast<__m256i*>(values.data()) + i));
+    }
+#else
+    store(to, pair);
+#endif
+  }
+
   // The last, short step. The lanes past `count` hold `fill`.
   static Pair load(const T* from, int64_t count, T fill) {
     std::array<T, kStep> padded;  // NOLINT(*-member-init)
@@ -58,5 +79,11 @@ struct Lanes {
     return values;
   }
 };
+
+inline void end_streaming() {
+#if defined(CPU_CAPABILITY_AVX512) || defined(CPU_CAPABILITY_AVX2)
+  _mm_sfence();
+#endif
+}
 
 }  // namespace anyshard::cpu::CPU_CAPABILITY

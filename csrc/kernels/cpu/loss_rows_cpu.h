@@ -1,11 +1,14 @@
 // The fused loss's passes over a row of logits. kernels/loss_rows.h defines the arithmetic.
 #pragma once
 
+#include <c10/util/SmallVector.h>
+
 #include <algorithm>
 #include <cmath>
 #include <limits>
 #include <vector>
 
+#include "kernels/cpu/exp_cpu.h"
 #include "kernels/cpu/lanes.h"
 #include "kernels/cpu/vector_kernels.h"
 
@@ -35,7 +38,7 @@ class LossRow {
         entropy_(rows.entropy),
         skip_ignored_(rows.skip_ignored) {}
 
-  void stats(Wide* out) const {
+  [[gnu::flatten]] void stats(Wide* out) const {
     std::fill_n(out, kStats + picks_, Wide(0));
     if (skip_ignored_ && std::all_of(index_, index_ + picks_, [](int64_t i) { return i < 0; })) {
       out[kSum] = 1;
@@ -47,12 +50,13 @@ class LossRow {
     Pair moment = sum;
     Pair weighted = sum;
     Pair weight_sum = sum;
-    for_each_step([&](int64_t i, int64_t count) {
+    for_each_step(0, [&](int64_t i, int64_t count) {
       const Pair x = load(x_ + i, count);
       const Pair weight = load_weight(i, count);
       for (int h = 0; h < 2; ++h) {
-        const Vec d = (capped(x[h]) - shift) * Vec(scale_);
-        const Vec e = live(d.exp_u20(), h, count);
+        const Vec gap = capped(x[h]) - shift;
+        const Vec d = gap * Vec(scale_);
+        const Vec e = live(Exp<Vec>::of(gap, scale_), h, count);
         sum[h] = sum[h] + e;
         if (entropy()) moment[h] = at::vec::fmadd(e, finite(d), moment[h]);
         if (smoothed()) {
@@ -70,8 +74,8 @@ class LossRow {
     for_each_pick([&](int64_t j, int64_t c) { out[kStats + j] = first(capped(Vec(x_[c]))); });
   }
 
-  // `extra` is `width` zeros, and is left so.
-  void gradient(const Wide* factors, T* out, Wide* extra) const {
+  // `extra` is `width` zeros, and is left so. `out` may be the logits themselves.
+  [[gnu::flatten]] void gradient(const Wide* factors, T* out, Wide* extra, bool streams) const {
     const Vec shift(factors[kShift]);
     const Vec of_exp(factors[kOfExp]);
     const Vec of_exp_moment(factors[kOfExpMoment]);
@@ -83,11 +87,23 @@ class LossRow {
     };
     const auto dense_part = [&](const Vec& u, const Vec& weight) {
       const Vec d = (u - shift) * Vec(scale_);
-      Vec g = d.exp_u20() * (entropy() ? at::vec::fmadd(of_exp_moment, finite(d), of_exp) : of_exp);
+      Vec g = Exp<Vec>::of(u - shift, scale_) *
+              (entropy() ? at::vec::fmadd(of_exp_moment, finite(d), of_exp) : of_exp);
       return smoothed() ? at::vec::fmadd(of_weight, weight, g) : g;
     };
+    // A picked class is computed afresh, so that p - 1 is rounded to half precision only once.
+    c10::SmallVector<std::pair<int64_t, T>, 8> picked;
+    for_each_pick([&](int64_t j, int64_t c) { extra[c] += factors[kFactors + j]; });
+    for_each_pick([&](int64_t, int64_t c) {
+      if (extra[c] == 0) return;
+      const Vec u = capped(Vec(x_[c]));
+      Vec g(std::exchange(extra[c], 0));
+      if (dense) g = g + dense_part(u, Vec(smoothed() ? weight_[c] : 0));
+      picked.emplace_back(c, static_cast<T>(first(has_cap() ? g * slope(u) : g)));
+    });
     if (dense) {
-      for_each_step([&](int64_t i, int64_t count) {
+      const int64_t to_line = -reinterpret_cast<uintptr_t>(out) % 64 / sizeof(T);
+      for_each_step(std::min(to_line, width_), [&](int64_t i, int64_t count) {
         Pair x = load(x_ + i, count);
         const Pair weight = load_weight(i, count);
         for (int h = 0; h < 2; ++h) {
@@ -95,20 +111,16 @@ class LossRow {
           x[h] = dense_part(u, weight[h]);
           if (has_cap()) x[h] = x[h] * slope(u);
         }
-        count == L::kStep ? L::store(out + i, x) : L::store(out + i, x, count);
+        if (count < L::kStep) {
+          L::store(out + i, x, count);
+        } else {
+          streams&& i >= to_line ? L::stream(out + i, x) : L::store(out + i, x);
+        }
       });
     } else {
       std::fill_n(out, width_, T(0));
     }
-    // A picked class is computed afresh, so that p - 1 is rounded to half precision only once.
-    for_each_pick([&](int64_t j, int64_t c) { extra[c] += factors[kFactors + j]; });
-    for_each_pick([&](int64_t, int64_t c) {
-      if (extra[c] == 0) return;
-      const Vec u = capped(Vec(x_[c]));
-      Vec g(std::exchange(extra[c], 0));
-      if (dense) g = g + dense_part(u, Vec(smoothed() ? weight_[c] : 0));
-      out[c] = static_cast<T>(first(has_cap() ? g * slope(u) : g));
-    });
+    for (const auto& [c, value] : picked) out[c] = value;
   }
 
  private:
@@ -120,14 +132,14 @@ class LossRow {
     return has_cap() ? (x / Vec(softcap_)).tanh() * Vec(softcap_) : x;
   }
 
-  // exp_u20 gives 0 for -inf but hides NaN, so this pass is the one that carries NaN on.
+  // Where the exponential hides NaN, this pass is the one that carries it on.
   [[nodiscard]] Wide maximum() const {
     Pair best{Vec(-kInfinity), Vec(-kInfinity)};
     Pair nan{Vec(0), Vec(0)};
     const auto take = [&](const Pair& x) {
       for (int h = 0; h < 2; ++h) {
         best[h] = at::vec::clamp_min(x[h], best[h]);
-        nan[h] = nan[h] | x[h].isnan();
+        if constexpr (!Exp<Vec>::kKeepsNan) nan[h] = nan[h] | x[h].isnan();
       }
     };
     int64_t i = 0;
@@ -137,11 +149,13 @@ class LossRow {
     return std::ranges::max(W::scalars(best));
   }
 
-  // Fetches the next row meanwhile: the exponentials then hide the memory's latency.
+  // Fetches the next row meanwhile: the exponentials then hide the memory's latency. The whole
+  // steps start at `head`.
   template <class Step>
-  C10_ALWAYS_INLINE void for_each_step(Step step) const {
-    int64_t i = 0;
-    for (; i + L::kStep <= width_; i += L::kStep) {
+  C10_ALWAYS_INLINE void for_each_step(int64_t head, Step step) const {
+    for (int64_t i = 0; i < head; i += L::kStep) step(i, std::min(L::kStep, head - i));
+    int64_t i = head;
+    for (const int64_t last = width_ - L::kStep; i <= last; i += L::kStep) {
       for (size_t line = 0; line < L::kStep * sizeof(T); line += 64) {
         __builtin_prefetch(reinterpret_cast<const char*>(next_ + i) + line, 0, 2);
       }
@@ -226,8 +240,9 @@ inline void row_gradient(const LossRows& rows, const void* factors, void* gradie
     using Wide = at::opmath_type<T>;
     row.gradient(static_cast<const Wide*>(factors) + (i * (kFactors + rows.picks)),
                  static_cast<T*>(gradient) + (i * rows.width),
-                 reinterpret_cast<Wide*>(extra.data()));
+                 reinterpret_cast<Wide*>(extra.data()), rows.streams);
   });
+  end_streaming();
 }
 
 }  // namespace anyshard::cpu::CPU_CAPABILITY

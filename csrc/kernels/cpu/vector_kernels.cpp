@@ -4,11 +4,17 @@
 #include "kernels/cpu/gather_line_cpu.h"
 #include "kernels/cpu/loss_rows_cpu.h"
 #include "kernels/cpu/reduce_cpu.h"
+#include "kernels/cpu/top_indices_cpu.h"
 
 namespace anyshard::cpu::CPU_CAPABILITY {
 
 VectorKernels vector_kernels() {
-  return {C10_STRINGIZE(CPU_CAPABILITY), reduce_kernel, row_stats, row_gradient, gather_line<>};
+  return {C10_STRINGIZE(CPU_CAPABILITY),
+          reduce_kernel,
+          row_stats,
+          row_gradient,
+          top_indices,
+          gather_line<>};
 }
 
 }  // namespace anyshard::cpu::CPU_CAPABILITY

@@ -5,6 +5,7 @@
 #include <c10/core/ScalarType.h>
 
 #include "kernels/reduction.h"
+#include "kernels/row_options.h"
 
 namespace anyshard::cpu {
 
@@ -22,6 +23,7 @@ struct LossRows {
   double scale;
   bool entropy;
   bool skip_ignored;
+  bool streams = false;  // whether the gradient is written past the cache
 };
 
 // Where a line of indices points: its i-th to i * step + (index - start) * stride bytes into the
@@ -44,13 +46,12 @@ struct VectorKernels {
   void (*row_stats)(const LossRows& rows, void* stats, int64_t begin, int64_t end);
   void (*row_gradient)(const LossRows& rows, const void* factors, void* gradient, int64_t begin,
                        int64_t end);
+  // The positions of the `k` greatest of `width` values, ascending. 0 < k <= width.
+  void (*top_indices)(c10::ScalarType dtype, const void* row, int64_t width, int64_t k,
+                      int64_t* out);
   // `within_row` promises a step of 0 and a stride of one element.
   GatherLine (*gather_line)(int64_t item_size, bool within_row);
 };
-
-// The columns of a row's stats and of its factors. Its picks follow them.
-enum Stat : uint8_t { kMax, kSum, kMoment, kWeighted, kWeightSum, kStats };
-enum Factor : uint8_t { kShift, kOfExp, kOfExpMoment, kOfWeight, kFactors };
 
 namespace DEFAULT {
 VectorKernels vector_kernels();

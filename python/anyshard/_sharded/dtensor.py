@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
 
+@_private.never_compile
 def from_dtensor(dtensor: DTensor) -> ShardedTensor:
     """The same tensor, with no copy. DTensor's own kinds of `Partial` are reduced first."""
     from torch.distributed.tensor import DTensor, Partial, Replicate

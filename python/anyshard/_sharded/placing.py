@@ -14,7 +14,7 @@ from anyshard import _C
 from anyshard._errors import MismatchError
 from anyshard._layout import Cut, Layout, Part
 from anyshard._placements import Placement, Shard
-from anyshard._private import as_pieces, read_placement
+from anyshard._private import as_pieces, never_compile, read_placement
 from anyshard._sharded import fallback, moving
 from anyshard._sharded.mesh import Mesh, mesh_of
 from anyshard._sharded.spec import Ints, Spec, cached, spec_of
@@ -34,6 +34,7 @@ def spec_for(mesh: Mesh, shape: Sequence[int], placements: Any) -> Spec:
     return spec_of(mesh, layout.shape, layout._parts)
 
 
+@never_compile
 def distribute(
     full: Tensor,
     device_mesh: DeviceMesh,
@@ -90,6 +91,7 @@ def _everyone(mesh: Mesh) -> tuple[_C.Group, list[int]]:
     return mesh.spanning(range(len(mesh.shape)))
 
 
+@never_compile
 def from_local(local: Tensor, device_mesh: DeviceMesh, placements: Sequence[Any]) -> ShardedTensor:
     """Joins the ranks' pieces into one tensor, without moving them. Their lengths are discovered."""
     mesh = mesh_of(device_mesh)
@@ -186,6 +188,7 @@ def redistribute(x: ShardedTensor, device_mesh: Any, placements: Any) -> Sharded
     return moved(x, spec_for(x._spec.mesh, x._spec.shape, placements))
 
 
+@never_compile
 def moved(x: Tensor, target: Spec) -> ShardedTensor:
     source = spec_in(x, target.mesh)
     if type(x) is ShardedTensor and source.parts == target.parts:
@@ -201,6 +204,7 @@ def reduced(x: ShardedTensor) -> ShardedTensor:
     return moved(x, x._spec.reduced()) if x._spec.partial else x
 
 
+@never_compile
 def to_local(x: ShardedTensor, grad: Grad) -> Tensor:
     with as_pieces():
         return _leave(alias(x), x._spec, grad, "to_local")
@@ -251,6 +255,7 @@ def local_map(fn: Callable[..., Any], out_placements: Sequence[Any] | None) -> C
         p is None or isinstance(p, Sequence) for p in out_placements
     )
 
+    @never_compile
     @functools.wraps(fn)
     def mapped(*args: Any, **kwargs: Any) -> Any:
         operands = sharded_in((*args, *kwargs.values()))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from torch import Tensor
 
 from anyshard._layout import Layout
-from anyshard._private import as_pieces
+from anyshard._private import as_pieces, never_compile
 from anyshard._sharded.mesh import Mesh
 from anyshard._sharded.registry import ALWAYS, COMPOSITE, ON_PIECES, Function
 from anyshard._sharded.spec import Spec, replicated_like
@@ -38,6 +38,7 @@ class ShardedTensor(Tensor):
         raise TypeError("make a ShardedTensor with anyshard.distribute or anyshard.from_local")
 
     @classmethod
+    @never_compile
     def __torch_function__(
         cls, func: Function, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
@@ -70,18 +71,22 @@ class ShardedTensor(Tensor):
     def placements(self) -> tuple[Placement, ...]:
         return self._spec.layout.placements
 
+    @never_compile
     def to_local(self, *, grad: Grad = None) -> Tensor:
         """This rank's piece, on the same memory. `grad` matters only where it is replicated."""
         return placing.to_local(self, grad)
 
+    @never_compile
     def full_tensor(self, *, grad: Grad = "local") -> Tensor:
         """The whole tensor, on every rank."""
         return placing.full_tensor(self, grad)
 
+    @never_compile
     def redistribute(self, device_mesh: Any = None, placements: Any = None) -> ShardedTensor:
         """The same tensor in another layout. A rank receives only what it lacks."""
         return placing.redistribute(self, device_mesh, placements)
 
+    @never_compile
     def to_dtensor(self) -> DTensor:
         """A `DTensor` on the same memory."""
         return dtensor.to_dtensor(self)

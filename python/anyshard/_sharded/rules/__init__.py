@@ -2,6 +2,7 @@
 
 from anyshard._sharded.rules import (  # noqa: F401
     casts,
+    head,
     indexing,
     joining,
     lookups,

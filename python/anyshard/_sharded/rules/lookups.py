@@ -9,7 +9,8 @@ from torch import Tensor
 
 from anyshard import _C
 from anyshard._layout import indices_of
-from anyshard._private import as_pieces
+from anyshard._operators.callers import is_checked
+from anyshard._private import as_pieces, assert_on_device
 from anyshard._sharded import engine
 from anyshard._sharded.engine import Labels, Signature
 from anyshard._sharded.registry import COMPOSITE, Function, no_rule, rule
@@ -24,6 +25,11 @@ def check_range(index: Tensor, length: int, ignored: int | None = None) -> None:
     if type(index) is ShardedTensor and index._spec.partial:
         index = index.full_tensor()
     with as_pieces():
+        if not is_checked(index):
+            inside = (index >= 0) & (index < length)
+            inside = inside if ignored is None else inside | (index == ignored)
+            assert_on_device(inside.all(), f"an index is out of bounds for a length of {length}")
+            return
         counted = index if ignored is None else index[index != ignored]
         if counted.numel() > 0:
             for found in map(int, counted.aminmax()):

@@ -1,6 +1,7 @@
 """Softmax and the losses, on the fused kernels where the classes are sharded."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from anyshard import _C
 from anyshard._layout import indices_of
+from anyshard._operators.callers import is_checked
 from anyshard._private import as_pieces
 from anyshard._sharded import engine, moving, placing
 from anyshard._sharded.engine import Signature
@@ -37,8 +39,8 @@ def _normalizer(x: ShardedTensor, m: int) -> tuple[ShardedTensor, ShardedTensor]
     with as_pieces():
         shape = (*x.shape[:-1], 1)
         nothing = x.new_empty((math.prod(shape), 0), dtype=torch.int64)
-        _, lse, _, _, top, log_sum = _C.log_probs(
-            spec.mesh.groups[m], x, nothing, None, 0, 0.0, 1.0, False, False, ("logsumexp", "", 0)
+        _, lse, _, _, top, log_sum, _ = _C.log_probs(
+            spec.mesh.groups[m], x, nothing, None, (0, 0.0, 1.0, False, False), ("logsumexp", "", 0)
         )
         return label(top.view(shape), rows), label(
             moving.StandIn.apply(log_sum, lse).view(shape), rows
@@ -90,19 +92,35 @@ def _logsumexp(func: Function, input: Any, dim: Dims, keepdim: bool = False) -> 
     return (x if keepdim else x.squeeze(dims)).to(dtype, copy=True)
 
 
-def _checked_target(
-    func: Function, input: Tensor, target: Tensor, ignore_index: int, mean: bool
+def checked_options(
+    func: Function, x: Tensor, classes: int, weight: Any, reduction: str, label_smoothing: float
+) -> Any:
+    """Gives the class weights, whole and in the loss's dtype."""
+    if reduction not in ("mean", "sum", "none") or not 0 <= label_smoothing <= 1:
+        raise ValueError(f"invalid reduction {reduction!r} or label_smoothing {label_smoothing}")
+    _check_floating(func, x)
+    if weight is None:
+        return None
+    if weight.shape != (classes,):
+        raise RuntimeError(f"weight must have shape ({classes},), not {tuple(weight.shape)}")
+    weight = weight.full_tensor() if type(weight) is ShardedTensor else weight
+    return weight.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def checked_target(
+    func: Function, logits: Sequence[int], target: Tensor, ignore_index: int, reduction: str
 ) -> Tensor:
-    expected = (*input.shape[:1], *input.shape[2:]) if input.dim() > 1 else ()
-    if input.dim() == 1 and target.shape == (1,):
+    expected = (*logits[:1], *logits[2:]) if len(logits) > 1 else ()
+    if len(logits) == 1 and target.shape == (1,):
         target = target.squeeze(0)
     if target.shape != expected:
         raise ValueError(
             f"{name_of(func)} expected a target of shape {expected}, not {tuple(target.shape)}"
         )
-    classes = input.shape[min(1, input.dim() - 1)]
+    classes = logits[min(1, len(logits) - 1)]
     # A mean communicates anyway, so every rank can learn of a target out of range.
-    together = mean and type(target) is ShardedTensor and not target._spec.replicated
+    together = reduction == "mean" and type(target) is ShardedTensor and not target._spec.replicated
+    together = together and is_checked(target)
     if together and (((target < 0) | (target >= classes)) & (target != ignore_index)).any():
         raise IndexError(f"a target is out of bounds for {classes} classes")
     check_range(target, classes, ignore_index)
@@ -134,18 +152,9 @@ def _log_probs(
             picked = flat.gather(1, index.clamp(min=0)).masked_fill(index < 0, 0)
             weighted = picked if weight is None else flat @ weight
         else:
-            picked, _, _, weighted, *_ = _C.log_probs(
-                mesh.groups[m],
-                piece,
-                index,
-                weight,
-                start,
-                0.0,
-                1.0,
-                False,
-                True,
-                ("cross_entropy", "", 0),
-            )
+            options, caller = (start, 0.0, 1.0, False, True), ("cross_entropy", "", 0)
+            results = _C.log_probs(mesh.groups[m], piece, index, weight, options, caller)
+            picked, weighted = results[0], results[3]
         parts = tuple(None if i == m else part for i, part in enumerate(spec.parts))
         rows = spec_of(mesh, spec.shape[:-1], parts)
         return label(picked.view(piece.shape[:-1]), rows), label(
@@ -160,15 +169,10 @@ def _loss(
 ) -> Tensor:  # fmt: skip
     if any(value is not None for value in legacy.values()):
         no_rule(func, "with size_average or reduce")
-    if reduction not in ("mean", "sum", "none") or not 0 <= label_smoothing <= 1:
-        raise ValueError(f"invalid reduction {reduction!r} or label_smoothing {label_smoothing}")
     _check_floating(func, input)
     dim = min(1, input.dim() - 1)
     classes, wide = input.shape[dim], torch.promote_types(input.dtype, torch.float32)
-    if weight is not None:
-        weight = (weight.full_tensor() if type(weight) is ShardedTensor else weight).to(wide)
-        if weight.shape != (classes,):
-            raise RuntimeError(f"weight must have shape ({classes},), not {tuple(weight.shape)}")
+    weight = checked_options(func, input, classes, weight, reduction, label_smoothing)
     if type(input) is not ShardedTensor and type(target) is not ShardedTensor:
         options = {"ignore_index": ignore_index, "reduction": reduction}
         options |= {"label_smoothing": label_smoothing} if label_smoothing else {}
@@ -184,7 +188,7 @@ def _loss(
         loss = -(terms if weight is None else terms * weight).sum(-1)
         counted = torch.ones_like(loss)
     else:
-        target = _checked_target(func, input, target, ignore_index, reduction == "mean")
+        target = checked_target(func, input.shape, target, ignore_index, reduction)
         ignored = target == ignore_index
         safe = target.masked_fill(ignored, 0)
         if name_of(func) == "nll_loss":
