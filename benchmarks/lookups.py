@@ -60,7 +60,7 @@ def lookups() -> Iterator[Row]:
         values, where = shard.topk(8)
         both = pad_gather_trim(torch.stack([values, where + start]).flatten())
         values, where = torch.cat(list(both.view(dist.get_world_size(), 2, ROWS, 8)), -1)
-        return where.gather(1, values.topk(8).indices).long()
+        return torch.gather(where, 1, values.topk(8).indices).long()
 
     peers = {"torch.topk, then Gloo": local_topk_then_gather}
     yield from compare(

@@ -69,7 +69,7 @@ class _ThreeAllReduces(torch.autograd.Function):
         dist.all_reduce(total)
         dist.all_reduce(picked)
         ctx.state = x.detach(), top, total, local, owned, compiled
-        return (top + total.log() - picked).mean()
+        return torch.mean(top + total.log() - picked)
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> Any:

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributed.tensor import Replicate, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.experimental import implicit_replication
 from torch.distributed.tensor.parallel import loss_parallel
 
@@ -23,30 +23,46 @@ import tensor_parallel as example
 
 
 def _on_dtensor(ours: Any, mesh: dist.DeviceMesh) -> Any:
-    """The same pieces. Hooks reduce each partial sum at once, as DTensor's own styles do."""
+    """The same pieces, used as ColwiseParallel and RowwiseParallel use them.
+
+    Between the sharded layers all is plain tensors, which is DTensor's fastest form, and its only
+    one for attention on the CPU.
+    """
     model, converted = copy.deepcopy(ours), {}
     for module in model.modules():
         for name, p in module.named_parameters(recurse=False):
-            if p not in converted:
-                x = p.detach()
-                sharded = isinstance(x, anyshard.ShardedTensor)
-                converted[p] = nn.Parameter(
-                    x.to_dtensor() if sharded else distribute_tensor(x, mesh)
-                )
-            setattr(module, name, converted[p])
+            if isinstance(p, anyshard.ShardedTensor):
+                cut: Any = p.placements[0]
+                whole = {"shape": p.shape, "stride": p.stride()}
+                x = DTensor.from_local(p.detach().to_local(), mesh, [Shard(cut.dim)], **whole)
+                setattr(module, name, converted.setdefault(p, nn.Parameter(x)))
+
+    def wrap(module: nn.Module, placement: Any, unwrap: Callable[[Any], Any]) -> None:
+        module.register_forward_pre_hook(lambda _, x: DTensor.from_local(x[0], mesh, [placement]))
+        module.register_forward_hook(lambda _, __, y: unwrap(y))
+
     for name, module in model.named_modules():
-        if name.endswith(("wte", "c_proj")):
-            module.register_forward_hook(lambda _, __, y: y.redistribute(placements=[Replicate()]))
+        if name.endswith(("c_attn", "c_fc")):
+            wrap(module, Replicate(), DTensor.to_local)
+        elif name.endswith(("wte", "c_proj")):
+            wrap(module, Replicate() if name.endswith("wte") else Shard(2), DTensor.full_tensor)
+        elif name.endswith(".attn"):
+            module.split_size //= mesh.size()
     return model
 
 
 def _step(model: Any, batch: Tensor, context: Any) -> Contender:
-    optimizer = torch.optim.AdamW(model.parameters(), lr=2e-5, fused=True)
+    plain = [p for p in model.parameters() if not isinstance(p, DTensor)]
+    groups = [plain, [p for p in model.parameters() if isinstance(p, DTensor)]]
+    optimizer = torch.optim.AdamW([{"params": g} for g in groups if g], lr=2e-5, fused=True)
 
     def step() -> Any:
         with implicit_replication(), context():
-            logits = model(batch[:, :-1], use_cache=False).logits
-            loss = F.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten())
+            hidden = model.base_model(batch[:, :-1], use_cache=False)[0].flatten(0, 1)
+            head = model.lm_head.weight
+            if isinstance(head, DTensor):
+                hidden = DTensor.from_local(hidden, head.device_mesh)
+            loss = F.linear_cross_entropy(hidden, head, batch[:, 1:].flatten())
             loss.backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
@@ -63,8 +79,10 @@ def _token(model: Any, prompt: Tensor) -> Contender:
     def token() -> Any:
         with torch.no_grad(), implicit_replication():
             logits = model(prompt[:, -1:], past_key_values=cache).logits
-            cache.crop(prompt.shape[1] - 1)
-            return logits[:, -1].argmax(-1).full_tensor()
+            cache.crop(-1)
+            if isinstance(logits, DTensor):  # its argmax fails on uneven shards
+                return logits[:, -1].full_tensor().argmax(-1)
+            return logits[:, -1].argmax(-1)
 
     return token
 

@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -83,7 +83,7 @@ def compare(
     work: str,
     ours: Contender,
     peers: dict[str, Contender],
-    targets: dict[str, float | None] | None = None,
+    targets: Mapping[str, float | None] | None = None,
     *,
     limits: dict[str, Contender] | None = None,
     tolerance: float = 0.0,

@@ -16,8 +16,6 @@ using Regions = c10::SmallVector<Region, 8>;
 
 // Up to this many bytes received, an all-reduce sends everything to everyone in one step.
 constexpr int64_t kOneStepReduce = int64_t{32} << 10;
-constexpr int64_t kHalvesFrom = int64_t{128} << 10;
-constexpr int64_t kHalvesBelow = int64_t{16} << 20;
 
 Ints ints(at::IntArrayRef values) { return {values.data(), values.size()}; }
 Ints given(const std::optional<Sizes>& sizes) { return sizes ? Ints(*sizes) : Ints(); }
@@ -206,11 +204,8 @@ Result all_reduce(Meeting& meeting, const Call& call) {
   const at::Tensor& x = meeting.input();
   const ReduceKernel kernel = reduce_kernel(x.scalar_type(), call.op);
   const Region whole = region_of(x);
-  // With more data, each rank reduces one part and the parts are then gathered. Two ranks gain by
-  // that only where they read each other's parts directly.
-  const bool halves =
-      meeting.reads_directly() && whole.size() >= kHalvesFrom && whole.size() < kHalvesBelow;
-  const bool one_step = ranks <= 2 ? !halves : whole.size() * (ranks - 1) <= kOneStepReduce;
+  // With more data and ranks, each rank reduces one part and the parts are then gathered.
+  const bool one_step = ranks <= 2 || whole.size() * (ranks - 1) <= kOneStepReduce;
   GatherPlan plan;
   Regions parts;
   if (!one_step) {
@@ -218,6 +213,7 @@ Result all_reduce(Meeting& meeting, const Call& call) {
     parts = pieces_of(x, plan, ranks);
   }
   Send send = one_step ? to_all(whole) : to_each(parts);
+  send.reduced = true;
   send.overwritten = one_step && call.out.defined();
   meeting.greet(send);
   check_same_shapes(meeting.headers(), call.name());
@@ -237,13 +233,15 @@ Result reduce_scatter(Meeting& meeting, const Call& call) {
   const at::Tensor& x = meeting.input();
   const ReduceKernel kernel = reduce_kernel(x.scalar_type(), call.op);
   Cut cut(x, call, ranks);
-  greet_with_same_cut(meeting, call, cut, to_each(cut.pieces));
+  Send send = to_each(cut.pieces);
+  send.reduced = true;
+  greet_with_same_cut(meeting, call, cut, send);
   meeting.check_outs([&](int64_t rank) { return cut.plan.piece_shape(rank, ranks); });
   Result result{.tensor = meeting.output(cut.plan.piece_shape(meeting.rank(), ranks)),
                 .dim = cut.plan.dim,
                 .sizes = std::move(cut.plan.sizes)};
   const Region reduced = region_of(result.tensor);
-  meeting.deliver(to_each(cut.pieces), {{&reduced, 1}, kernel, call.op});
+  meeting.deliver(send, {{&reduced, 1}, kernel, call.op});
   return result;
 }
 

@@ -49,7 +49,6 @@ class Group : public std::enable_shared_from_this<Group> {
 
   // The rest is for the holder of the turn.
   Transport& transport();
-  [[nodiscard]] bool reads_directly() const { return transport_ && transport_->reads_directly(); }
   void check_usable() const;
   void abandon(const std::string& reason);
   [[nodiscard]] Patience patience();

@@ -16,7 +16,6 @@ class Meeting {
 
   [[nodiscard]] int64_t rank() const { return group_.rank(); }
   [[nodiscard]] int64_t ranks() const { return group_.size(); }
-  [[nodiscard]] bool reads_directly() const { return group_.reads_directly(); }
 
   // Preparing. An input that the call reads is contiguous, and stays whole while `out` is written.
   const at::Tensor& input(bool reads = true);

@@ -15,6 +15,7 @@ namespace anyshard {
 struct Send {
   enum To : uint8_t { kAll, kEach } to = kAll;
   std::span<const Region> pieces;
+  bool reduced = false;
   bool overwritten = false;  // by the result, a chunk at a time
 
   [[nodiscard]] const Region& piece(int64_t rank) const {
@@ -59,9 +60,6 @@ class Transport {
   virtual ~Transport() = default;
 
   [[nodiscard]] virtual const char* name() const = 0;
-
-  // Whether a rank can read another's piece where it lies. It is the same on all ranks.
-  [[nodiscard]] virtual bool reads_directly() const { return false; }
 
   // Exchanges headers. The start of the payload travels with them, so a small call is one round.
   virtual void greet(std::span<const std::byte> header, const Send& send) = 0;

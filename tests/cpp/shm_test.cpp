@@ -133,7 +133,7 @@ TEST(Shm, APieceThatCannotBeReadDirectlyGoesByTheBoard) {
     transport.greet({}, send);
     transport.deliver(send, {{&pieces[rank], 1}, add});  // in place
     EXPECT_TRUE(rank == 1 || kept == Bytes(2 * kBytes, std::byte{6}));
-    EXPECT_FALSE(transport.reads_directly());
+    EXPECT_FALSE(dynamic_cast<ShmTransport&>(transport).reads_directly());
   });
   EXPECT_EQ(errors, std::vector<std::string>(2));
 }
@@ -178,6 +178,20 @@ TEST(Shm, APeerCannotMakeARankReadOutsideItsSlot) {
     }
   };
   expect_others_say(on_ranks(2, body), "rank 1 sent a corrupt header");
+}
+
+TEST(RouteChoice, TakesTheFasterRouteAndNoticesAChange) {
+  RouteChoice choice;
+  for (const bool direct_is_faster : {true, false, true}) {
+    int64_t slow_calls = 0;
+    for (int64_t call = 0; call < RouteChoice::kPeriod; ++call) {
+      const bool direct = choice.direct();
+      slow_calls += direct != direct_is_faster ? 1 : 0;
+      const float held_up = call % 10 == 9 ? 100 : 0;
+      choice.record(direct, (direct == direct_is_faster ? 1.0F : 2.0F) + held_up);
+    }
+    EXPECT_EQ(slow_calls, RouteChoice::kTrial);
+  }
 }
 
 TEST(Segment, OpensOnlyTheOneThatWasOffered) {

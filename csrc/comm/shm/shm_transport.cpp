@@ -1,6 +1,8 @@
 #include "comm/shm/shm_transport.h"
 
+#include <bit>
 #include <cstring>
+#include <utility>
 
 #include "comm/header.h"
 #include "kernels/cpu/copy_cpu.h"
@@ -11,7 +13,7 @@ namespace {
 
 // A slot is the board's word, the header's length, the sender's offer, the header, and from the
 // next cache line the payload: one lane for all ranks, or one for each other rank. It ends with the
-// address of each lane's piece.
+// address of each lane's piece, and the times of the last call.
 constexpr int64_t kHeaderBytesAt = Board::kReserved;
 constexpr int64_t kOfferAt = 8;
 constexpr int64_t kHeaderAt = 16;
@@ -19,8 +21,8 @@ constexpr int64_t kAddressBytes = 128;
 constexpr int64_t kChunk = int64_t{128} << 10;
 constexpr int64_t kLeastLane = 4096;
 
-// An offer is the sender's largest piece and two bits: its pieces may be read directly, and it is
-// so sure they will be that it has posted no payload.
+// An offer is the sender's largest piece and two bits: its pieces may be read directly, and it
+// wants them to be, so it has posted no payload.
 constexpr int64_t kMayRead = 1;
 constexpr int64_t kHeldBack = 2;
 constexpr int kOfferBits = 2;
@@ -58,6 +60,23 @@ int64_t lane_of(const Send& send, int64_t from, int64_t to) {
 
 int64_t address_at(int64_t lane, int64_t ranks) {
   return slot_bytes(ranks) - kAddressBytes + (8 * lane);
+}
+
+int64_t times_at(int64_t ranks) { return slot_bytes(ranks) - 8; }
+
+// One for each kind of call and power of two.
+size_t choice_for(const Send& send, int64_t bytes) {
+  static_assert(kMostDirect < kLeastDirect << 7);
+  const auto size =
+      static_cast<size_t>(std::bit_width(static_cast<uint64_t>(bytes / kLeastDirect)));
+  return (size * 4) + (send.to == Send::kAll ? 0 : 2) + (send.reduced ? 1 : 0);
+}
+
+template <class Work>
+float seconds_of(Work work) {
+  const auto start = std::chrono::steady_clock::now();
+  work();
+  return std::chrono::duration<float>(std::chrono::steady_clock::now() - start).count();
 }
 
 int64_t chunk_of(const Region& region, int64_t begin, int64_t lane) {
@@ -135,9 +154,26 @@ void ShmTransport::pack_chunk(std::byte* payload, const Send& send, int64_t begi
   }
 }
 
+// Only the longest piece decides, and a rank does not know it yet. It is likely to be as last time.
+bool ShmTransport::wants_direct(const Send& send) {
+  if (!all_offer_ || longest_ < kLeastDirect) return false;
+  const size_t own = choice_for(send, longest_);
+  return choices_[std::exchange(own_choice_, own) == own ? choice_ : own].direct();
+}
+
+void ShmTransport::learn_from_last_call() {
+  Times slowest{};
+  for (int64_t peer = 0; peer < ranks_; ++peer) {
+    const auto times = load<Times>(board_.slot(peer) + times_at(ranks_));
+    slowest = {std::max(slowest[0], times[0]), std::max(slowest[1], times[1])};
+  }
+  choices_[choice_].record(timed_direct_, slowest[0] + slowest[1]);
+}
+
 void ShmTransport::greet(std::span<const std::byte> header, const Send& send) {
   if (!introduced_) introduce();
   std::byte* slot = board_.open();
+  if (timed_) store(slot + times_at(ranks_), times_);
   longest_ = send.largest(rank_);
   all_offer_ = reads_directly_ && !send.overwritten && longest_ <= kMostDirect;
   for (int64_t to = 0; all_offer_ && to < std::ssize(send.pieces); ++to) {
@@ -147,13 +183,20 @@ void ShmTransport::greet(std::span<const std::byte> header, const Send& send) {
     store(slot + address_at(lane_of(send, rank_, to), ranks_),
           reinterpret_cast<uint64_t>(piece.data) + piece.blocks.first.offset);
   }
-  any_holds_back_ = all_offer_ && longest_ >= kLeastDirect;
-  if (!any_holds_back_) pack_chunk(slot + payload_at(std::ssize(header)), send, 0);
+  any_holds_back_ = wants_direct(send);
+  const auto pack = [&] { pack_chunk(slot + payload_at(std::ssize(header)), send, 0); };
+  times_ = {};
+  if (longest_ < kLeastDirect) {
+    pack();
+  } else if (!any_holds_back_) {
+    times_[0] = seconds_of(pack);
+  }
   // The first line is written last and at once, because the peers are spinning on it.
+  int64_t greatest =
+      (longest_ << kOfferBits) | (all_offer_ ? kMayRead : 0) | (any_holds_back_ ? kHeldBack : 0);
   std::ranges::copy(header, slot + kHeaderAt);
   store(slot + kHeaderBytesAt, static_cast<uint32_t>(header.size()));
-  store(slot + kOfferAt,
-        (longest_ << kOfferBits) | (all_offer_ ? kMayRead : 0) | (any_holds_back_ ? kHeldBack : 0));
+  store(slot + kOfferAt, greatest);
   board_.post();
 
   for (int64_t peer = 0; peer < ranks_; ++peer) {
@@ -164,10 +207,13 @@ void ShmTransport::greet(std::span<const std::byte> header, const Send& send) {
     if (header_bytes_[peer] > Header::capacity(ranks_) || offer < 0) {
       throw PeerError(text("rank ", peer, " sent a corrupt header"));
     }
-    longest_ = std::max(longest_, offer >> kOfferBits);
+    greatest = std::max(greatest, offer);
     all_offer_ = all_offer_ && (offer & kMayRead) != 0;
     any_holds_back_ = any_holds_back_ || (offer & kHeldBack) != 0;
   }
+  longest_ = greatest >> kOfferBits;
+  direct_ = all_offer_ && (greatest & kHeldBack) != 0;
+  if (std::exchange(timed_, false)) learn_from_last_call();
 }
 
 std::span<const std::byte> ShmTransport::header_of(int64_t rank) const {
@@ -180,8 +226,20 @@ void ShmTransport::deliver(const Send& send, const Receive& receive) {
       throw PeerError(text("rank ", peer, " sends less than its header says"));
     }
   }
+  if (!all_offer_ || longest_ < kLeastDirect || longest_ > kMostDirect) {
+    move(send, receive);
+    return;
+  }
+  times_[1] = seconds_of([&] { move(send, receive); });
+  for (float& time : times_) time /= static_cast<float>(longest_);
+  choice_ = choice_for(send, longest_);
+  timed_ = true;
+  timed_direct_ = direct_;
+}
+
+void ShmTransport::move(const Send& send, const Receive& receive) {
   int64_t done = 0;
-  if (all_offer_ && any_holds_back_) {
+  if (direct_) {
     done =
         receive.kernel != nullptr ? reduce_directly(send, receive) : copy_directly(send, receive);
     // A sender stays until all have voted. One that left early has reported a fault before freeing

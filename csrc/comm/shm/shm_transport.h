@@ -1,12 +1,13 @@
 // The transport for ranks on one host. A payload crosses the board a chunk a round, small enough
 // to stay in the cache, and goes from there straight into the output. A contiguous one of middling
-// size is instead read from the sender's own memory, where the kernel allows that.
+// size is instead read from the sender's own memory, where that is allowed and proves faster.
 #pragma once
 
 #include <memory>
 
 #include "comm/shm/board.h"
 #include "comm/shm/peer_memory.h"
+#include "comm/shm/route_choice.h"
 
 namespace anyshard::shm {
 
@@ -19,7 +20,7 @@ class ShmTransport final : public Transport {
                std::function<bool(int64_t)> is_alive, Patience patience);
 
   [[nodiscard]] const char* name() const override { return "shm"; }
-  [[nodiscard]] bool reads_directly() const override { return reads_directly_; }
+  [[nodiscard]] bool reads_directly() const { return reads_directly_; }
   void greet(std::span<const std::byte> header, const Send& send) override;
   [[nodiscard]] std::span<const std::byte> header_of(int64_t rank) const override;
   void deliver(const Send& send, const Receive& receive) override;
@@ -29,6 +30,9 @@ class ShmTransport final : public Transport {
   [[nodiscard]] int64_t lane_bytes(const Send& send) const;
   [[nodiscard]] const std::byte* lane_from(int64_t peer, const Send& send, bool first) const;
   void introduce();
+  [[nodiscard]] bool wants_direct(const Send& send);
+  void learn_from_last_call();
+  void move(const Send& send, const Receive& receive);
   void vote(bool yes);
   [[nodiscard]] bool all_voted_yes();
   void pack_chunk(std::byte* payload, const Send& send, int64_t begin) const;
@@ -54,7 +58,17 @@ class ShmTransport final : public Transport {
   int64_t longest_ = 0;  // the most bytes between any two ranks
   bool all_offer_ = false;
   bool any_holds_back_ = false;
+  bool direct_ = false;                // as the rank with the longest piece wishes
   std::vector<int64_t> header_bytes_;  // checked copies: a peer could still change its slot
+
+  // Every rank posts its times for a call with the next greeting. The slowest rank's count.
+  using Times = std::array<float, 2>;  // in the greeting, and in the delivery
+  std::array<RouteChoice, 32> choices_;
+  Times times_{};
+  size_t own_choice_ = 0;  // in the last call of middling size: by this rank's longest piece,
+  size_t choice_ = 0;      // and by the longest of all
+  bool timed_ = false;
+  bool timed_direct_ = false;
 
   std::vector<const std::byte*> sources_;
   std::vector<std::byte> scratch_;

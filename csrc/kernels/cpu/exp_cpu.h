@@ -35,6 +35,26 @@ struct Exp<at::vec::Vectorized<float>> {
     return _mm512_maskz_scalef_ps(normal, p, power);
   }
 };
+#elif defined(CPU_CAPABILITY_AVX2)
+template <>
+struct Exp<at::vec::Vectorized<float>> {
+  using Vec = at::vec::Vectorized<float>;
+  static constexpr bool kKeepsNan = true;
+
+  static C10_ALWAYS_INLINE Vec of(const Vec& x, float scale) {
+    // The instruction gives its second operand where that is NaN.
+    const Vec power = _mm256_max_ps(Vec(-127), x * Vec(scale * std::numbers::log2e_v<float>));
+    // This addition rounds to a whole number, and leaves its biased exponent in the lowest bits.
+    const Vec rounder(0x1.8p23F + 127);
+    const Vec rounded = power + rounder;
+    const Vec f = power - (rounded - rounder);
+    // A minimax fit of 2^f on [-1/2, 1/2], with a relative error under 1e-7.
+    Vec p(0.00132647272F);
+    for (const float c : {0.00967151281F, 0.0555073374F, 0.240222421F, 0.693146978F, 1.0F})
+      p = at::vec::fmadd(p, f, Vec(c));
+    return p * Vec(_mm256_castsi256_ps(_mm256_slli_epi32(_mm256_castps_si256(rounded), 23)));
+  }
+};
 #endif
 
 }  // namespace anyshard::cpu::CPU_CAPABILITY
