@@ -28,13 +28,14 @@ def _on_dtensor(ours: Any, mesh: dist.DeviceMesh) -> Any:
     Between the sharded layers all is plain tensors, which is DTensor's fastest form, and its only
     one for attention on the CPU.
     """
-    model, converted = copy.deepcopy(ours), {}
+    model = copy.deepcopy(ours)
+    converted: dict[Tensor, nn.Parameter] = {}
     for module in model.modules():
         for name, p in module.named_parameters(recurse=False):
             if isinstance(p, anyshard.ShardedTensor):
                 cut: Any = p.placements[0]
-                whole = {"shape": p.shape, "stride": p.stride()}
-                x = DTensor.from_local(p.detach().to_local(), mesh, [Shard(cut.dim)], **whole)
+                piece, placements = p.to_local().detach(), [Shard(cut.dim)]
+                x = DTensor.from_local(piece, mesh, placements, shape=p.shape, stride=p.stride())
                 setattr(module, name, converted.setdefault(p, nn.Parameter(x)))
 
     def wrap(module: nn.Module, placement: Any, unwrap: Callable[[Any], Any]) -> None:
@@ -81,7 +82,7 @@ def _token(model: Any, prompt: Tensor) -> Contender:
             logits = model(prompt[:, -1:], past_key_values=cache).logits
             cache.crop(-1)
             if isinstance(logits, DTensor):  # its argmax fails on uneven shards
-                return logits[:, -1].full_tensor().argmax(-1)
+                return logits.full_tensor()[:, -1].argmax(-1)
             return logits[:, -1].argmax(-1)
 
     return token

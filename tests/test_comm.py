@@ -374,3 +374,16 @@ def test_a_piece_over_2_gib(group):
     assert torch.equal(
         comm.all_reduce(whole, "min", out=whole, group=group), torch.arange(length + 1)
     )
+
+
+@pytest.mark.parametrize("single_copy", ["1", "0"])
+@on_ranks(pool.SIZE, transports=["shm"])
+def test_middling_pieces_are_right_by_either_route(group, single_copy):
+    # A new group tries both routes in its first calls. One rank's wish binds them all.
+    with pool.environment(ANYSHARD_SINGLE_COPY=single_copy if group.rank() == 1 else "1"):
+        fresh = pool.new_group([0, 1, 2], "shm")
+        for call in range(20 if fresh else 0):
+            xs = [torch.randn(n) for n in (90_000, 17_000 * (call % 3), 40_000)]
+            whole = comm.all_gather(xs[fresh.rank()], group=fresh)
+            assert torch.equal(whole, torch.cat(xs))
+            assert torch.equal(comm.all_reduce(whole, "max", out=whole, group=fresh), torch.cat(xs))

@@ -14,8 +14,8 @@ struct Lookup {
   const at::TensorBase& shard;
   const at::TensorBase& index;
   const at::TensorBase& values;
-  int64_t dim;
-  int64_t start;
+  int64_t dim = 0;
+  int64_t start = 0;
   int64_t skip = -1;
 };
 

@@ -36,7 +36,7 @@ constexpr int64_t kAllDone = INT64_MAX;
 
 template <class T>
 T load(const std::byte* from) {
-  T value;
+  T value{};
   std::memcpy(&value, from, sizeof(T));
   return value;
 }

@@ -22,6 +22,15 @@ struct Lanes {
   static C10_ALWAYS_INLINE Pair load(const T* from) {
     if constexpr (std::is_same_v<T, Wide>) {
       return {Vec::loadu(from), Vec::loadu(from + kHalf)};
+#ifdef CPU_CAPABILITY_AVX2
+    } else if constexpr (std::is_same_v<T, c10::BFloat16>) {
+      // Each half is widened as it is loaded, which saves the shuffles between them.
+      const auto widen = [](const T* half) {
+        const __m128i bits = _mm_loadu_si128(reinterpret_cast<const __m128i*>(half));
+        return Vec(_mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(bits), 16)));
+      };
+      return {widen(from), widen(from + kHalf)};
+#endif
     } else {
       auto [low, high] = at::vec::convert_to_float<T>(at::vec::Vectorized<T>::loadu(from));
       return {low, high};

@@ -23,7 +23,7 @@ struct LossRows {
   double scale;
   bool entropy;
   bool skip_ignored;
-  bool streams = false;  // whether the gradient is written past the cache
+  bool streams;  // whether the gradient is written past the cache
 };
 
 // Where a line of indices points: its i-th to i * step + (index - start) * stride bytes into the
