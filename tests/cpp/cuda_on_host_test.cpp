@@ -118,8 +118,9 @@ TEST(CudaOnHost, LossRows) {
         expect_as_on_the_cpu([&] { return row_stats(logits, index, weight, options); });
 
         at::Tensor factors = at::rand({6, kFactors + index.size(1)}, wide);
+        const RowOptions every_row{5, options.softcap};  // no logit may lie above its shift
         factors.select(1, kShift).copy_(
-            row_stats(logits, index, weight, options).select(1, kMax).clamp_min(0));
+            row_stats(logits, index, weight, every_row).select(1, kMax).clamp_min(0));
         factors[4].zero_();
         expect_as_on_the_cpu([&] { return row_gradient(logits, index, weight, options, factors); });
         expect_as_on_the_cpu([&] {
