@@ -333,3 +333,19 @@ def test_dataloader_workers(transport):
         return count_ranks()
 
     assert jobs.run(body, 2, transport) == [2, 2]
+
+
+def test_a_rank_that_has_finished_may_leave_while_others_go_on():
+    def body(rank):
+        group = dist.new_group([0, 1, 2])
+        count_ranks(group)
+        x = torch.ones(50_000_000 if rank == 2 else 5000)
+        if rank == 2:  # it stalls in the middle of its piece, for longer than rank 0 takes to look
+            wake = f"sleep 0.03; kill -STOP {os.getpid()}; sleep 2; kill -CONT {os.getpid()}"
+            subprocess.Popen(wake, shell=True)
+        length = len(comm.gather(x, group=group))
+        dist.destroy_process_group(group)
+        del group
+        return length
+
+    assert jobs.run(body, 3, "c10d") == [50_010_000, 0, 0]

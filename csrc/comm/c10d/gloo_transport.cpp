@@ -1,5 +1,6 @@
 #include "comm/c10d/gloo_transport.h"
 
+#include <bit>
 #include <cstring>
 
 #include "comm/header.h"
@@ -12,6 +13,7 @@ namespace {
 
 // No message is ever sent with this tag.
 constexpr int kSilentTag = 0x616E7973;
+constexpr int kGoodbyeTag = kSilentTag + 1;
 
 // Every call sends a slot to every rank, so the room for a payload shrinks as the group grows.
 int64_t room_for_payload(int64_t ranks) { return std::min<int64_t>(4096, 32768 / ranks); }
@@ -28,6 +30,15 @@ c10::intrusive_ptr<c10d::Work> receive_silence(c10d::Backend& gloo, int64_t rank
   return gloo.recv(buffer, static_cast<int>(rank), kSilentTag);
 }
 
+// For operations that only a closed connection makes fail.
+template <class Operation>
+void attempt(Operation operation) {
+  try {
+    operation();
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+  }
+}
+
 }  // namespace
 
 GlooTransport::GlooTransport(c10::intrusive_ptr<c10d::Backend> backend, Patience patience)
@@ -36,19 +47,55 @@ GlooTransport::GlooTransport(c10::intrusive_ptr<c10d::Backend> backend, Patience
       slot_bytes_(aligned(int64_t{sizeof(Prefix)} + Header::capacity(backend_->getSize()) +
                           room_for_payload(backend_->getSize()))),
       outbox_(zero_bytes(slot_bytes_ * backend_->getSize())),
-      inbox_(zero_bytes(slot_bytes_ * backend_->getSize())) {}
+      inbox_(zero_bytes(slot_bytes_ * backend_->getSize())),
+      goodbyes_(zero_bytes(backend_->getSize())) {
+  for (int peer = 0; peer < backend_->getSize(); ++peer) {
+    if (peer == backend_->getRank()) continue;
+    std::vector<at::Tensor> buffer{byte_view(goodbyes_, peer, 1)};
+    attempt([&] { listening_.push_back(backend_->recv(buffer, peer, kGoodbyeTag)); });
+  }
+}
+
+GlooTransport::~GlooTransport() {
+  if (abandoned_) {
+    std::ignore = backend_.release();  // its destructor would wait for any forgotten send
+    return;
+  }
+  std::vector<at::Tensor> goodbye{at::ones({1}, at::kByte)};
+  for (int peer = 0; peer < backend_->getSize(); ++peer) {
+    if (peer == backend_->getRank()) continue;
+    attempt([&] { backend_->send(goodbye, peer, kGoodbyeTag)->wait(5 * Patience::kCheckEvery); });
+  }
+}
+
+bool GlooTransport::a_rank_has_died() const {
+  for (int64_t peer = 0; peer < backend_->getSize(); ++peer) {
+    // Gloo's thread writes the goodbye, if any, before it sees the connection close.
+    if (peer != backend_->getRank() && has_lost(*backend_, peer) &&
+        goodbyes_.const_data_ptr<uint8_t>()[peer] == 0) {
+      return true;
+    }
+  }
+  return false;
+}
 
 Waiting GlooTransport::waiting() const {
   return {patience_.timeout(), [this](c10d::Work& work) { wait(work); }};
 }
 
-// Gloo ends the operation itself at the timeout. The short waits are for Ctrl-C.
+// Gloo ends the operation itself at the timeout. The short waits are for Ctrl-C, and because Gloo
+// forgets a send whose connection fails part of the way through.
 void GlooTransport::wait(c10d::Work& work) const {
-  while (!work.isCompleted()) {
+  bool doomed = false;
+  for (uint64_t waits = 1; !work.isCompleted(); ++waits) {
     try {
       work.wait(5 * Patience::kCheckEvery);
     } catch (const std::exception&) {
-      if (!work.isCompleted()) patience_.check();
+      if (work.isCompleted()) break;
+      patience_.check();
+      if (doomed) throw PeerError("a rank is gone: it was killed, or failed in this call");
+      // Each look leaves a receive pending, so in a long wait they get rarer.
+      doomed = waits % 8 == 0 && (waits < 64 || std::has_single_bit(waits)) && a_rank_has_died();
     }
   }
   try {
@@ -126,12 +173,10 @@ void GlooTransport::deliver(const Send& send, const Receive& receive) {
 // A receive that times out closes all of a Gloo communicator's connections, which fails both this
 // rank's pending operations and the peers'. It needs one connection that is still open.
 void GlooTransport::abandon() {
+  abandoned_ = true;
   for (int64_t peer = 0; peer < backend_->getSize(); ++peer) {
     if (peer == backend_->getRank()) continue;
-    try {
-      receive_silence(*backend_, peer)->wait(std::chrono::milliseconds(1));
-    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): failing is the purpose
-    }
+    attempt([&] { receive_silence(*backend_, peer)->wait(std::chrono::milliseconds(1)); });
   }
 }
 

@@ -9,6 +9,7 @@ namespace anyshard {
 class GlooTransport final : public Transport {
  public:
   GlooTransport(c10::intrusive_ptr<c10d::Backend> backend, Patience patience);
+  ~GlooTransport() override;
 
   [[nodiscard]] const char* name() const override { return "c10d"; }
   void greet(std::span<const std::byte> header, const Send& send) override;
@@ -26,6 +27,7 @@ class GlooTransport final : public Transport {
 
   [[nodiscard]] Waiting waiting() const;
   void wait(c10d::Work& work) const;
+  [[nodiscard]] bool a_rank_has_died() const;
   [[nodiscard]] Prefix prefix_of(int64_t rank) const;
 
   c10::intrusive_ptr<c10d::Backend> backend_;
@@ -33,7 +35,11 @@ class GlooTransport final : public Transport {
   int64_t slot_bytes_;
   at::Tensor outbox_;
   at::Tensor inbox_;
+  // A byte from each rank that has left in good order, maybe while this one ends their last call.
+  at::Tensor goodbyes_;
+  std::vector<c10::intrusive_ptr<c10d::Work>> listening_;
   bool all_fit_ = false;
+  bool abandoned_ = false;
 };
 
 // Whether the connection to `rank` is known to be closed. Never waits.
