@@ -45,7 +45,7 @@ def test_what_custom_functions_are_made_of():
     class Custom(torch.autograd.Function):
         pass
 
-    assert issubclass(Custom, _private.FUNCTION_BASE)
+    assert _private.function_of(Custom._backward_cls) is Custom
     assert issubclass(Custom._backward_cls, _private.CONTEXT)
 
 

@@ -228,3 +228,24 @@ def test_a_step_on_each_device(group):
         torch.autograd.grad(y, m.table.weight) for y, m in zip(losses, (model, plain), strict=True)
     ]
     assert_close(whole([losses[0], *grads[0]]), [losses[1], *grads[1]], check_device=False)
+
+
+def test_an_apply_that_was_bound_before_the_first_mesh():
+    def body():
+        class Late(Same):
+            @classmethod
+            def forward(cls, x):
+                return x * 2
+
+            @staticmethod
+            def backward(ctx, g):
+                return g - g.mean()
+
+        apply = Late.apply
+        compare(apply, [X], dist.init_device_mesh("cpu", (2,)), [[Shard(0)]])
+        x = X.clone().requires_grad_()
+        eager = Same.apply(x).sin()  # its forward is wrapped from here on, and still compiles
+        traced = torch.compile(lambda x: Same.apply(x).sin(), backend="aot_eager", fullgraph=True)
+        assert_close(*(torch.autograd.grad(y.sum(), x) for y in (eager, traced(x))))
+
+    anyshard.spawn(body, 2)

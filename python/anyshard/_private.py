@@ -44,9 +44,12 @@ def strided_shard(dim: int, split_factor: int) -> Any:
 as_pieces = torch._C.DisableTorchFunctionSubclass
 rules_are_on = torch._C._is_torch_function_enabled
 
-# What `Function.apply` ends in, and what makes the `ctx` of a custom Function.
-FUNCTION_BASE: Any = torch.autograd.function._SingleLevelFunction
+# What makes the `ctx` of a custom Function.
 CONTEXT: Any = torch.autograd.function.BackwardCFunction
+
+
+def function_of(ctx: Any) -> Any:
+    return ctx._forward_cls
 
 
 def version_of(tensor: Tensor) -> int:
@@ -68,11 +71,12 @@ def hide_from_dynamo(kind: type) -> None:
     torch._dynamo.config.nontraceable_tensor_subclasses.add(kind)
 
 
-def inline_only(function: _F) -> _F:
-    """`torch.compile` may trace it as a part of its caller, but else runs all of it eagerly."""
+def inline_only(function: _F, recursive: bool = True) -> _F:
+    """`torch.compile` may trace it as a part of its caller, but else runs it eagerly."""
     frames = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    strategy = frames._FrameExecStrategy(skip, skip if recursive else frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(function.__code__, strategy)
     return function
 
 

@@ -5,7 +5,7 @@ operation on the local pieces, and labels the result, so no rule has a backward 
 """
 
 from anyshard._sharded import tensor  # isort: skip  # first: the others build on it, and it loads some
-from anyshard._sharded import gradients, rules  # noqa: F401  # they register themselves
+from anyshard._sharded import custom_functions, gradients, rules  # noqa: F401  # they register themselves
 from anyshard._sharded.dtensor import from_dtensor
 from anyshard._sharded.modules import shard_module
 from anyshard._sharded.placing import distribute, from_local, local_map
