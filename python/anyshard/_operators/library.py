@@ -18,7 +18,7 @@ _library = torch.library.Library("anyshard", "DEF")
 compiling = torch.compiler.is_compiling
 
 
-def _no_backward(ctx: Any, *grads: Any) -> None:
+def no_backward(ctx: Any, *grads: Any) -> None:
     raise RuntimeError("compiled anyshard calls can be differentiated once only")
 
 
@@ -26,7 +26,7 @@ def define(
     schema: str,
     run: _Function,
     fake: _Function,
-    backward: _Function = _no_backward,
+    backward: _Function = no_backward,
     keep: _Function | None = None,
     *,
     ordered: bool = False,

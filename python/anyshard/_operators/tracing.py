@@ -38,7 +38,7 @@ def _traced(
     grad: str | None = None, out: Tensor | None = None, group_src: int = 0, group_dst: int = 0,
     return_sizes: bool = False, async_op: bool = False,
 ) -> Any:  # fmt: skip
-    if x is None or async_op or (sizes is None and name not in _NEED_NO_SIZES):
+    if x is None or async_op or (sizes is None and "gather" in name):
         raise ValueError("only the other ranks know the shape")
     check_plain(x, "x")
     key, rank, ranks = _groups.describe(group)
@@ -67,11 +67,6 @@ def _traced(
             raise ValueError("`out` does not fit the result")
         result = out.copy_(result)
     return (result, recv_sizes or sizes) if return_sizes else result
-
-
-_NEED_NO_SIZES = (
-    "all_reduce", "all_to_all", "broadcast", "reduce_scatter", "scatter", "split", "sum_grad",
-)  # fmt: skip
 
 
 def _arriving(sent: Any, key: str, ranks: int) -> list[int]:

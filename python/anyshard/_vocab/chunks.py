@@ -28,11 +28,7 @@ class Head(NamedTuple):
 
 def log_probs(head: Head, group: _C.Group, caller: Caller) -> tuple[Tensor, ...]:
     """The results of `_C.log_probs`, in one collective for each chunk."""
-    parts = [
-        _C.log_probs(group, logits, head.picks[rows], head.class_weight, head.options, caller)
-        for rows, logits in _chunks(head)
-    ]
-    return tuple(torch.cat(column) for column in zip(*parts, strict=True))
+    return log_probs_and_gradients(head, group, caller, (), [False] * 3)[0]
 
 
 def gradients(

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from anyshard import _C
 from anyshard._operators import callers, losses
-from anyshard._operators.library import define, no_gradients
+from anyshard._operators.library import define, no_backward, no_gradients
 from anyshard._vocab import chunks
 from anyshard._vocab.chunks import Head
 
@@ -57,12 +57,8 @@ class _Chunked(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Any:
         head, (group, caller, factors, ahead) = Head(*arguments[:6]), arguments[6:]
-        ctx.options, ctx.meeting, ctx.factors, ctx.ready = (
-            head.options,
-            (group, caller),
-            factors,
-            [],
-        )
+        ctx.options, ctx.meeting = head.options, (group, caller)
+        ctx.factors, ctx.ready = factors, []
         if any(ahead):
             results, ctx.ready = chunks.log_probs_and_gradients(
                 head, group, caller, _seeds(factors), ahead
@@ -158,7 +154,7 @@ def _keep_ready(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -
 
 def _scale_ready(ctx: Any, g: Tensor, *_: Tensor) -> tuple[Any, ...]:
     if torch.is_grad_enabled():
-        raise RuntimeError("compiled anyshard calls can be differentiated once only")
+        no_backward(ctx)
     ready = zip(ctx.saved_tensors, ctx.needs, strict=True)
     return *[x * g if need else None for x, need in ready], *ctx.others
 

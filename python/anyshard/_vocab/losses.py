@@ -63,9 +63,7 @@ def cross_entropy(
     ignored = target == ignore_index
     index = target.masked_fill(ignored, -1).unsqueeze(1)
     arguments = index, own_weight, (vocabulary.start, cap, 1.0, False, True)
-    counted = ~ignored
-    if weight is not None:
-        counted = weight[target.masked_fill(ignored, 0)].masked_fill(ignored, 0)
+    counted = counts_of(target, ignored, weight)
     spread = smoothing / max(vocabulary.total, 1)
     if isinstance(source, Linear) and reduction != "none":
         factors, nan = factors_of(counted.to(dtype), ignored, smoothing, spread, reduction)
@@ -80,6 +78,13 @@ def cross_entropy(
     if reduction == "none":
         return loss.view(shape[:-1])
     return loss.sum() if reduction == "sum" else loss.sum() / counted.sum()
+
+
+def counts_of(target: Tensor, ignored: Tensor, weight: Tensor | None) -> Tensor:
+    """How much each row counts in the loss."""
+    if weight is None:
+        return ~ignored
+    return weight[target.masked_fill(ignored, 0)].masked_fill(ignored, 0)
 
 
 def factors_of(

@@ -17,7 +17,7 @@ from anyshard._sharded.spec import spec_of
 from anyshard._sharded.tensor import ShardedTensor, alias, label, mesh_among, spec_in
 from anyshard._vocab import head, sources
 from anyshard._vocab.chunks import Head
-from anyshard._vocab.losses import factors_of
+from anyshard._vocab.losses import counts_of, factors_of
 
 
 @rule("F.linear_cross_entropy", COMPOSITE)
@@ -48,9 +48,7 @@ def _linear_cross_entropy(
     weight = losses.checked_options(func, x, classes, weight, reduction, label_smoothing)
     target = losses.checked_target(func, (len(x), classes), target, ignore_index, reduction)
     ignored = target == ignore_index
-    counted = (~ignored).to(wide)
-    if weight is not None:
-        counted = weight[target.masked_fill(ignored, 0)].masked_fill(ignored, 0)
+    counted = counts_of(target, ignored, weight).to(wide)
     factors, nan = factors_of(
         counted, ignored, label_smoothing, label_smoothing / max(classes, 1), reduction
     )
