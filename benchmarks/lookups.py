@@ -15,7 +15,7 @@ from timing import Contender, Row, compare
 Lookup = Callable[[Tensor, Tensor], Tensor]
 
 
-def _beside_unmasked(
+def beside_unmasked(
     work: str, ours: Lookup, peer: str, theirs: Lookup, table: Tensor, index: Tensor
 ) -> Iterator[Row]:
     """Every index is this rank's, which is the most work for the masked form."""
@@ -47,11 +47,11 @@ def lookups() -> Iterator[Row]:
         {peer: from_torch_operations},
         {peer: 3},
     )
-    yield from _beside_unmasked(
+    yield from beside_unmasked(
         f"{work}, all owned", lambda x, k: ops.masked_gather(x, 1, k, 0), "torch.gather",
         lambda x, k: x.gather(1, k), shard, index % min(sizes),
     )  # fmt: skip
-    yield from _beside_unmasked(
+    yield from beside_unmasked(
         "masked embedding, 2,048 x 768", lambda x, k: ops.masked_embedding(k, x, 0), "F.embedding",
         lambda x, k: F.embedding(k, x), torch.randn(min(sizes), 768), torch.randint(min(sizes), (2048,)),
     )  # fmt: skip

@@ -20,6 +20,7 @@ import torch.distributed as dist
 import anyshard
 import chart
 import collectives
+import gpu
 import growth
 import layouts
 import lookups
@@ -54,6 +55,7 @@ SUITES = {
     "4-ranks": Suite(_WIDER, ranks=4),
     "8-ranks": Suite(_WIDER, ranks=8),
     "layouts": Suite([layouts.scaling], ranks=1),
+    "gpu": Suite([gpu.kernels], ranks=1),
 }
 
 
@@ -93,6 +95,9 @@ def beside_open_mpi() -> list[Row]:
 
 
 def measure(name: str) -> list[Row]:
+    if name == "gpu" and not torch.cuda.is_available():
+        print("skipped: it needs a GPU")
+        return []
     before = dict(os.environ)
     os.environ.update({"ANYSHARD_TRANSPORT": "shm", **SUITES[name].environment})
     os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"

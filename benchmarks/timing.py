@@ -47,15 +47,22 @@ def size_text(size: int) -> str:
     return f"{size / 2**20:.3g} MiB" if size >= 1 << 20 else f"{size >> 10} KiB"
 
 
+def _now() -> float:
+    """The time, once the GPU, if one is in use, has done all that it was given."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
 def _seconds_per_call(contender: Contender, calls: int) -> float:
     """The slowest rank's time. A first call, not timed, lines the ranks up after the barrier."""
     dist.barrier()
     if calls > 0:
         contender()
-    start = time.perf_counter()
+    start = _now()
     for _ in range(max(calls, 1)):
         contender()
-    seconds = torch.tensor((time.perf_counter() - start) / max(calls, 1))
+    seconds = torch.tensor((_now() - start) / max(calls, 1))
     dist.all_reduce(seconds, dist.ReduceOp.MAX)
     return seconds.item()
 

@@ -4,7 +4,7 @@
     def test_something(group): ...
 
 runs the body on 3 ranks, once on each transport. A test that passes its tensors through `on_device`
-can take `EVERYWHERE`, which adds NCCL with a GPU for each rank.
+can take `EVERYWHERE`, which adds NCCL where there is a GPU.
 """
 
 import atexit
@@ -20,7 +20,6 @@ import traceback
 from multiprocessing.connection import Client, Listener, wait
 
 import cloudpickle
-import hypothesis
 import pytest
 import torch
 import torch.distributed as dist
@@ -34,12 +33,21 @@ GPUS = torch.cuda.device_count()
 needs_gpu = pytest.mark.skipif(GPUS == 0, reason="needs a GPU")
 EVERYWHERE = (*TRANSPORTS, pytest.param("nccl", marks=needs_gpu))
 
-_device = "cpu"
+_transport = "shm"
+
+
+def transport():
+    """That of the running test."""
+    return _transport
+
+
+def device():
+    return "cuda" if _transport == "nccl" else "cpu"
 
 
 def on_device(x):
     """`x` on the device of the running test. Its gradient comes back."""
-    return x.to(_device) if isinstance(x, torch.Tensor) else x
+    return x.to(device()) if isinstance(x, torch.Tensor) else x
 
 
 @contextlib.contextmanager
@@ -67,12 +75,25 @@ _meshes = {}
 def mesh_of(group):
     """A DeviceMesh of the test's ranks: 2 x 2 where there are four, and 1-D otherwise."""
     if group not in _meshes:
-        _meshes[group] = dist.DeviceMesh.from_group(group, _device)
+        _meshes[group] = dist.DeviceMesh.from_group(group, device())
     return _meshes[group]
 
 
+def _add_gpu_groups(groups):
+    torch.cuda.set_device(dist.get_rank() % GPUS)
+    if GPUS < SIZE:
+        # NCCL refuses two ranks of one host on one GPU, so each rank poses as a host of its own.
+        os.environ.update(
+            NCCL_HOSTID=f"rank{dist.get_rank()}", NCCL_SOCKET_IFNAME="lo", NCCL_NET="Socket"
+        )
+    for size in range(1, SIZE + 1):
+        groups[size, "nccl"] = dist.new_group(list(range(size)), backend="nccl")
+    # This mesh's groups take the job's backend, so on it Gloo carries the CUDA tensors.
+    _meshes[groups[4, "nccl"]] = dist.DeviceMesh("cuda", [[0, 1], [2, 3]])
+
+
 def _serve(address):
-    global _device
+    global _transport
     torch.set_num_threads(1)
     groups = {
         (size, transport): new_group(list(range(size)), transport)
@@ -81,17 +102,15 @@ def _serve(address):
     }
     for transport in TRANSPORTS:
         _meshes[groups[4, transport]] = dist.DeviceMesh("cpu", [[0, 1], [2, 3]])
-    if dist.get_rank() < GPUS:
-        torch.cuda.set_device(dist.get_rank())
-    for size in range(1, min(SIZE, GPUS) + 1):
-        groups[size, "nccl"] = dist.new_group(list(range(size)), backend="nccl")
+    if GPUS:
+        _add_gpu_groups(groups)
     with Client(address) as pipe:
         pipe.send((dist.get_rank(), os.getpid()))
         while job := pipe.recv_bytes():
             try:
                 body, key, arguments = cloudpickle.loads(job)
                 torch.manual_seed(0)
-                _device = "cuda" if key[1] == "nccl" else "cpu"
+                _transport = key[1]
                 with environment(ANYSHARD_TRANSPORT=key[1].replace("nccl", "auto")):
                     body(groups[key], **arguments)
                 pipe.send(None)
@@ -154,10 +173,6 @@ atexit.register(lambda: [pool.close() for pool in _pools])
 
 
 def run(body, size, transport, **arguments):
-    if transport == "nccl" and size > GPUS:
-        if hypothesis.currently_in_test_context():
-            hypothesis.reject()
-        pytest.skip(f"needs {size} GPUs")
     if not _pools:
         _pools.append(Pool())
     try:

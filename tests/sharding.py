@@ -8,6 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import anyshard
+import pool
 from anyshard import Partial, Replicate, Shard, ShardedTensor
 
 
@@ -49,7 +50,8 @@ def compare(function, fulls, mesh, placements, *, gradients=True):
     """`placements` has an entry for each of `fulls`, which is None to leave it a plain tensor."""
 
     def outcome(shard):
-        leaves = [x.clone().requires_grad_(gradients and x.is_floating_point()) for x in fulls]
+        leaves = [pool.on_device(x).clone() for x in fulls]
+        leaves = [x.requires_grad_(gradients and x.is_floating_point()) for x in leaves]
         inputs = [
             sharded(x, mesh, p) if shard and p is not None else x.clone()
             for x, p in zip(leaves, placements, strict=True)
@@ -57,7 +59,7 @@ def compare(function, fulls, mesh, placements, *, gradients=True):
         results = whole(function(*inputs))
         results = results if isinstance(results, list) else [results]
         wanted = [y for y in results if isinstance(y, torch.Tensor) and y.requires_grad]
-        weights = [torch.linspace(0.5, 2, y.numel(), dtype=y.dtype).view(y.shape) for y in wanted]
+        weights = [torch.linspace(0.5, 2, y.numel()).to(y).view(y.shape) for y in wanted]
         if wanted:
             torch.autograd.backward(wanted, weights)
         return results, [torch.zeros_like(x) if x.grad is None else x.grad for x in leaves]

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import operations_page
 
@@ -41,5 +42,6 @@ def test_links(page):
         assert (page.parent / target).exists(), target
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="the page lists what torch 2.13 has")
 def test_the_table_of_operations_is_current():
     assert (ROOT / "docs/operations.md").read_text() == operations_page.page()

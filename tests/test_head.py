@@ -204,6 +204,12 @@ def test_bad_arguments(group):
     assert vocab.topk(x, 8, group=group)[1].tolist() == [list(range(8))] * 2
 
 
+needs_torchs_head = pytest.mark.skipif(
+    not hasattr(F, "linear_cross_entropy"), reason="this torch has no F.linear_cross_entropy"
+)
+
+
+@needs_torchs_head
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @on_ranks(3, 4)
 def test_on_sharded_tensors(group, reduction):
@@ -226,6 +232,7 @@ def test_on_sharded_tensors(group, reduction):
         sharding.compare(loss, fulls, mesh, placements)
 
 
+@needs_torchs_head
 @on_ranks(3)
 def test_a_sharded_head_moves_no_logits(group):
     mesh, x = pool.mesh_of(group), torch.randn(5, 4)

@@ -50,7 +50,7 @@ def test_the_build_finds_the_targets_torch(isolated, monkeypatch, tmp_path):
     monkeypatch.setenv(
         "ANYSHARD_PYTHON", str(environment_with(tmp_path / "old", "2.9.1") / "python")
     )
-    with pytest.raises(SystemExit, match="needs torch>=2.13"):
+    with pytest.raises(SystemExit, match="needs torch>=2.11"):
         target_torch.installed()
 
 

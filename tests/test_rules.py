@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import anyshard
 import pool
 from anyshard import Partial, Replicate, Shard, ViewError
-from pool import on_ranks
+from pool import on_device, on_ranks
 from sharding import compare, placements_for, random_placements, sharded
 
 INF, NAN = float("inf"), float("nan")
@@ -75,7 +75,7 @@ RULES = {
     "tensor index": (lambda a, k: (a[k], a[:, k - 3], a[[2, 0]]), X, i(4, 2, 4)),
     "split": (lambda a: (*a.split(4, 1), *a.chunk(3), *a.unbind(0), a.narrow(1, -3, 2)), X),
     "cat": (
-        lambda a, b: (torch.cat([a, torch.empty(0), b, a], -1), torch.stack([a, a], 1)),
+        lambda a, b: (torch.cat([a, on_device(torch.empty(0)), b, a], -1), torch.stack([a, a], 1)),
         X,
         f(4, 2),
     ),
@@ -119,10 +119,10 @@ RULES = {
     ),
     "masked softmax": (lambda a: (a.softmax(1), a.logsumexp(1), a.detach().logsumexp(0)), MASKED),
     "cross_entropy": (lambda a, t: F.cross_entropy(a, t), MASKED, TARGET),
-    "smoothed": (lambda a, t: F.cross_entropy(a, t, WEIGHT, label_smoothing=0.2), X, TARGET),
+    "smoothed": (lambda a, t: F.cross_entropy(a, t, on_device(WEIGHT), label_smoothing=0.2), X, TARGET),
     "spatial loss": (lambda a, t: F.cross_entropy(a, t, reduction="none"), f(2, 6, 4), i(6, 2, 4)),
-    "soft targets": (lambda a, t: F.cross_entropy(a, t.softmax(1), WEIGHT), X, Y),
-    "nll_loss": (lambda a, t: F.nll_loss(a, t, WEIGHT), X, TARGET),
+    "soft targets": (lambda a, t: F.cross_entropy(a, t.softmax(1), on_device(WEIGHT)), X, Y),
+    "nll_loss": (lambda a, t: F.nll_loss(a, t, on_device(WEIGHT)), X, TARGET),
     "mse_loss": (lambda a, b: (F.mse_loss(a, b), F.l1_loss(a, b, reduction="sum")), X, Y),
     "gather": (lambda a, k: a.gather(1, k), X, i(6, 3, 8)),
     "take_along_dim": (
@@ -160,7 +160,7 @@ RULES = {
 
 
 @pytest.mark.parametrize("name", RULES)
-@on_ranks(3, 4)
+@on_ranks(3, 4, transports=pool.EVERYWHERE)
 def test_value_and_gradient(group, name):
     function, *operands = RULES[name]
     mesh, rng, trials = pool.mesh_of(group), random.Random(name), []
@@ -169,7 +169,7 @@ def test_value_and_gradient(group, name):
             for placement in placements_for(x.shape, 3):
                 trials.append([[placement] if n == at else None for n in range(len(operands))])
     trials += [[random_placements(rng, x.shape, mesh) for x in operands] for _ in range(25)]
-    for placements in trials[:: 1 if anyshard.comm.transport(group) == "shm" else 12]:
+    for placements in trials[:: 1 if pool.transport() == "shm" else 12]:
         try:
             compare(function, operands, mesh, placements)
         except Exception as error:

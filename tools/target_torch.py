@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-OLDEST = (2, 13)
+OLDEST = (2, 11)
 REQUIREMENT = f"torch>={OLDEST[0]}.{OLDEST[1]}"
 
 # The folders in which pip, build and uv make an environment for one build.

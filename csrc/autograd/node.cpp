@@ -51,6 +51,18 @@ class AdjointNode final : public autograd::Node {
   std::vector<autograd::SavedVariable> saved_;
 };
 
+// Torch 2.11 holds a node by std::shared_ptr, and 2.13 by c10::intrusive_ptr.
+template <class Node, class... Arguments>
+auto make_node(Arguments&&... arguments) {
+  if constexpr (std::is_base_of_v<c10::intrusive_ptr_target, Node>) {
+    return c10::make_intrusive<Node>(std::forward<Arguments>(arguments)...);
+  } else {
+    // deleteNode frees a long chain of nodes without recursion.
+    return std::shared_ptr<Node>(new Node(std::forward<Arguments>(arguments)...),
+                                 [](Node* node) { deleteNode(node); });
+  }
+}
+
 }  // namespace
 
 void record(at::TensorList inputs, at::TensorList outputs, Adjoint adjoint) {
@@ -59,7 +71,7 @@ void record(at::TensorList inputs, at::TensorList outputs, Adjoint adjoint) {
   for (const at::Tensor& input : inputs) {
     edges.push_back(input.defined() ? autograd::impl::gradient_edge(input) : autograd::Edge());
   }
-  const auto node = c10::make_intrusive<AdjointNode>(adjoint, std::move(edges));
+  const auto node = make_node<AdjointNode>(adjoint, std::move(edges));
   for (const at::Tensor& output : outputs) autograd::set_history(output, node);
   for (const at::Tensor& tensor : adjoint.saved) node->save(tensor);
 }

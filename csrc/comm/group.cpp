@@ -17,6 +17,11 @@ int forks_so_far() {
   return forks;
 }
 
+bool has_backend(const c10d::ProcessGroup& group, at::DeviceType type) {
+  return std::ranges::any_of(group.getDeviceTypes(),
+                             [&](const at::Device& device) { return device.type() == type; });
+}
+
 }  // namespace
 
 Group::Group(c10::intrusive_ptr<c10d::ProcessGroup> process_group, Connect connect)
@@ -95,7 +100,7 @@ c10::intrusive_ptr<c10d::Backend> Group::backend(at::DeviceType device) const {
 }
 
 bool Group::has_lost(int64_t rank) const {
-  if (!process_group_->hasBackendForDeviceType(at::kCPU)) return false;
+  if (!has_backend(*process_group_, at::kCPU)) return false;
   // The wrapper of TORCH_DISTRIBUTED_DEBUG=DETAIL would count the probe as a missed collective.
   const auto gloo = backend(at::kCPU);
   return gloo->getBackendName() == "gloo" && c10d::debug_level() != c10d::DebugLevel::Detail &&
@@ -113,7 +118,7 @@ void Group::check_open() const { TORCH_CHECK(!closed_, "this process group has b
 // Read each time, since the user may change it.
 std::chrono::milliseconds Group::timeout() const {
   for (const at::DeviceType device : {at::kCPU, at::kCUDA}) {
-    if (process_group_->hasBackendForDeviceType(device)) {
+    if (has_backend(*process_group_, device)) {
       try {
         return backend(device)->getBackendOptions()->timeout;
       } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): a backend without options

@@ -105,7 +105,8 @@ def _wrap_contexts() -> None:
 
     context.__init__ = _private.inline_only(_start)
     context.apply = labelling(context.apply, boxed=False)
-    context.apply_boxed = labelling(context.apply_boxed, boxed=True)
+    if hasattr(context, "apply_boxed"):  # torch 2.11 has none
+        context.apply_boxed = labelling(context.apply_boxed, boxed=True)
     context.save_for_backward = save_for_backward
     context.saved_tensors = property(saved_tensors)
     context.register_hook = register_hook

@@ -20,7 +20,6 @@ from anyshard._vocab.chunks import Head
 from anyshard._vocab.losses import counts_of, factors_of
 
 
-@rule("F.linear_cross_entropy", COMPOSITE)
 def _linear_cross_entropy(
     func: Function, input: Tensor, linear_weight: Tensor, target: Tensor, *,
     linear_bias: Tensor | None = None, weight: Any = None, reduction: str = "mean",
@@ -100,3 +99,7 @@ def _on_pieces(
         total = head.total(own, factors, group, caller)
         total = label(alias(total), spec_of(mesh, (), tuple(p and "sum" for p in rows)))
     return placing.reduced(total)
+
+
+if hasattr(F, "linear_cross_entropy"):  # torch 2.11 has none
+    rule("F.linear_cross_entropy", COMPOSITE)(_linear_cross_entropy)
