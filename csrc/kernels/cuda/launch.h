@@ -15,14 +15,16 @@
 #include <ATen/cuda/Atomic.cuh>
 #define ANYSHARD_DEVICE __device__ __forceinline__
 #define ANYSHARD_ASSERT CUDA_KERNEL_ASSERT
+#define ANYSHARD_UNROLL _Pragma("unroll")
 #else
 #define ANYSHARD_DEVICE inline
 #define ANYSHARD_ASSERT(condition) TORCH_CHECK(condition)
+#define ANYSHARD_UNROLL
 #endif
 
 namespace anyshard::cuda {
 
-constexpr int kThreads = 512;
+constexpr int kThreads = 256;
 
 // for_each_item(on, count, body) calls body(i) for each i, in any order.
 //
@@ -45,7 +47,7 @@ template <class Body>
 __global__ void __launch_bounds__(kThreads) run_blocks(int64_t count, const Body body) {
   __shared__ typename Body::Shared shared[kThreads];
   for (int64_t block = blockIdx.x; block < count; block += gridDim.x) {
-#pragma unroll
+    ANYSHARD_UNROLL
     for (int phase = 0; phase < Body::kPhases; ++phase) {
       body(phase, block, static_cast<int>(threadIdx.x), shared);
       __syncthreads();

@@ -5,14 +5,22 @@
 #include <cmath>
 #include <limits>
 
+#include "kernels/cuda/arithmetic.h"
 #include "kernels/cuda/offsets.h"
 #include "kernels/device_kernels.h"
 
 namespace anyshard::cuda {
 namespace {
 
-// A thread loads this many logits at once, and rescales its sums once for them all.
-constexpr int kTile = 8;
+// What a thread loads or stores in one instruction.
+template <class T>
+struct alignas(16) Pack {
+  static constexpr int kSize = 16 / sizeof(T);
+  std::array<T, kSize> items;
+};
+
+// A thread starts this many loads before it uses the first, to hide the memory's latency.
+constexpr int kLoads = 4;
 
 template <class T>
 struct Logits {
@@ -55,13 +63,39 @@ struct Logits {
     return softcap != 0 ? std::tanh(x / softcap) * softcap : x;
   }
 
-  // This thread's logits from `first` on, capped.
-  [[nodiscard]] ANYSHARD_DEVICE std::array<Wide, kTile> tile(const T* x, int64_t first) const {
-    std::array<Wide, kTile> u{};
-    for (int k = 0; k < kTile; ++k)
-      u[k] = first + (k * kThreads) < width ? static_cast<Wide>(x[first + (k * kThreads)]) : 0;
-    for (int k = 0; k < kTile; ++k) u[k] = first + (k * kThreads) < width ? capped(u[k]) : kLowest;
+  template <size_t kCount>
+  [[nodiscard]] ANYSHARD_DEVICE auto capped(const std::array<T, kCount>& x) const {
+    std::array<Wide, kCount> u{};
+    for (size_t k = 0; k < kCount; ++k) u[k] = static_cast<Wide>(x[k]);
+    if (softcap != 0) {
+      for (Wide& each : u) each = capped(each);
+    }
     return u;
+  }
+
+  // Calls visit(column, capped logits from there on) for this thread's share of the row `x`: whole
+  // packs, and single logits before the row's first 16-byte boundary and after its last.
+  template <class Visit>
+  ANYSHARD_DEVICE void for_share(const T* x, int thread, Visit visit) const {
+    constexpr int kSize = Pack<T>::kSize;
+    const auto before = static_cast<int64_t>(-reinterpret_cast<uintptr_t>(x) % 16 / sizeof(T));
+    const int64_t head = before < width ? before : width;
+    const int64_t count = (width - head) / kSize;
+    const int64_t single = thread < head ? thread : thread + (count * kSize);
+    if (single < width) visit(single, capped(std::array<T, 1>{x[single]}));
+    const auto* packs = reinterpret_cast<const Pack<T>*>(x + head);
+    for (int64_t first = thread; first < count; first += kLoads * kThreads) {
+      std::array<Pack<T>, kLoads> loaded{};
+      ANYSHARD_UNROLL
+      for (int k = 0; k < kLoads; ++k) {
+        if (const int64_t at = first + (k * kThreads); at < count) loaded[k] = packs[at];
+      }
+      ANYSHARD_UNROLL
+      for (int k = 0; k < kLoads; ++k) {
+        if (const int64_t at = first + (k * kThreads); at < count)
+          visit(head + (at * kSize), capped(loaded[k].items));
+      }
+    }
   }
 
   // A pick's column in this shard, or -1.
@@ -79,42 +113,39 @@ struct RowStats : Logits<T> {
   using L = Logits<T>;
   using Wide = typename L::Wide;
   using Shared = std::array<Wide, kStats>;  // the stats of some of a row's logits
-  static constexpr int kHalvings = 9;
+  static constexpr int kHalvings = 8;
   static constexpr int kPhases = kHalvings + 2;
   static_assert(1 << kHalvings == kThreads);
 
   Wide* stats;
 
-  static ANYSHARD_DEVICE Wide greater(Wide a, Wide b) { return a > b || std::isnan(a) ? a : b; }
-
   // Makes the sums relative to a greater maximum.
   ANYSHARD_DEVICE void raise(Shared& sums, Wide max) const {
     const Wide gap = sums[kMax] == L::kLowest ? 0 : (sums[kMax] - max) * this->scale;
-    const Wide share = std::exp(gap);
+    const Wide share = quick_exp(gap);
     sums[kMax] = max;
-    sums[kMoment] = share * (sums[kMoment] + (L::finite(gap) * sums[kSum]));
+    if (this->entropy) sums[kMoment] = share * (sums[kMoment] + (L::finite(gap) * sums[kSum]));
     sums[kSum] *= share;
     if (this->weight != nullptr) sums[kWeighted] += gap * sums[kWeightSum];
   }
 
   [[nodiscard]] ANYSHARD_DEVICE Shared of_thread(const T* x, int thread) const {
     Shared sums{L::kLowest};
-    for (int64_t first = thread; first < this->width; first += kTile * kThreads) {
-      const auto u = this->tile(x, first);
+    this->for_share(x, thread, [&](int64_t column, auto d) {
       Wide max = sums[kMax];
-      for (int k = 0; k < kTile; ++k) max = greater(max, u[k]);
+      for (const Wide u : d) max = greater(max, u);
       raise(sums, max);
-      for (int k = 0; k < kTile; ++k) {
-        const Wide d = (u[k] - (max == L::kLowest ? 0 : max)) * this->scale;
-        const Wide e = std::exp(d);
-        sums[kSum] += e;
-        if (this->entropy) sums[kMoment] += e * L::finite(d);
-        if (const int64_t c = first + (k * kThreads); this->weight != nullptr && c < this->width) {
-          sums[kWeighted] += this->weight[c] * d;
-          sums[kWeightSum] += this->weight[c];
-        }
+      for (Wide& u : d) u = (u - (max == L::kLowest ? 0 : max)) * this->scale;
+      for (const Wide each : d) sums[kSum] += quick_exp(each);
+      if (this->entropy) {
+        for (const Wide each : d) sums[kMoment] += quick_exp(each) * L::finite(each);
       }
-    }
+      if (this->weight == nullptr) return;
+      for (size_t k = 0; k < d.size(); ++k) {
+        sums[kWeighted] += this->weight[column + k] * d[k];
+        sums[kWeightSum] += this->weight[column + k];
+      }
+    });
     return sums;
   }
 
@@ -140,8 +171,7 @@ struct RowStats : Logits<T> {
       shared[thread] = a;
     } else {
       Wide* out = stats + (row * (kStats + this->picks));
-      if (thread < kStats)
-        out[thread] = thread == kMoment && !this->entropy ? 0 : shared[0][thread];
+      if (thread < kStats) out[thread] = shared[0][thread];
       for (int64_t j = thread; j < this->picks; j += kThreads) {
         const int64_t c = this->column(row, j);
         out[kStats + j] = c < 0 ? 0 : this->capped(this->row_at(row)[c]);
@@ -162,19 +192,42 @@ struct RowGradient : Logits<T> {
   Wide* picked;
   T* gradient;
 
-  [[nodiscard]] ANYSHARD_DEVICE Wide at(const std::array<Wide, kFactors>& f, Wide u, int64_t c,
-                                        Wide extra) const {
+  // The gradient of the capped logits `u`, from `column` on. `extra` is a picked class's term.
+  template <size_t kCount>
+  [[nodiscard]] ANYSHARD_DEVICE auto at(const std::array<Wide, kFactors>& f, int64_t column,
+                                        const std::array<Wide, kCount>& u, Wide extra) const {
+    std::array<Wide, kCount> g{};
     const bool dense = f[kOfExp] != 0 || f[kOfExpMoment] != 0 || f[kOfWeight] != 0;
-    if (!dense && extra == 0) return 0;  // an ignored row may hold NaN
-    Wide g = 0;
-    if (dense) {
-      const Wide d = (u - f[kShift]) * this->scale;
-      g = std::exp(d) * (this->entropy ? f[kOfExp] + (f[kOfExpMoment] * L::finite(d)) : f[kOfExp]);
-      if (this->weight != nullptr) g += f[kOfWeight] * this->weight[c];
+    if (!dense && extra == 0) return g;  // an ignored row may hold NaN
+    const auto d = [&](size_t k) { return (u[k] - f[kShift]) * this->scale; };
+    if (dense && this->entropy) {
+      for (size_t k = 0; k < kCount; ++k)
+        g[k] = quick_exp(d(k)) * (f[kOfExp] + (f[kOfExpMoment] * L::finite(d(k))));
+    } else if (dense) {
+      for (size_t k = 0; k < kCount; ++k) g[k] = quick_exp(d(k)) * f[kOfExp];
     }
-    if (this->softcap == 0) return g + extra;
-    const Wide tanh = u / this->softcap;
-    return (g + extra) * (1 - (tanh * tanh));
+    if (dense && this->weight != nullptr) {
+      for (size_t k = 0; k < kCount; ++k) g[k] += f[kOfWeight] * this->weight[column + k];
+    }
+    g[0] += extra;
+    if (this->softcap == 0) return g;
+    for (size_t k = 0; k < kCount; ++k) {
+      const Wide tanh = u[k] / this->softcap;
+      g[k] *= 1 - (tanh * tanh);
+    }
+    return g;
+  }
+
+  // A row of the gradient is aligned as its logits are, unless they are a slice of a wider tensor.
+  template <size_t kCount>
+  static ANYSHARD_DEVICE void store(T* to, const std::array<Wide, kCount>& g) {
+    Pack<T> pack{};
+    for (size_t k = 0; k < kCount; ++k) pack.items[k] = static_cast<T>(g[k]);
+    if (kCount == Pack<T>::kSize && reinterpret_cast<uintptr_t>(to) % 16 == 0) {
+      *reinterpret_cast<Pack<T>*>(to) = pack;
+    } else {
+      for (size_t k = 0; k < kCount; ++k) to[k] = pack.items[k];
+    }
   }
 
   ANYSHARD_DEVICE void operator()(int phase, int64_t row, int thread, Shared* /*shared*/) const {
@@ -183,12 +236,10 @@ struct RowGradient : Logits<T> {
     const std::array<Wide, kFactors> f{own[0], own[1], own[2], own[3]};
     const T* x = this->row_at(row);
     T* out = gradient + (row * this->width);
-    for (int64_t first = thread; phase == 1 && first < this->width; first += kTile * kThreads) {
-      const auto u = this->tile(x, first);
-      for (int k = 0; k < kTile; ++k) {
-        if (const int64_t c = first + (k * kThreads); c < this->width)
-          out[c] = static_cast<T>(at(f, u[k], c, 0));
-      }
+    if (phase == 1) {
+      this->for_share(x, thread, [&](int64_t column, const auto& u) {
+        store(out + column, at(f, column, u, 0));
+      });
     }
     for (int64_t j = thread; phase != 1 && j < picks; j += kThreads) {
       const int64_t c = this->column(row, j);
@@ -201,7 +252,7 @@ struct RowGradient : Logits<T> {
       for (int64_t other = 0; other < picks; ++other) {
         if (this->column(row, other) == c) extra += own[kFactors + other];
       }
-      picked[(row * picks) + j] = at(f, this->capped(x[c]), c, extra);
+      picked[(row * picks) + j] = at(f, c, std::array{this->capped(x[c])}, extra)[0];
     }
   }
 };
