@@ -1,7 +1,9 @@
 #include "kernels/masked_gather.h"
 
 #include <ATen/Context.h>
+#include <ATen/OpMathType.h>
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/searchsorted.h>
 #include <ATen/ops/where.h>
 #include <ATen/ops/zeros.h>
 
@@ -46,10 +48,63 @@ at::Tensor zero_unless(const at::Tensor& owned, const at::Tensor& values) {
 
 bool deterministic() { return at::globalContext().deterministicAlgorithms(); }
 
-// The dtype in which gradients of `values` are added.
-at::ScalarType adding_dtype(const at::Tensor& values) {
-  if (values.scalar_type() == at::kComplexHalf) return at::kComplexFloat;
-  return at::isFloat8Type(values.scalar_type()) ? at::kFloat : values.scalar_type();
+// Adds `values` where `index` says, into a new table of their dtype, or into slots of their shape.
+using Adding =
+    std::function<at::Tensor(const at::Tensor& index, const at::Tensor& values, bool into_slots)>;
+
+// Gradients in half precision are summed in float32: in bfloat16, 256 + 1 is 256. A float32 table
+// would treble the memory, so where the indices are few against its `length` along `dim`, those
+// that are equal are first summed in slots, one for each index.
+at::Tensor add_precisely(const at::Tensor& index, const at::Tensor& values, int64_t dim,
+                         int64_t length, const Adding& add) {
+  const at::ScalarType dtype = values.scalar_type();
+  const bool half = dtype == at::kHalf || dtype == at::kBFloat16;
+  if (at::toOpMathType(dtype) == dtype || (half && index.size(dim) <= 1))
+    return add(index, values, false);
+  const at::Tensor wide = values.to(at::toOpMathType(dtype));
+  if (!half || 2 * index.size(dim) > length) return add(index, wide, false).to(dtype);
+  at::Tensor lines = index;
+  for (int64_t d = 0; d < index.dim(); ++d) {
+    if (d != dim && index.stride(d) == 0) lines = lines.slice(d, 0, 1);
+  }
+  lines = lines.movedim(dim, -1).contiguous();
+  const at::Tensor sorted = std::get<0>(lines.sort(-1));
+  const auto as_index = [&](const at::Tensor& x) { return x.movedim(-1, dim).expand_as(index); };
+  const at::Tensor sums = add(as_index(at::searchsorted(sorted, lines)), wide, true);
+  return add(as_index(sorted), sums.to(dtype), false);
+}
+
+at::Tensor scatter_into(at::IntArrayRef shape, int64_t dim, const at::Tensor& index,
+                        const at::Tensor& values, int64_t start) {
+  const at::Tensor result = new_output(shape, values.scalar_type(), values.device()).zero_();
+  if (index.numel() == 0 || result.numel() == 0) return result;
+  const at::Tensor table = at_least_1d(result);
+  if (has_cpu_kernels(values)) {
+    cpu::masked_scatter_add(table, dim, index, values, start);
+  } else if (const DeviceKernels* device = device_kernels(values)) {
+    device->masked_scatter_add({table, index.to(at::kLong), values, dim, start}, deterministic());
+  } else {
+    const auto [local, owned] = owned_index(index, start, table.size(dim));
+    table.scatter_add_(dim, local, zero_unless(owned, values));
+  }
+  return result;
+}
+
+at::Tensor add_rows(int64_t rows, const at::Tensor& index, const at::Tensor& values, int64_t start,
+                    int64_t skip) {
+  const at::Tensor result =
+      new_output({rows, values.size(1)}, values.scalar_type(), values.device()).zero_();
+  if (index.numel() == 0 || result.numel() == 0) return result;
+  if (has_cpu_kernels(values)) {
+    cpu::masked_embedding_add(result, index, values, start, skip);
+  } else if (const DeviceKernels* device = device_kernels(values)) {
+    device->masked_scatter_add(
+        {result, index.unsqueeze(1).expand_as(values), values, 0, start, skip}, deterministic());
+  } else {
+    const auto [local, owned] = owned_index(index, start, rows, skip);
+    result.index_add_(0, local, zero_unless(owned.unsqueeze(1), values));
+  }
+  return result;
 }
 
 }  // namespace
@@ -89,21 +144,13 @@ at::Tensor masked_gather(const at::Tensor& shard, int64_t dim, const at::Tensor&
 at::Tensor masked_scatter_add(const at::Tensor& values, int64_t dim, const at::Tensor& index,
                               int64_t start, at::IntArrayRef shape) {
   dim = c10::maybe_wrap_dim(dim, std::ssize(shape));
-  const at::Tensor result = new_output(shape, adding_dtype(values), values.device()).zero_();
-  if (index.numel() > 0 && result.numel() > 0) {
-    const at::Tensor table = at_least_1d(result);
-    const at::Tensor where = at_least_1d(materialized(index));
-    const at::Tensor added = at_least_1d(materialized(values).to(result.scalar_type()));
-    if (has_cpu_kernels(values)) {
-      cpu::masked_scatter_add(table, dim, where, added, start);
-    } else if (const DeviceKernels* device = device_kernels(values)) {
-      device->masked_scatter_add({table, where.to(at::kLong), added, dim, start}, deterministic());
-    } else {
-      const auto [local, owned] = owned_index(where, start, table.size(dim));
-      table.scatter_add_(dim, local, zero_unless(owned, added));
-    }
-  }
-  return result.to(values.scalar_type());
+  if (index.numel() == 0) return scatter_into(shape, dim, index, values, start);
+  const Adding add = [&](const at::Tensor& at, const at::Tensor& added, bool into_slots) {
+    return into_slots ? scatter_into(added.sizes(), dim, at, added, 0)
+                      : scatter_into(shape, dim, at, added, start);
+  };
+  return add_precisely(at_least_1d(materialized(index)), at_least_1d(materialized(values)), dim,
+                       shape.empty() ? 1 : shape[dim], add);
 }
 
 at::Tensor masked_embedding(const at::Tensor& index, const at::Tensor& weight, int64_t start,
@@ -133,23 +180,13 @@ at::Tensor masked_embedding(const at::Tensor& index, const at::Tensor& weight, i
 
 at::Tensor masked_embedding_add(const at::Tensor& index, const at::Tensor& values, int64_t start,
                                 int64_t skip, int64_t rows) {
-  const int64_t width = values.size(-1);
-  const at::Tensor result =
-      new_output({rows, width}, adding_dtype(values), values.device()).zero_();
-  if (index.numel() > 0 && result.numel() > 0) {
-    const at::Tensor flat = materialized(index).reshape({-1}).to(at::kLong).contiguous();
-    const at::Tensor added = materialized(values).to(result.scalar_type()).reshape({-1, width});
-    if (has_cpu_kernels(values)) {
-      cpu::masked_embedding_add(result, flat, added, start, skip);
-    } else if (const DeviceKernels* device = device_kernels(values)) {
-      device->masked_scatter_add(
-          {result, flat.unsqueeze(1).expand_as(added), added, 0, start, skip}, deterministic());
-    } else {
-      const auto [local, owned] = owned_index(flat, start, rows, skip);
-      result.index_add_(0, local, zero_unless(owned.unsqueeze(1), added));
-    }
-  }
-  return result.to(values.scalar_type());
+  const Adding add = [&](const at::Tensor& at, const at::Tensor& added, bool into_slots) {
+    return into_slots ? add_rows(at.size(0), at, added, 0, -1)
+                      : add_rows(rows, at, added, start, skip);
+  };
+  return add_precisely(materialized(index).reshape({-1}).to(at::kLong).contiguous(),
+                       materialized(values).reshape({index.numel(), values.size(-1)}), 0, rows,
+                       add);
 }
 
 }  // namespace anyshard
