@@ -127,9 +127,11 @@ if(ANYSHARD_EXTENSION)
     csrc/bindings/collectives.cpp
     csrc/bindings/errors.cpp
     csrc/bindings/group.cpp
+    csrc/bindings/intercept.cpp
     csrc/bindings/kernels.cpp
     csrc/bindings/layout.cpp
-    csrc/bindings/module.cpp)
+    csrc/bindings/module.cpp
+    csrc/bindings/origins.cpp)
 
   # pybind11 comes from torch's include folder: it has to be the one that torch was built with.
   find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)

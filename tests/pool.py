@@ -112,10 +112,9 @@ def _serve(address):
                 torch.manual_seed(0)
                 _transport = key[1]
                 with environment(ANYSHARD_TRANSPORT=key[1].replace("nccl", "auto")):
-                    body(groups[key], **arguments)
-                pipe.send(None)
+                    pipe.send((None, body(groups[key], **arguments)))
             except BaseException:
-                pipe.send(f"on rank {dist.get_rank()}:\n{traceback.format_exc()}")
+                pipe.send((f"on rank {dist.get_rank()}:\n{traceback.format_exc()}", None))
 
 
 class Pool:
@@ -142,18 +141,20 @@ class Pool:
     def run(self, body, size, transport, arguments):
         job = cloudpickle.dumps((body, (size, transport), arguments))
         waiting, failures, deadline = list(self.pipes[:size]), [], time.monotonic() + PATIENCE
-        self.idle = False
+        self.idle, results = False, {}
         for pipe in waiting:
             pipe.send_bytes(job)
         while ready := waiting and wait(waiting, deadline - time.monotonic()):
             for pipe in ready:
                 waiting.remove(pipe)
-                if failure := pipe.recv():
+                failure, results[pipe] = pipe.recv()
+                if failure:
                     failures.append(failure)
                     deadline = min(deadline, time.monotonic() + 1)
         self.idle = not waiting
         if failures or waiting:
             raise AssertionError(failures[0] if failures else "the ranks hung")
+        return [results[pipe] for pipe in self.pipes[:size]]
 
     def close(self):
         for pipe in self.pipes:
@@ -176,7 +177,7 @@ def run(body, size, transport, **arguments):
     if not _pools:
         _pools.append(Pool())
     try:
-        _pools[0].run(body, size, transport, arguments)
+        return _pools[0].run(body, size, transport, arguments)
     finally:
         if not _pools[0].idle:
             _pools.pop().kill()

@@ -38,6 +38,12 @@ def sharded(full, mesh, placements, terms=True):
     return x
 
 
+def counting(group, shape, placement):
+    """1, 2, 3 and on, in this shape, on a 1-D mesh."""
+    full = torch.arange(1.0, torch.Size(shape).numel() + 1).view(shape)
+    return anyshard.distribute(full, pool.mesh_of(group), [placement])
+
+
 def whole(value):
     if isinstance(value, ShardedTensor):
         rank = value.device_mesh.mesh.flatten().tolist().index(torch.distributed.get_rank())

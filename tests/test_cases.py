@@ -10,6 +10,7 @@ import anyshard
 from anyshard import NoRuleError, Partial, Replicate, Shard, ViewError
 from layouts import numbered
 from pool import mesh_of, on_ranks
+from sharding import compare
 
 
 def arange(group, shape, placement):
@@ -99,7 +100,9 @@ def test_local_map_keeps_an_uneven_shape(group):
 
 @on_ranks(3)
 def test_a_write_reaches_the_base_or_raises(group):
+    refused = []
     for placement in (Shard(0), Shard(0, repeat=2), Shard(1), Partial(), Replicate()):
+        refused.append("")
         for part in (
             lambda x: x[2], lambda x: x[::2], lambda x: x[1:4].T, lambda x: x[:1].squeeze(0),
             lambda x: x[:1].expand(1, 2), lambda x: x.unbind(1)[0], lambda x: x[4][1:],
@@ -111,8 +114,11 @@ def test_a_write_reaches_the_base_or_raises(group):
                 part(x).fill_(-1)
             except RuntimeError as error:
                 assert "would not reach its base" in str(error) or "no sharding rule" in str(error)
+                refused[-1] += "x"
             else:
                 assert x.tolist() == expected.tolist()
+                refused[-1] += "."
+    assert refused == ["x..x..xx..", "xx.x..xx.x", ".....x.x..", ".......x..", ".........."]
 
 
 @on_ranks(3)
@@ -125,3 +131,41 @@ def test_an_index_out_of_range_raises_on_every_rank(group):
     with anyshard.trace() as trace, pytest.raises(RuntimeError, match="Size does not match"):
         x.gather(1, torch.zeros(3, 1, dtype=torch.int64))
     assert not trace.calls
+
+
+@on_ranks(2)
+def test_the_second_derivative_of_a_norm_where_a_piece_is_zero(group):
+    x = anyshard.distribute(torch.tensor([1.0, 2, 0, 0]), mesh_of(group), [Shard(0)])
+    (g,) = torch.autograd.grad(torch.linalg.vector_norm(x.requires_grad_()), x, create_graph=True)
+    (g * torch.tensor([1, 4, 9, 16])).sum().backward()
+    assert x.grad.tolist()[2:] == pytest.approx([4.025, 7.155], abs=1e-3)
+
+
+@on_ranks(3, 4)
+def test_every_norm_and_std_where_a_piece_is_zero(group):
+    full, mesh = torch.tensor([1.0, -2, 0, 0, 3, -2]).double(), mesh_of(group)
+    for measure in (torch.std, *(lambda x, p=p: x.norm(p) for p in (1, 2, 3))):
+
+        def slope(x, measure=measure):
+            return torch.autograd.grad(measure(x), x, create_graph=True)[0]
+
+        placements = [Shard(0, (2, 2, 2))] if mesh.ndim == 1 else [Shard(0, (4, 2)), Shard(0)]
+        compare(slope, [full], mesh, [placements])
+
+
+@on_ranks(2)
+def test_an_empty_operand_that_needs_a_gradient(group):
+    x, empty = arange(group, (4, 2), Shard(0)), torch.empty(0, 2, requires_grad=True)
+    for y in (x.scatter_add(0, empty.long(), empty), torch.cat([x, empty.view(0)])):
+        assert y.tolist() == x.tolist()
+        assert torch.autograd.grad(y.sum(), empty)[0].shape == (0, 2)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@on_ranks(2)
+def test_a_loss_over_no_classes(group, reduction):
+    def loss(x, target):
+        return F.cross_entropy(x, target, reduction=reduction)
+
+    for dim in (0, 1):
+        compare(loss, [torch.empty(3, 0)] * 2, mesh_of(group), [[Shard(dim)], None])

@@ -109,3 +109,19 @@ def test_a_pickled_piece_loads_on_its_own_rank_only(group):
     assert isinstance(y, torch.nn.Parameter) and torch.equal(x, y)
     with pytest.raises(RuntimeError, match=f"rank {1 - group.rank()}'s piece"):
         torch.load(other)
+
+
+@pytest.mark.filterwarnings("ignore")
+@on_ranks(3, transports=["shm"])
+def test_async_save_stores_the_values_at_its_call(group, tmp_path):
+    cuts = [p for p in placements_for(X.shape, 3) if p != Partial()]
+    for stager in (None, dcp.staging.BlockingAsyncStager()):
+        state = {str(i): anyshard.distribute(X, mesh_of(group), [p]) for i, p in enumerate(cuts)}
+        state["view"] = anyshard.distribute(X.T, mesh_of(group), [Shard(0)]).T
+        where = {"checkpoint_id": tmp_path / str(bool(stager)), "process_group": group}
+        saving = dcp.async_save(state, async_stager=stager, **where)
+        for x in state.values():
+            x.zero_()
+        saving.result()
+        dcp.load(state, **where)
+        assert all(torch.equal(x.full_tensor(), X) for x in state.values())

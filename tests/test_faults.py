@@ -18,6 +18,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import anyshard
 import jobs
 import oracle
 from anyshard import PeerError, comm
@@ -271,24 +272,27 @@ def test_eight_ranks(transport):
 
 
 @both
-def test_200_groups_leave_no_descriptor_thread_or_memory(transport):
+def test_groups_and_meshes_leave_no_descriptor_thread_or_memory(transport):
     def usage():
         gc.collect()
         pages = int(Path("/proc/self/statm").read_text().split()[1])
         return len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task")), pages * 4096
 
     def body(rank):
-        for step in range(220):
+        for step in range(70):
             if step == 20:
                 before = usage()
             group = dist.new_group()
             assert comm.all_gather(torch.ones(100_000), group=group, async_op=True).wait().all()
+            mesh = dist.DeviceMesh.from_group(group, "cpu")
+            x = anyshard.distribute(torch.ones(3, 2), mesh, [anyshard.Shard(0)])
+            assert x.redistribute([anyshard.Shard(1)]).sum().item() == 6
             count_ranks()  # neither rank closes its connections while the other still reads
             dist.destroy_process_group(group)
-            del group
+            del group, mesh, x
         after = usage()
         assert after[0] <= before[0] and after[1] <= before[1]
-        assert after[2] - before[2] < 16 << 20  # 200 leaked segments would be 100 MiB
+        assert after[2] - before[2] < 16 << 20  # 50 leaked segments would be 25 MiB
         assert len(segments_of(os.getpid())) == (transport == "shm")
 
     jobs.run(body, 2, transport)

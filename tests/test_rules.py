@@ -119,7 +119,11 @@ RULES = {
     ),
     "masked softmax": (lambda a: (a.softmax(1), a.logsumexp(1), a.detach().logsumexp(0)), MASKED),
     "cross_entropy": (lambda a, t: F.cross_entropy(a, t), MASKED, TARGET),
-    "smoothed": (lambda a, t: F.cross_entropy(a, t, on_device(WEIGHT), label_smoothing=0.2), X, TARGET),
+    "smoothed": (
+        lambda a, t: F.cross_entropy(a, t, on_device(WEIGHT), label_smoothing=0.2),
+        X,
+        TARGET,
+    ),
     "spatial loss": (lambda a, t: F.cross_entropy(a, t, reduction="none"), f(2, 6, 4), i(6, 2, 4)),
     "soft targets": (lambda a, t: F.cross_entropy(a, t.softmax(1), on_device(WEIGHT)), X, Y),
     "nll_loss": (lambda a, t: F.nll_loss(a, t, on_device(WEIGHT)), X, TARGET),
@@ -190,7 +194,14 @@ COLLECTIVES = {
         ["all_to_all"],
         ["all_to_all"],
     ),
-    "partial stays": (lambda a, b: (2 * a - b).float().T.sum(0), [(X, P), (Y, P)], P, [], []),
+    "partial stays": (
+        lambda a, b: (2 * a - b).double().T.sum(0),
+        [(X.float(), P), (Y.float(), P)],
+        P,
+        [],
+        [],
+    ),
+    "narrowing": (lambda a: a.float(), [(X, P)], P, ["all_reduce"], []),
     "reduce once": (lambda a: a.exp() + a.sin() * a, [(X, P)], R, ["all_reduce"], []),
     "sequence": (F.linear, [(f(2, 7, 4), S1), (f(5, 4), R)], S1, [], ["all_reduce"]),
     "columns": (

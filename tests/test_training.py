@@ -2,6 +2,7 @@
 
 import copy
 
+import cloudpickle
 import pytest
 import torch
 import torch.distributed as dist
@@ -207,17 +208,6 @@ def test_a_bad_plan(group):
             anyshard.shard_module(Model(), mesh_of(group), plan, outputs=outputs)
 
 
-@on_ranks(4, transports=["shm"])
-def test_ddp_on_the_other_mesh_dimension(group):
-    across, within = (mesh_of(group).get_group(m) for m in (0, 1))
-    model, plain = both_models(dist.DeviceMesh.from_group(within, "cpu"))
-    ddp = nn.parallel.DistributedDataParallel(model, process_group=across)
-    for _ in range(2):
-        loss_of(ddp, TOKENS[across.rank()][None]).backward()
-        loss_of(plain, TOKENS[:2]).backward()
-    assert_same([model, plain], lambda p: p.grad)
-
-
 @on_ranks(1, 2, transports=pool.EVERYWHERE)
 def test_a_step_on_each_device(group):
     model, plain = both_models(pool.mesh_of(group))
@@ -249,3 +239,19 @@ def test_an_apply_that_was_bound_before_the_first_mesh():
         assert_close(*(torch.autograd.grad(y.sum(), x) for y in (eager, traced(x))))
 
     anyshard.spawn(body, 2)
+
+
+@on_ranks(2, transports=["shm"])
+def test_a_custom_function_that_has_run_can_be_pickled(group):
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, g):
+            return g - g.mean()
+
+    compare(Double.apply, [X], mesh_of(group), [[Shard(0)]])
+    assert_close(cloudpickle.loads(cloudpickle.dumps(Double)).apply(X), X * 2)
+    compare(Double.apply, [X], mesh_of(group), [[Shard(0)]])

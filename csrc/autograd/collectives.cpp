@@ -25,11 +25,13 @@ struct Undo {
   int64_t cat_dim;
   Sizes sizes;
   Sizes recv_sizes;
-  std::vector<at::DimVector> input_shape;  // empty for None
+  uint32_t origin;
+  std::vector<at::DimVector> input_shape = {};  // empty for None
 
   [[nodiscard]] at::Tensor call(Call call) const {
     call.undoes = id;
     call.caller = caller;
+    call.origin = origin;
     return collective(group, std::move(call)).tensor;
   }
 
@@ -145,8 +147,9 @@ void finish(const GroupPtr& group, const Call& call, CallId id, std::optional<ui
       // A trusted result is never written to, and as a view it would keep its own holder alive.
       result.tensor = call.trusted ? call.x.detach() : alias_for_node(call.x);
     }
-    Undo undo{group,     id,         call.caller,    call.collective, call.op,           call.grad,
-              call.root, result.dim, result.cat_dim, result.sizes,    result.recv_sizes, {}};
+    Undo undo{group,          id,           call.caller,       call.collective,
+              call.op,        call.grad,    call.root,         result.dim,
+              result.cat_dim, result.sizes, result.recv_sizes, call.origin};
     if (call.x.defined()) undo.input_shape.emplace_back(call.x.sizes());
     Tensors saved(2);
     if (call.op == Op::Max || call.op == Op::Min) {

@@ -90,4 +90,15 @@ at::Tensor alias_for_node(const at::Tensor& input) {
   return alias;
 }
 
+at::Tensor without_base(const at::Tensor& input) {
+  if (!input.is_view()) return input;
+  at::Tensor result = input.detach();
+  if (wants_grad(input)) {
+    record(input, result, {"anyshard::alias_backward", [](const Tensors& grads, const Tensors&) {
+                             return grads;
+                           }});
+  }
+  return result;
+}
+
 }  // namespace anyshard

@@ -38,4 +38,9 @@ bool wants_grad(const at::Tensor& input);
 // A second tensor on the memory of `input`, to be given a history of its own.
 at::Tensor alias_for_node(const at::Tensor& input);
 
+// The memory, version and gradient of `input`, but no view to autograd. That restricts writes to a
+// view, which a caller who expects a new tensor must not meet. Nothing else may go on using
+// `input`.
+at::Tensor without_base(const at::Tensor& input);
+
 }  // namespace anyshard

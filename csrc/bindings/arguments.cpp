@@ -5,14 +5,16 @@
 
 namespace anyshard::bindings {
 
+bool rules_are_on() {
+  return at::impl::PythonTorchFunctionTLS::get_disabled_state() == at::impl::ENABLED;
+}
+
 at::Tensor plain_tensor(py::handle object, const char* argument) {
   const char* type = Py_TYPE(object.ptr())->tp_name;
   TORCH_CHECK_TYPE(THPVariable_Check(object.ptr()), argument, " must be a tensor, not ", type);
   const at::Tensor& tensor = THPVariable_Unpack(object.ptr());
   if (!THPVariable_CheckExact(object.ptr())) {
-    // Within a rule, torch functions are off and a ShardedTensor is its local piece.
-    TORCH_CHECK_TYPE(at::impl::PythonTorchFunctionTLS::get_disabled_state() != at::impl::ENABLED ||
-                         !py::hasattr(py::type::handle_of(object), "to_local"),
+    TORCH_CHECK_TYPE(!rules_are_on() || !py::hasattr(py::type::handle_of(object), "to_local"),
                      argument, " is a ", type, ", but this function takes plain tensors. Pass ",
                      argument, ".to_local().");
     TORCH_CHECK_TYPE(!tensor.key_set().has(c10::DispatchKey::Python), argument, " is a ", type,

@@ -6,7 +6,6 @@
 #include "autograd/loss_rows.h"
 #include "autograd/node.h"
 #include "bindings/bindings.h"
-#include "kernels/checksum.h"
 #include "kernels/output.h"
 
 namespace anyshard::bindings {
@@ -73,7 +72,7 @@ struct Handle {
 template <class Read>
 py::object start(const GroupPtr& group, Collective which, Object x, Read read,
                  bool with_sizes = false, bool async = false) {
-  Call call{.collective = which};
+  Call call{.collective = which, .origin = current_origin()};
   try {
     call.x = tensor_from(x, "x");
     read(call);
@@ -100,7 +99,7 @@ py::object start(const GroupPtr& group, Collective which, Object x, Read read,
 using Caller = std::tuple<std::string, std::string, uint64_t>;
 
 Call call_from(const Caller& caller) {
-  Call call;
+  Call call{.origin = current_origin()};
   std::tie(call.caller, call.settings, call.checksum) = caller;
   return call;
 }
@@ -203,13 +202,7 @@ void bind_vocab(py::module_& module) {
       throw py::error_already_set();
     });
   });
-  module.def(
-      "checksum",
-      [](const at::Tensor& tensor, uint64_t seed) {
-        const at::Tensor values = tensor.cpu().contiguous();
-        return checksum(values.const_data_ptr(), values.nbytes(), seed);
-      },
-      WithoutGil());
+  module.def("checksum", checksum_of, WithoutGil());
   module.def(
       "discover_sizes",
       [](const GroupPtr& group, int64_t length, const Caller& caller) {
@@ -291,6 +284,7 @@ void bind_sharded(py::module_& module) {
     {
       const py::gil_scoped_release without_gil;
       Call call = call_from(caller);
+      call.origin = 0;  // these numbers are about the call, and no part of a tensor
       call.x = new_output({1, std::ssize(numbers)}, at::kLong, at::kCPU);
       std::ranges::copy(numbers, call.x.mutable_data_ptr<int64_t>());
       all = collective(group, std::move(call)).tensor;

@@ -26,6 +26,9 @@ void translate(std::exception_ptr error) {  // NOLINT(performance-unnecessary-va
   };
   try {
     if (error) std::rethrow_exception(error);
+  } catch (const OriginMismatch& e) {
+    forget_parameter_checksums();
+    set_error(ours("MismatchError"), e.what());
   } catch (const MismatchError& e) {
     set_error(ours("MismatchError"), e.what());
   } catch (const PeerError& e) {
@@ -39,14 +42,13 @@ void translate(std::exception_ptr error) {  // NOLINT(performance-unnecessary-va
   }
 }
 
-// Unlike pybind11's exception, this one can be restored more than once, as a handle's wait() needs.
-[[noreturn]] void throw_python_error() {
+}  // namespace
+
+void throw_python_error() {
   python_error error;
   error.persist();
   throw std::move(error);
 }
-
-}  // namespace
 
 std::exception_ptr lasting_exception() {
   try {

@@ -1,4 +1,5 @@
 #include "autograd/masked_gather.h"
+#include "autograd/node.h"
 #include "bindings/bindings.h"
 #include "kernels/dispatch.h"
 #include "kernels/masked_gather.h"
@@ -31,6 +32,7 @@ void bind_kernels(py::module_& module) {
   module.def("new_output", [](const at::Tensor& like, at::IntArrayRef shape) {
     return new_output(shape, like.scalar_type(), like.device());
   });
+  module.def("without_base", without_base);
   module.def("built_with_cuda", built_with_cuda);
   module.def("check_plain", [](py::handle x, const char* argument) { plain_tensor(x, argument); });
   module.def("vector_instructions", [] { return vector_kernels().name; });

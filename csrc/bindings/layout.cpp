@@ -3,6 +3,7 @@
 #include "bindings/bindings.h"
 #include "kernels/plan.h"
 #include "layout/dealing.h"
+#include "layout/limits.h"
 
 // A cut is any pair (dim, runs) on the way in, and a tuple on the way out.
 template <>
@@ -37,6 +38,9 @@ std::vector<std::pair<int64_t, int64_t>> sizes_by_peer(const std::vector<Transfe
 }  // namespace
 
 void bind_layout(py::module_& module) {
+  module.attr("MOST_RANKS") = kMostRanks;
+  module.attr("MOST_MESH_DIMS") = kMostMeshDims;
+  module.def("check_runs", check_runs);
   py::class_<Runs, std::shared_ptr<Runs>>(module, "Runs")
       .def(py::init([](const Sizes& sizes, int64_t repeat, int64_t ranks) {
         return Runs::deal(sizes, repeat, ranks);
@@ -89,6 +93,15 @@ void bind_layout(py::module_& module) {
     }
     return stretches;
   });
+  module.def("held_hull",
+             [](int64_t length, const Cuts& cuts, const Sizes& coordinates, int64_t dim) {
+               const Block hull = held_hull(length, shares_of(cuts, coordinates, dim));
+               return std::pair(hull.offset, hull.length);
+             });
+  module.def("held_indices",
+             [](int64_t length, const Cuts& cuts, const Sizes& coordinates, int64_t dim) {
+               return held_indices(length, shares_of(cuts, coordinates, dim));
+             });
 
   py::enum_<Route>(module, "Route")
       .value("OWN", Route::Own)
@@ -104,6 +117,7 @@ void bind_layout(py::module_& module) {
       .def("sends", [](const Plan& plan) { return sizes_by_peer(plan.sends); })
       .def("receives", [](const Plan& plan) { return sizes_by_peer(plan.receives); })
       .def("pack", pack, WithoutGil())
+      .def("room", room_for)
       .def("unpack", unpack, WithoutGil());
 }
 

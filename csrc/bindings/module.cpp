@@ -7,4 +7,6 @@ PYBIND11_MODULE(_C, module) {
   bind_collectives(module);
   bind_kernels(module);
   bind_layout(module);
+  bind_origins(module);
+  bind_intercept(module);
 }

@@ -63,6 +63,14 @@ void check_refusals(Headers headers, std::string_view name) {
                            ranks[0], " says: ", first->note));
 }
 
+constexpr const char* kReadTogether =
+    "All ranks must call item(), tolist() or full_tensor() on the same ShardedTensor, even if only "
+    "one uses the value.";
+
+bool serves_sharded_tensors(Headers headers) {
+  return std::ranges::any_of(headers, [](auto& h) { return h.origin != 0; });
+}
+
 void check_same_call(Headers headers) {
   const auto same = [](const Header& a, const Header& b) {
     return a.collective == b.collective && (a.undoes == 0) == (b.undoes == 0) &&
@@ -77,7 +85,19 @@ void check_same_call(Headers headers) {
   throw MismatchError(text("the ranks are in different calls: ", each(headers, call_text), ". ",
                            backward ? "Every rank must run backward through the same collectives, "
                                       "even one with no data."
-                                    : "Every rank must make the same calls in the same order."));
+                                    : "Every rank must make the same calls in the same order.",
+                           serves_sharded_tensors(headers) ? text(" ", kReadTogether) : ""));
+}
+
+void check_same_origin(Headers headers, std::string_view name) {
+  if (agree(headers, everyone, [](auto& a, auto& b) { return a.origin == b.origin; })) return;
+  throw OriginMismatch(text(
+      "the ranks came to ", name,
+      " with pieces of different tensors: the digest of what made them is ",
+      each(headers, [](const Header& h) { return text(std::hex, h.origin); }), ". ", kReadTogether,
+      " Plain operands count as replicated, so indices, targets, numbers and plain parameters must "
+      "be the same on every rank: give each rank's own tokens to from_local, and seed or broadcast "
+      "parameters that are added after sharding. ANYSHARD_CHECK=1 names an operand that differs."));
 }
 
 void check_same_checksum(Headers headers, std::string_view name) {
@@ -129,6 +149,7 @@ const Header& check_agreement(Headers headers, std::string_view name) {
   const auto as_is = [](const auto& value) { return value; };
   check_refusals(headers, name);
   check_same_call(headers);
+  check_same_origin(headers, name);
   require_same(headers, name, "its set of arguments", everyone, &Header::note, as_is);
   check_same_checksum(headers, name);
   check_compiled_graphs(headers, name);

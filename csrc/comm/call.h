@@ -26,6 +26,7 @@ struct Call {
   std::string caller;
   std::string settings;
   uint64_t checksum = 0;
+  uint32_t origin = 0;
 
   CallId undoes = 0;
   // For a registered operator, whose backward is its caller's business: whether it will have one.

@@ -47,7 +47,7 @@ struct Facts {
   int8_t device = 0;
   int8_t out_dtype = 0;
   int8_t out_device = 0;
-  uint32_t unused = 0;
+  uint32_t origin = 0;  // of the ShardedTensors that the call serves, if it serves any
 };
 
 struct Header : Facts {

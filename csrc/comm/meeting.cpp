@@ -37,9 +37,7 @@ bool needs_discovery(const Call& call, int64_t ranks) {
 
 bool exchanges_headers(const Call& call, int64_t ranks) {
   if (call.trusted) return false;
-  if (!is_on_device(call) || needs_discovery(call, ranks)) return true;
-  const char* check = std::getenv("ANYSHARD_CHECK");  // NOLINT(concurrency-mt-unsafe)
-  return check != nullptr && std::string_view(check) == "1";
+  return !is_on_device(call) || needs_discovery(call, ranks) || checks_every_call();
 }
 
 std::string message_of(const std::exception_ptr& error) {
@@ -68,6 +66,11 @@ bool names_known_types(const Header& header) {
 }
 
 }  // namespace
+
+bool checks_every_call() {
+  const char* check = std::getenv("ANYSHARD_CHECK");  // NOLINT(concurrency-mt-unsafe)
+  return check != nullptr && std::string_view(check) == "1";
+}
 
 bool is_on_device(const Call& call) { return call.x.defined() && !has_cpu_kernels(call.x); }
 
@@ -112,7 +115,8 @@ void Meeting::describe(Header& header, Ints sizes) const {
                                  .root = narrowed(call_.root),
                                  .collective = call_.collective,
                                  .op = call_.op,
-                                 .grad = call_.grad};
+                                 .grad = call_.grad,
+                                 .origin = call_.origin};
   header.shape.clear();
   header.out_shape.clear();
   if (input_.defined()) {

@@ -63,6 +63,9 @@ class Meeting {
   int64_t received_bytes_ = 0;
 };
 
+// Whether ANYSHARD_CHECK is 1.
+bool checks_every_call();
+
 // Whether the call's data goes through the user's own backend, and so from the calling thread.
 bool is_on_device(const Call& call);
 

@@ -1,5 +1,7 @@
 #include "kernels/plan.h"
 
+#include <numeric>
+
 #include "kernels/copy.h"
 #include "kernels/dispatch.h"
 #include "kernels/output.h"
@@ -103,7 +105,14 @@ at::Tensor pack(const Plan& plan, const at::Tensor& piece) {
   return packed;
 }
 
-at::Tensor unpack(const Plan& plan, const at::Tensor& piece, const at::Tensor& arrived) {
+at::Tensor room_for(const Plan& plan, const at::Tensor& piece) {
+  Shape shape = plan.to_shape;
+  shape.insert(shape.begin(), plan.terms);
+  return new_output(shape, piece.scalar_type(), piece.device());
+}
+
+void unpack(const Plan& plan, const at::Tensor& piece, const at::Tensor& arrived,
+            const at::Tensor& result) {
   const at::Tensor source = checked_piece(plan, piece);
   const int64_t expected = size_of_others(plan.receives, plan.rank);
   TORCH_CHECK_VALUE(arrived.numel() == expected && arrived.dtype() == piece.dtype() &&
@@ -111,9 +120,6 @@ at::Tensor unpack(const Plan& plan, const at::Tensor& piece, const at::Tensor& a
                     "the plan brings ", expected, " elements like the piece's, but ",
                     arrived.numel(), " of ", arrived.dtype(), " arrived on ", arrived.device());
   const at::Tensor packed = materialized(arrived).detach().contiguous();
-  Shape shape = plan.to_shape;
-  shape.insert(shape.begin(), plan.terms);
-  at::Tensor result = new_output(shape, piece.scalar_type(), piece.device());
   if (size_of_others(plan.receives, -1) < result.numel()) result.zero_();
   int64_t offset = 0;
   for (const Transfer& transfer : plan.receives) {
@@ -122,7 +128,16 @@ at::Tensor unpack(const Plan& plan, const at::Tensor& piece, const at::Tensor& a
     copy_transfer(to, own ? End{source, 0, false} : End{packed, offset, true}, transfer);
     offset += own ? 0 : transfer.size;
   }
-  return result;
+}
+
+at::Tensor held_indices(int64_t length, const Shares& shares) {
+  at::Tensor indices = new_output({count_held(length, shares)}, at::kLong, at::kCPU);
+  auto* next = indices.mutable_data_ptr<int64_t>();
+  for_each_stretch(length, shares, [&](int64_t begin, int64_t end) {
+    std::iota(next, next + (end - begin), begin);
+    next += end - begin;
+  });
+  return indices;
 }
 
 }  // namespace anyshard

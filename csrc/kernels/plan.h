@@ -10,8 +10,16 @@ namespace anyshard {
 // What this rank sends the others, as one vector in rank order. `piece` may have any strides.
 at::Tensor pack(const Plan& plan, const at::Tensor& piece);
 
-// The new piece, from the old one and from what the others sent, in rank order. It has a first
-// dimension of plan.terms, and zeros wherever the plan brings nothing.
-at::Tensor unpack(const Plan& plan, const at::Tensor& piece, const at::Tensor& arrived);
+// Memory for the new piece, with a first dimension of plan.terms. It is a step of its own so that a
+// rank can run out of memory before the exchange, while it can still tell the others.
+at::Tensor room_for(const Plan& plan, const at::Tensor& piece);
+
+// Fills `result`, from room_for, from the old piece and from what the others sent, in rank order.
+// It gets zeros wherever the plan brings nothing.
+void unpack(const Plan& plan, const at::Tensor& piece, const at::Tensor& arrived,
+            const at::Tensor& result);
+
+// The held indices below `length`, ascending, on the CPU.
+at::Tensor held_indices(int64_t length, const Shares& shares);
 
 }  // namespace anyshard

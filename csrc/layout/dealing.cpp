@@ -4,7 +4,7 @@
 #include <map>
 #include <numeric>
 
-#include "layout/errors.h"
+#include "layout/limits.h"
 
 namespace anyshard {
 namespace {
@@ -33,6 +33,7 @@ void deal_once(int64_t length, const Dealing& how, std::vector<Run>& runs) {
 }
 
 std::vector<Run> deal_piece(int64_t length, const Dealing& how) {
+  check_runs(static_cast<double>(how.split_factor) * static_cast<double>(how.ranks));
   std::vector<Run> runs;
   for (const int64_t part : chunk_sizes(length, how.split_factor)) deal_once(part, how, runs);
   return runs;
@@ -142,7 +143,11 @@ Runs deal(int64_t length, const Dealing& how, std::span<const RunsPtr> earlier) 
 
   std::vector<Run> result;
   const int64_t span = std::lcm(period, part);
-  if (span == part) {
+  const int64_t parts = span / part;
+  double listed = static_cast<double>(parts) * static_cast<double>(how.ranks);
+  for (const RunsPtr& cut : cuts) listed += cut->runs_within(parts == 1 ? period : span);
+  check_runs(listed);
+  if (parts == 1) {
     deal_nested(pieces_in(cuts, 0, period), part / period, how, result);
   } else {
     for (int64_t at = 0; at < span; at += part) {

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "layout/limits.h"
+
 namespace anyshard {
 namespace {
 
@@ -12,13 +14,14 @@ class Intersection {
   explicit Intersection(const Shares& shares) {
     for (const Share& share : shares) {
       if (share.runs->runs_of(share.owner).empty()) empty_ = true;
-      if (!share.runs->sole_owner()) shares_.push_back(share);
+      if (share.runs->pattern().size() > 1) shares_.push_back(share);
     }
-    if (empty_) return;
     std::ranges::stable_sort(shares_, std::greater(), [](auto& s) { return s.runs->period(); });
     periods_.assign(shares_.size() + 1, 1);
     for (auto level = std::ssize(shares_) - 1; level >= 0; --level) {
       periods_[level] = std::lcm(periods_[level + 1], shares_[level].runs->period());
+      // This counts every owner's runs, so that all ranks refuse alike.
+      check_runs(shares_[level].runs->runs_within(periods_[level]));
     }
   }
 
@@ -100,22 +103,44 @@ int64_t count_held(int64_t length, const Shares& shares) {
   return Intersection(shares).count(0, length);
 }
 
-std::vector<Block> held_stretches(int64_t length, const Shares& shares) {
-  std::vector<Block> stretches;
+void for_each_stretch(int64_t length, const Shares& shares,
+                      const std::function<void(int64_t begin, int64_t end)>& visit) {
   int64_t shift = 0;
-  const auto stretch = [&](int64_t begin, int64_t end) {
-    if (!stretches.empty() && stretches.back().offset + stretches.back().length == begin + shift) {
-      stretches.back().length += end - begin;
-    } else {
-      stretches.push_back({begin + shift, end - begin});
-    }
-  };
+  const auto stretch = [&](int64_t begin, int64_t end) { visit(begin + shift, end + shift); };
   const auto unrolled = [&](int64_t, int64_t period, int64_t count, auto body) {
     for (int64_t i = 0; i < count; ++i, shift += period) body();
     shift -= count * period;
   };
   Intersection(shares).walk(0, length, stretch, unrolled);
+}
+
+std::vector<Block> held_stretches(int64_t length, const Shares& shares) {
+  for (const Share& share : shares) check_runs(share.runs->runs_within(length));
+  std::vector<Block> stretches;
+  for_each_stretch(length, shares, [&](int64_t begin, int64_t end) {
+    if (!stretches.empty() && stretches.back().offset + stretches.back().length == begin) {
+      stretches.back().length += end - begin;
+    } else {
+      stretches.push_back({begin, end - begin});
+    }
+  });
   return stretches;
+}
+
+Block held_hull(int64_t length, const Shares& shares) {
+  const Intersection held(shares);
+  int64_t first = length;
+  int64_t last = 0;
+  const auto stretch = [&](int64_t begin, int64_t end) {
+    first = std::min(first, begin);
+    last = end;
+  };
+  held.walk(0, length, stretch, [&](int64_t, int64_t period, int64_t count, auto body) {
+    const int64_t before = last;
+    body();
+    if (last != before) last += (count - 1) * period;
+  });
+  return first < last ? Block{first, last - first} : Block{0, 0};
 }
 
 int64_t Overlap::size() const {
@@ -132,6 +157,7 @@ std::vector<Overlap> overlaps(int64_t length, const Shares& from, const Shares& 
   std::vector<Overlap> result;
   std::vector<Overlap::Loop> loops;
   const auto stretch = [&](int64_t begin, int64_t end) {
+    check_runs(static_cast<double>(result.size()));
     result.push_back({{sender.at(begin), receiver.at(begin)}, end - begin, loops});
   };
   // Within a loop each share either repeats with it or holds everything, so the strides are fixed.

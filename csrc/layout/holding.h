@@ -5,6 +5,8 @@
 // in the patterns and not the dimension's length.
 #pragma once
 
+#include <functional>
+
 #include "layout/blocks.h"
 #include "layout/runs.h"
 
@@ -18,6 +20,13 @@ struct Share {
 using Shares = std::vector<Share>;
 
 int64_t count_held(int64_t length, const Shares& shares);
+
+// Visits the held indices in ascending order, some consecutive ones at a time. It keeps no list.
+void for_each_stretch(int64_t length, const Shares& shares,
+                      const std::function<void(int64_t begin, int64_t end)>& visit);
+
+// From the first held index to the last. Empty, at 0, where none is held.
+Block held_hull(int64_t length, const Shares& shares);
 
 // Each stretch of consecutive held indices, in ascending order.
 std::vector<Block> held_stretches(int64_t length, const Shares& shares);

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "layout/errors.h"
+#include "layout/limits.h"
 
 namespace anyshard {
 namespace {
@@ -31,6 +31,7 @@ void append(std::vector<Run>& runs, Run run) {
   if (!runs.empty() && runs.back().owner == run.owner) {
     runs.back().length = add(runs.back().length, run.length);
   } else {
+    check_runs(static_cast<double>(runs.size()) + 1);
     runs.push_back(run);
   }
 }
@@ -75,9 +76,15 @@ std::optional<int64_t> Runs::sole_owner() const {
   return pattern_.size() == 1 ? std::optional(pattern_[0].owner) : std::nullopt;
 }
 
+double Runs::runs_within(int64_t span) const {
+  if (pattern_.size() < 2) return 1;
+  return static_cast<double>(pattern_.size()) * static_cast<double>(ceil_div(span, period()));
+}
+
 Sizes Runs::sizes() const {
   Sizes sizes;
   for (const Run& run : pattern_) {
+    check_runs(static_cast<double>(sizes.size()));
     while (std::ssize(sizes) % ranks() != run.owner) sizes.push_back(0);
     sizes.push_back(run.length);
   }
@@ -114,6 +121,7 @@ Runs Runs::sliced(int64_t start, int64_t count, int64_t step) const {
   // The slice repeats after this many indices, so no more of them need a look.
   const int64_t cycle = count > 0 ? period() / std::gcd(period(), step) : 1;
   const int64_t looked = count > 0 && count % cycle == 0 ? cycle : count;
+  check_runs(std::min(static_cast<double>(looked), runs_within(((looked - 1) * step) + 1)));
   std::vector<Run> pattern;
   for (int64_t done = 0; done < looked;) {
     const int64_t index = start + (done * step);
@@ -127,6 +135,7 @@ Runs Runs::sliced(int64_t start, int64_t count, int64_t step) const {
 
 Runs Runs::joined(const Runs& next) const {
   if (pattern_ == next.pattern_) return {pattern_, repeat_ + next.repeat_, ranks()};
+  check_runs(runs_within(length()) + next.runs_within(next.length()));
   std::vector<Run> pattern;
   for (const Runs* part : {this, &next}) {
     for (int64_t i = 0; i < part->repeat_; ++i) {

@@ -31,6 +31,9 @@ class Runs {
   [[nodiscard]] int64_t length() const { return period() * repeat_; }
   [[nodiscard]] std::optional<int64_t> sole_owner() const;
 
+  // About how many runs there are in `span` consecutive indices.
+  [[nodiscard]] double runs_within(int64_t span) const;
+
   // The shortest list from which `deal` makes the pattern.
   [[nodiscard]] Sizes sizes() const;
 

@@ -46,6 +46,12 @@ class Layout:
         integer(math.prod(max(n, 1) for n in shape), "the number of elements")
         if not mesh_shape:
             raise ValueError("mesh_shape needs at least one dimension, as in (4,)")
+        if len(mesh_shape) > _C.MOST_MESH_DIMS:
+            raise ValueError(
+                f"the mesh has {len(mesh_shape)} dimensions, and the limit is {_C.MOST_MESH_DIMS}"
+            )
+        if (size := math.prod(mesh_shape)) > _C.MOST_RANKS:
+            raise ValueError(f"the mesh has {size} ranks, and the limit is {_C.MOST_RANKS}")
         if not isinstance(placements, Iterable) or isinstance(placements, str):
             raise TypeError(f"placements must be a sequence, as in [{placements!r}]")
         placements = list(placements)
@@ -57,7 +63,10 @@ class Layout:
         parts: list[Part] = []
         for placement, ranks in zip(placements, mesh_shape, strict=True):
             parts.append(_resolve(placement, shape, ranks, parts))
-        return cls._of(shape, mesh_shape, tuple(parts))
+        layout = cls._of(shape, mesh_shape, tuple(parts))
+        if len(mesh_shape) > 1:
+            layout.local_shape(0)  # refuses cuts that have too many runs between them
+        return layout
 
     @classmethod
     def _of(
@@ -96,14 +105,25 @@ class Layout:
             raise ValueError(f"the layout has shape {self.shape}, but full has {tuple(full.shape)}")
         coordinates, piece = self._coordinates(rank), full
         for dim in {cut.dim for cut in self._cuts if cut}:
-            stretches = self._stretches(rank, dim) or [(0, 0)]
-            if len(stretches) == 1:
-                piece = piece.narrow(dim, *stretches[0])
-            else:
-                piece = piece.index_select(dim, indices_of(stretches, full.device))
+            piece = self._held(piece, dim, coordinates)
         if any(part == "sum" and at > 0 for part, at in zip(self._parts, coordinates, strict=True)):
             return torch.where(piece.new_zeros((), dtype=torch.bool), piece, piece.new_zeros(()))
-        return piece.clone(memory_format=torch.contiguous_format)
+        if piece.untyped_storage() is full.untyped_storage():
+            return piece.clone(memory_format=torch.contiguous_format)
+        return piece.contiguous()
+
+    def _held(self, x: Tensor, dim: int, coordinates: Sequence[int]) -> Tensor:
+        """What a rank holds of `x` along `dim`. It lists the indices of one period at most."""
+        if x.shape[dim] == 0:
+            return x
+        period = math.lcm(*(cut.runs.period for cut in self._cuts if cut and cut.dim == dim))
+        x = x.unflatten(dim, (x.shape[dim] // period, period))
+        start, length = _C.held_hull(period, self._cuts, coordinates, dim)
+        one_period = [period if d == dim else n for d, n in enumerate(self.shape)]
+        if length == _C.local_shape(one_period, self._cuts, coordinates)[dim]:
+            return x.narrow(dim + 1, start, length).flatten(dim, dim + 1)
+        held = _C.held_indices(period, self._cuts, coordinates, dim).to(x.device)
+        return x.index_select(dim + 1, held).flatten(dim, dim + 1)
 
     def view(self, *shape: int | Sequence[int]) -> "Layout":
         """The layout of `Tensor.view(*shape)`. Raises `ViewError` where data would have to move."""
@@ -152,10 +172,6 @@ class Layout:
             coordinates.append(coordinate)
         return coordinates[::-1]
 
-    def _stretches(self, rank: int, dim: int) -> list[tuple[int, int]]:
-        """The start and length of each stretch of indices that `rank` holds along `dim`."""
-        return _C.held_stretches(self.shape, self._cuts, self._coordinates(rank), dim)
-
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Layout):
             return NotImplemented
@@ -180,12 +196,6 @@ class Layout:
         from anyshard._pictures import to_html
 
         return to_html(self)
-
-
-def indices_of(stretches: Sequence[tuple[int, int]], device: torch.device) -> Tensor:
-    starts, lengths = torch.tensor(stretches, dtype=torch.int64).reshape(-1, 2).T
-    shifts = (starts - lengths.cumsum(0) + lengths).repeat_interleave(lengths)
-    return torch.add(shifts, torch.arange(len(shifts))).to(device, non_blocking=True)
 
 
 def _resolve(placement: object, shape: tuple[int, ...], ranks: int, parts: Sequence[Part]) -> Part:

@@ -47,8 +47,13 @@ class Plan:
     def pack(self, piece: Tensor) -> Tensor:
         return self._native.pack(piece)
 
-    def unpack(self, piece: Tensor, arrived: Tensor) -> Tensor:
-        terms = self._native.unpack(piece, arrived)
+    def room(self, piece: Tensor) -> Tensor:
+        """The memory that `unpack` fills."""
+        return self._native.room(piece)
+
+    def unpack(self, piece: Tensor, arrived: Tensor, room: Tensor | None = None) -> Tensor:
+        terms = self.room(piece) if room is None else room
+        self._native.unpack(piece, arrived, terms)
         terms = terms.view([ranks for ranks, _ in self._reductions] + list(terms.shape[1:]))
         for _, op in self._reductions:
             terms = _REDUCE[op](terms, 0).to(piece.dtype)  # type: ignore[operator]

@@ -1,6 +1,5 @@
 """What a function that is built on collectives adds to their headers."""
 
-import os
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -15,7 +14,7 @@ Caller = tuple[str, str, int]
 
 def is_checked(x: object) -> bool:
     """Whether a call on `x` that needs nothing discovered may make the host wait."""
-    return getattr(x, "is_cpu", True) or os.environ.get("ANYSHARD_CHECK") == "1"
+    return getattr(x, "is_cpu", True) or _C.checks_every_call()
 
 
 def caller_of(name: str, settings: str, shared: Sequence[Tensor], checked: bool) -> Caller:

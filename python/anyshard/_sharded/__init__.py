@@ -5,11 +5,18 @@ operation on the local pieces, and labels the result, so no rule has a backward 
 """
 
 from anyshard._sharded import tensor  # isort: skip  # first: the others build on it, and it loads some
-from anyshard._sharded import custom_functions, gradients, rules  # noqa: F401  # they register themselves
+from anyshard._sharded import (  # noqa: F401  # they register themselves
+    bypasses,
+    custom_functions,
+    data_parallel,
+    gradients,
+    rules,
+)
 from anyshard._sharded.dtensor import from_dtensor
 from anyshard._sharded.modules import shard_module
 from anyshard._sharded.placing import distribute, from_local, local_map
 from anyshard._sharded.registry import register_rule
+from anyshard._sharded.state import full_state_dict
 
 ShardedTensor = tensor.ShardedTensor
 
@@ -18,6 +25,7 @@ __all__ = [
     "distribute",
     "from_dtensor",
     "from_local",
+    "full_state_dict",
     "local_map",
     "register_rule",
     "shard_module",

@@ -38,23 +38,34 @@ def _start(ctx: Any) -> None:
 
 
 def _noting_specs(forward: Function) -> Function:
+    # cloudpickle copies this along with a class from a user's script, so it names no global that
+    # cannot be pickled.
     @functools.wraps(forward)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return forward(*args, **kwargs)
-        ctx = vars(_starting).pop("ctx", None)
+        ctx = _take_context()
         result = forward(*args, **kwargs)
-        outputs = result if isinstance(result, tuple) else (result,)
-        given = *args, *kwargs.values()
-        if ctx and ShardedTensor in map(type, (*given, *outputs)) and _private.rules_are_on():
-            inputs = given[len(given) - len(ctx.needs_input_grad) :]
-            ctx._input_specs = [spec_or_none(x) for x in inputs]
-            ctx._tensor_specs = [spec_or_none(x) for x in inputs if isinstance(x, Tensor)]
-            ctx._output_specs = [spec_or_none(y) for y in outputs]
+        _note_specs(ctx, (*args, *kwargs.values()), result)
         return result
 
     wrapper._notes_specs = True  # type: ignore[attr-defined]
     return _private.inline_only(wrapper, recursive=False)
+
+
+@_private.inline_only
+def _take_context() -> Any:
+    return vars(_starting).pop("ctx", None)
+
+
+@_private.inline_only
+def _note_specs(ctx: Any, given: tuple[Any, ...], result: Any) -> None:
+    outputs = result if isinstance(result, tuple) else (result,)
+    if ctx and ShardedTensor in map(type, (*given, *outputs)) and _private.rules_are_on():
+        inputs = given[len(given) - len(ctx.needs_input_grad) :]
+        ctx._input_specs = [spec_or_none(x) for x in inputs]
+        ctx._tensor_specs = [spec_or_none(x) for x in inputs if isinstance(x, Tensor)]
+        ctx._output_specs = [spec_or_none(y) for y in outputs]
 
 
 def _each(

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from anyshard._layout import Cut, Part
-from anyshard._sharded import moving
-from anyshard._sharded.spec import Spec, cached, spec_of
-from anyshard._sharded.tensor import ShardedTensor, label, mesh_among, spec_in
+from anyshard._sharded import moving, precision
+from anyshard._sharded.caches import cached
+from anyshard._sharded.spec import Spec, spec_of
+from anyshard._sharded.tensor import ShardedTensor, label_new, mesh_among, spec_in
 
 Labels = tuple[Hashable, ...]
 
@@ -133,12 +134,10 @@ def run(
     signature: Signature, operands: Sequence[Tensor], compute: Callable[..., Tensor]
 ) -> ShardedTensor:
     pieces, decision = arrange(signature, operands)
-    return result(compute(*pieces), decision.output)
-
-
-def result(piece: Tensor, spec: Spec) -> ShardedTensor:
-    """Labels a new tensor. It is contiguous on every rank, whatever strides its operands had."""
-    return label(piece.contiguous(), spec)
+    if decision.output.partial and precision.is_widened(pieces):
+        terms = compute(*(piece.float() for piece in pieces))
+        return precision.rounded(terms, decision.output, pieces[0].dtype)
+    return label_new(compute(*pieces), decision.output)
 
 
 def ndims(*operands: Tensor) -> tuple[int, ...]:

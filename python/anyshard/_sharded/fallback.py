@@ -7,28 +7,18 @@ import torch
 from torch import Tensor
 
 from anyshard._private import as_pieces
-from anyshard._sharded import moving
+from anyshard._sharded import copies, moving, writes
 from anyshard._sharded.registry import Function, name_of, no_rule
 from anyshard._sharded.spec import replicated_like
-from anyshard._sharded.tensor import ShardedTensor, alias, label, mesh_among, spec_in
-
-_WRITING_OPERATORS = {
-    f"__i{name}__"
-    for name in "add sub mul div truediv floordiv mod pow and or xor lshift rshift".split()
-} | {"__setitem__"}
-
-
-def writes(func: Function) -> bool:
-    name = name_of(func)
-    return name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__"))
-
-
-def check_writable(x: Any) -> None:
-    if type(x) is ShardedTensor and x._spec.copied:
-        raise RuntimeError(
-            f"this tensor comes from {x._spec.copied}, so a write to it would not reach its base. "
-            "Assign to the base, as in base[index] = value, or write to a clone."
-        )
+from anyshard._sharded.tensor import (
+    ShardedTensor,
+    alias,
+    label,
+    label_view,
+    mesh_among,
+    spec_in,
+    tensors_in,
+)
 
 
 def map_tensors(value: Any, change: Callable[[Any], Any]) -> Any:
@@ -51,27 +41,24 @@ def run_whole(
     mesh = mesh_among(operands)
     for x in operands:
         spec_in(x, mesh)
-    written = [kwargs.get("out"), args[:1] if kwargs.get("inplace") or writes(func) else None]
+    in_place = kwargs.get("inplace") or writes.is_in_place(name_of(func))
+    targets = tensors_in([kwargs.get("out"), args[:1] if in_place else None])
     with as_pieces():
-        targets: list[Any] = []
-        map_tensors(written, targets.append)
         for target in targets:
-            check_writable(target)
-            if type(target) is ShardedTensor and target._spec.partial:
-                no_rule(func, "in place on a Partial")
+            if type(target) is ShardedTensor:
+                writes.announce(target)
+                if target._spec.partial:
+                    no_rule(func, "in place on a Partial")
 
-        # A result may be a view of an operand, and then is as much a copy as that one.
-        copies: dict[int, str] = {}
         inputs: list[Tensor] = []
 
         def whole(x: Any) -> Any:
-            copied = ""
-            if type(x) is ShardedTensor:
-                copied = x._spec.copied
-                if x._spec.partial:
-                    x, copied = moving.move(x, x._spec, x._spec.reduced()), "a view of a Partial"
-            if copied:
-                copies[x.untyped_storage().data_ptr()] = copied
+            if type(x) is ShardedTensor and x._spec.partial:
+                total = x._spec.reduced()
+                total = total.viewed(
+                    total.shape, total.parts, total.global_strides(), "a view of a Partial"
+                )
+                x = copies.copy_of(x, lambda p: moving.move(p, p._spec, p._spec.reduced()), total)
             inputs.append(x)
             return x
 
@@ -82,10 +69,15 @@ def run_whole(
                 if type(y) is ShardedTensor or any(y is target for target in targets):
                     return y
                 y = alias(y)
-            spec = replicated_like(mesh, y)
-            if copies and (copied := copies.get(y.untyped_storage().data_ptr())):
-                spec = spec.viewed(spec.shape, spec.parts, spec.global_strides(), copied)
-            return label(y, spec)
+            for x in inputs if y.layout == torch.strided else ():
+                # A view of a copy is as much a copy as that one.
+                if (
+                    type(x) is ShardedTensor
+                    and x._copy
+                    and x.untyped_storage() is y.untyped_storage()
+                ):
+                    return label_view(y, x._spec.viewed(y.shape, mesh.whole, y.stride()), x)
+            return label(y, replicated_like(mesh, y))
 
         result = func(*map_tensors(args, whole), **map_tensors(kwargs, whole))
         return map_tensors(result, labelled)
@@ -94,6 +86,8 @@ def run_whole(
 def through_out(func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     out = kwargs["out"]
     result = func(*args, **{name: value for name, value in kwargs.items() if name != "out"})
+    if out is None:
+        return result
     pairs = [(out, result)] if isinstance(out, Tensor) else zip(out, result, strict=True)
     for target, value in pairs:
         if target.shape != value.shape or not torch.can_cast(value.dtype, target.dtype):

@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyshard import _private
+from anyshard import _C, _private
 from anyshard._private import as_pieces
-from anyshard._sharded import moving, placing
+from anyshard._sharded import copies, moving, placing, replicas
 from anyshard._sharded.registry import ALWAYS, Function, no_rule, rule
 from anyshard._sharded.spec import Spec
 from anyshard._sharded.tensor import ShardedTensor, alias, label, spec_in
+
+_OF_GRADIENT = 0x67726164  # tells a gradient's origin from its tensor's
 
 
 def spec_or_none(x: Any) -> Spec | None:
@@ -47,8 +49,16 @@ def piece_of(grad: Any, spec: Spec | None) -> Any:
         raise RuntimeError(
             f"a tensor of shape {wanted.shape} got a gradient of shape {given.shape}"
         )
+    copies.refresh(grad)
+    if _C.checks_every_call():
+        replicas.compare("backward", [grad], given.mesh)
     with as_pieces():
         return alias(moving.sum_grad(moving.move(grad, given, wanted), wanted, _sums(spec)))
+
+
+def plain_seeds(grads: Sequence[Any]) -> list[Any]:
+    """For a backward from plain tensors, which finds no rule however sharded its gradients are."""
+    return [piece_of(grad, None) for grad in grads] if _private.rules_are_on() else list(grads)
 
 
 @rule("Tensor.grad Tensor._grad", ALWAYS, listed=False)
@@ -59,7 +69,9 @@ def _get_grad(func: Function, x: ShardedTensor) -> Any:
             return grad
         # It is the gradient itself, since an optimizer writes to it, so it keeps its strides.
         spec = x._spec.of_gradient()
-        return label(grad, spec.viewed(spec.shape, spec.parts, x._spec.global_strides()))
+        result = label(grad, spec.viewed(spec.shape, spec.parts, x._spec.global_strides()))
+        result._origin = x._origin ^ _OF_GRADIENT
+        return result
 
 
 def _set_grad(func: Function, x: Any, grad: Any) -> None:
@@ -88,6 +100,7 @@ def _backward(
     outputs: Any, grads: Any, inputs: Any, retain_graph: bool | None, **options: bool
 ) -> tuple[Any, ...]:
     outputs = _as_tuple(outputs)
+    copies.refresh(*outputs)
     roots, seeds = [], []
     for y, grad in zip(
         outputs, [None] * len(outputs) if grads is None else _as_tuple(grads), strict=True

@@ -1,13 +1,16 @@
 """A DeviceMesh as the rules need it: this rank's place in it, and its groups."""
 
+import functools
 import weakref
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from anyshard import _C
 from anyshard._groups import native
+from anyshard._sharded import caches
 
 # Work that waits until a program has a ShardedTensor, so that importing anyshard changes nothing.
 on_first_mesh: list[Callable[[], None]] = []
@@ -29,14 +32,25 @@ class Mesh:
         self.position = self.ranks.index(dist.get_rank())
         # A group numbers its ranks in ascending order, whatever their order in the mesh.
         self.ascending = list(self.ranks) == sorted(self.ranks)
-        self.groups = [native(device_mesh.get_group(m)) for m in range(len(self.shape))]
+        self.process_groups = device_mesh.get_all_groups()
+        self.groups = [native(group) for group in self.process_groups]
         self.whole: tuple[None, ...] = (None,) * len(self.shape)
         self.world = weakref.ref(dist.group.WORLD)
+        self._made = 0
+
+    def new_origin(self) -> int:
+        """For a tensor that all the ranks have just made together, so that their counts agree."""
+        self._made += 1
+        return self._made % 2**32
+
+    @functools.cached_property
+    def everyone(self) -> tuple[_C.Group, list[int]]:
+        return self.spanning(range(len(self.shape)))
 
     def spanning(self, mesh_dims: Sequence[int]) -> tuple[_C.Group, list[int]]:
         """A group that spans these mesh dimensions, and the position of each of its ranks."""
         if len(mesh_dims) == 1:
-            ranks = dist.get_process_group_ranks(self.device_mesh.get_group(mesh_dims[0]))
+            ranks = dist.get_process_group_ranks(self.process_groups[mesh_dims[0]])
             return self.groups[mesh_dims[0]], [self.ranks.index(rank) for rank in ranks]
         positions = sorted(range(len(self.ranks)), key=self.ranks.__getitem__)
         return native(self._group_of_all()), positions
@@ -73,3 +87,26 @@ def mesh_of(device_mesh: DeviceMesh) -> Mesh:
     _by_id[id(device_mesh)] = mesh = next(same, mesh)
     weakref.finalize(device_mesh, _by_id.pop, id(device_mesh), None)
     return mesh
+
+
+def _forgetting_meshes(end: Callable[..., None]) -> Callable[..., None]:
+    """Cached specs hold their mesh, and it its groups, each with its sockets and threads."""
+
+    @functools.wraps(end)
+    def end_group(group: dist.ProcessGroup, *args: Any) -> None:
+        ended = [key for key, mesh in _by_id.copy().items() if group in mesh.process_groups]
+        for key in ended:
+            _by_id.pop(key, None)
+        if ended:
+            caches.clear()
+        end(group, *args)
+
+    return end_group
+
+
+def _watch_groups() -> None:
+    for name in ("shutdown", "abort"):  # destroy_process_group has no hook, but calls the first
+        setattr(dist.ProcessGroup, name, _forgetting_meshes(getattr(dist.ProcessGroup, name)))
+
+
+on_first_mesh.append(_watch_groups)

@@ -2,6 +2,7 @@
 
 import fnmatch
 import functools
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -59,8 +60,17 @@ def shard_module(
 
 def _matches(plan: _Plan, names: Iterable[str], what: str, kind: str) -> dict[str, Sequence[Any]]:
     names, found = list(names), {}
+    with_part: dict[str, list[str]] = {}
+    for name in names:
+        for part in set(name.split(".")):
+            with_part.setdefault(part, []).append(name)
     for key, placements in plan.items():
-        hits = [name for name in names if fnmatch.fnmatchcase(name, key)]
+        # A name that matches has each literal part of the key, so the rarest part narrows the
+        # search. Brackets may hold dots, so only what stands before them counts.
+        parts = re.sub(r"\[.*", "*", key).split(".")
+        literal = [with_part.get(part, []) for part in parts if not {"*", "?"} & set(part)]
+        candidates = min(literal, key=len, default=names)
+        hits = [name for name in candidates if name == key or fnmatch.fnmatchcase(name, key)]
         if not hits:
             raise ValueError(f"{key!r} in {what} matches no {kind}. They are like {names[-3:]}")
         for name in hits:

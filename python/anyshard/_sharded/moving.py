@@ -9,13 +9,19 @@ from torch import Tensor
 from anyshard import _C, _private
 from anyshard._layout import Cut
 from anyshard._plan import Plan
-from anyshard._sharded.spec import Spec, cached
+from anyshard._sharded import writes
+from anyshard._sharded.caches import cached
+from anyshard._sharded.spec import Spec
+
+HALVES = torch.float16, torch.bfloat16
 
 
 def move(piece: Tensor, source: Spec, target: Spec) -> Tensor:
     """Gives `piece` itself where the layouts agree."""
     if source.parts == target.parts:
         return piece
+    if piece.dtype in HALVES and sum(isinstance(part, str) for part in source.parts) > 1:
+        return move(piece.float(), source, target).to(piece.dtype)  # round once, not after each sum
     groups, parts = source.mesh.groups, list(source.parts)
     # Only sums commute with each other and with a move, so other partials are reduced first.
     only_sums = all(part == "sum" for part in parts if isinstance(part, str))
@@ -54,11 +60,11 @@ def _once(x: Any, spec: Spec, what: object, compute: Callable[[Tensor], Tensor])
     """Remembers a tensor's reduction and its sum_grad, so that several uses share one collective.
 
     What is remembered must not differ between ranks, so it never depends on garbage collection. A
-    leaf outlives its graph, and a copy's version does not follow its base's on every rank.
+    leaf outlives its graph.
     """
-    if (x.requires_grad and x.is_leaf) or x.is_inference() or spec.copied or type(x) is Tensor:
+    if (x.requires_grad and x.is_leaf) or x.is_inference() or type(x) is Tensor:
         return compute(x)
-    state = _private.version_of(x), torch.is_grad_enabled(), x.requires_grad
+    state = writes.state_of(x), torch.is_grad_enabled(), x.requires_grad
     memo = x.__dict__.setdefault("_memo", {})
     if what not in memo or memo[what][0] != state:
         result = compute(x)
@@ -148,16 +154,21 @@ def carry(piece: Tensor, source: Spec, target: Spec, caller: str) -> Tensor:
         return piece.new_empty(target.local_shape())
     _C.check_plain(piece, "an operand")
     plan, group, positions, settings = _route(source, target)
-    arrived = packed = plan.pack(piece)
-    if group is not None:
-        sends, receives = plan.sends, plan.receives
-        to, come = ([sizes.get(p, 0) for p in positions] for sizes in (sends, receives))
-        in_order = positions == sorted(positions)
+    if group is None:
+        return plan.unpack(piece, plan.pack(piece)).detach()
+    sends, receives = plan.sends, plan.receives
+    to, come = ([sizes.get(p, 0) for p in positions] for sizes in (sends, receives))
+    in_order = positions == sorted(positions)
+    try:
+        packed, room = plan.pack(piece), plan.room(piece)
         packed = packed if in_order else _reordered(packed, sends, positions)
-        arrived = _C.exchange(group, packed, to, come, (caller, settings, 0))
-        if not in_order:
-            arrived = _reordered(arrived, dict(zip(positions, come, strict=True)), list(receives))
-    return plan.unpack(piece, arrived).detach()
+    except Exception as error:  # out of memory, most likely, and the others would wait
+        _C.refuse(group, error, piece.detach())
+    arrived = _C.exchange(group, packed, to, come, (caller, settings, 0))
+    del packed
+    if not in_order:
+        arrived = _reordered(arrived, dict(zip(positions, come, strict=True)), list(receives))
+    return plan.unpack(piece, arrived, room).detach()
 
 
 def _reordered(packed: Tensor, sizes: dict[int, int], order: list[int]) -> Tensor:

@@ -15,17 +15,21 @@ from anyshard._errors import MismatchError
 from anyshard._layout import Cut, Layout, Part
 from anyshard._placements import Placement, Shard
 from anyshard._private import as_pieces, never_compile, read_placement
-from anyshard._sharded import fallback, moving
+from anyshard._sharded import copies, fallback, moving, operations, replicas
+from anyshard._sharded.caches import cached
 from anyshard._sharded.mesh import Mesh, mesh_of
-from anyshard._sharded.spec import Ints, Spec, cached, spec_of
+from anyshard._sharded.registry import name_of
+from anyshard._sharded.spec import Ints, Spec, spec_of
 from anyshard._sharded.tensor import (
     Grad,
     ShardedTensor,
     alias,
     label,
+    label_new,
     mesh_among,
     sharded_in,
     spec_in,
+    tensors_in,
 )
 
 
@@ -54,22 +58,26 @@ def distribute(
         owner = target.layout._coordinates(src_data_rank or 0)
     except Exception as error:
         if src_data_rank is not None:
-            _C.refuse(_everyone(mesh)[0], error, None)
+            _C.refuse(mesh.everyone[0], error, None)
         raise
     if not full.is_meta and full.device.type != device_mesh.device_type:
         full = full.to(device_mesh.device_type)
-    whole = target.with_parts(mesh.whole)
+    whole, origin = target.with_parts(mesh.whole), 0
+    if src_data_rank is None and _C.checks_every_call():
+        replicas.compare("distribute", [full], mesh)
     with as_pieces():
         if src_data_rank is not None and not full.is_meta:
             # Backward treats `full` as replicated, so only the forward values come from elsewhere.
-            piece = _from_owner(full.detach(), owner, target)
+            piece, origin = _from_owner(full.detach(), owner, target), mesh.new_origin()
             if full.requires_grad:
                 piece = moving.StandIn.apply(piece, moving.move(full, whole, target))
         else:
             piece = moving.move(full, whole, target)
             if piece.is_meta or piece.untyped_storage() is full.untyped_storage():
                 piece = piece.clone(memory_format=torch.contiguous_format)
-        return label(piece, target)
+        result = label_new(piece, target)
+    result._origin = origin
+    return result
 
 
 def _from_owner(full: Tensor, owner: list[int], target: Spec) -> Tensor:
@@ -86,16 +94,11 @@ def _from_owner(full: Tensor, owner: list[int], target: Spec) -> Tensor:
     return moving.move(piece, target.reduced(), target)
 
 
-@cached
-def _everyone(mesh: Mesh) -> tuple[_C.Group, list[int]]:
-    return mesh.spanning(range(len(mesh.shape)))
-
-
 @never_compile
 def from_local(local: Tensor, device_mesh: DeviceMesh, placements: Sequence[Any]) -> ShardedTensor:
     """Joins the ranks' pieces into one tensor, without moving them. Their lengths are discovered."""
     mesh = mesh_of(device_mesh)
-    group, positions = _everyone(mesh)
+    group, positions = mesh.everyone
     try:
         _C.check_plain(local, "local")
         placements = tuple(placements)
@@ -109,7 +112,11 @@ def from_local(local: Tensor, device_mesh: DeviceMesh, placements: Sequence[Any]
     spec = _discovered(mesh, placements, tuple([row[1:] for row in rows]))
     if not wants and any(row[0] for row in rows):  # every rank must build the same graph
         local = local.detach().requires_grad_()
-    return label(local.view_as(local) if local.is_contiguous() else local.contiguous(), spec)
+    result = label(local.view_as(local) if local.is_contiguous() else local.contiguous(), spec)
+    result._origin = mesh.new_origin()
+    if _C.checks_every_call():
+        replicas.compare("from_local", [result])
+    return result
 
 
 @cached
@@ -193,11 +200,16 @@ def moved(x: Tensor, target: Spec) -> ShardedTensor:
     source = spec_in(x, target.mesh)
     if type(x) is ShardedTensor and source.parts == target.parts:
         return x
+    return operations.operate(_move, moved, (x, source, target), {})  # type: ignore[no-any-return]
+
+
+def _move(func: object, args: Sequence[Any], kwargs: object) -> ShardedTensor:
+    x, source, target = args
     with as_pieces():
         piece = moving.move(x, source, target)
         if piece.untyped_storage() is x.untyped_storage():  # a write must not change what x means
             piece = piece.clone(memory_format=torch.contiguous_format)
-        return label(piece.contiguous(), target)
+        return label_new(piece, target)
 
 
 def reduced(x: ShardedTensor) -> ShardedTensor:
@@ -206,6 +218,7 @@ def reduced(x: ShardedTensor) -> ShardedTensor:
 
 @never_compile
 def to_local(x: ShardedTensor, grad: Grad) -> Tensor:
+    copies.refresh(x)
     with as_pieces():
         return _leave(alias(x), x._spec, grad, "to_local")
 
@@ -222,9 +235,9 @@ def _leave(piece: Tensor, spec: Spec, grad: Grad, name: str) -> Tensor:
         raise ValueError(f'grad must be "sum", "local" or None, not {grad!r}')
     if grad == "local" or not (piece.requires_grad and torch.is_grad_enabled()):
         return piece
-    replicas = [m for m, part in enumerate(spec.parts) if part is None and spec.mesh.shape[m] > 1]
+    repeated = [m for m, part in enumerate(spec.parts) if part is None and spec.mesh.shape[m] > 1]
     if grad == "sum":
-        return _summing(piece, spec.mesh, replicas)
+        return _summing(piece, spec.mesh, repeated)
 
     def explain(_: Tensor) -> None:
         raise RuntimeError(
@@ -233,7 +246,7 @@ def _leave(piece: Tensor, spec: Spec, grad: Grad, name: str) -> Tensor:
             'grad="local" if all ranks compute the same loss.'
         )
 
-    if replicas:
+    if repeated:
         piece.register_hook(explain)
     return piece
 
@@ -262,23 +275,25 @@ def local_map(fn: Callable[..., Any], out_placements: Sequence[Any] | None) -> C
         if not operands:
             return fn(*args, **kwargs)
         mesh = mesh_among(operands)
+        if _C.checks_every_call():
+            replicas.compare(f"local_map({name_of(fn)})", tensors_in((*args, *kwargs.values())))
         parts: list[tuple[Part, ...]] = [spec_in(x, mesh).parts for x in operands]
         varies = [m for m, along in enumerate(zip(*parts, strict=True)) if any(along)]
 
         def piece_of(x: Tensor) -> Tensor:
-            replicas = [m for m in varies if spec_in(x, mesh).parts[m] is None]
-            return _summing(to_local(x, "local") if type(x) is ShardedTensor else x, mesh, replicas)
+            repeated = [m for m in varies if spec_in(x, mesh).parts[m] is None]
+            return _summing(to_local(x, "local") if type(x) is ShardedTensor else x, mesh, repeated)
 
         def joined(y: Any, placements: Any) -> Any:
             if placements is None:
                 return y
             result = from_local(y, mesh.device_mesh, placements)
             # A replicated result has its whole gradient on every rank, but is to be counted once.
-            copies = math.prod(mesh.shape[m] for m in varies if result._spec.parts[m] is None)
-            if copies == 1 or not result.requires_grad:
+            count = math.prod(mesh.shape[m] for m in varies if result._spec.parts[m] is None)
+            if count == 1 or not result.requires_grad:
                 return result
             with as_pieces():
-                return label(moving.StandIn.apply(result.detach(), result / copies), result._spec)
+                return label(moving.StandIn.apply(result.detach(), result / count), result._spec)
 
         result = fn(*fallback.map_tensors(args, piece_of), **fallback.map_tensors(kwargs, piece_of))
         if not several:

@@ -67,7 +67,7 @@ def register_rule(*functions: Function) -> Callable[[_F], _F]:
 
 
 def name_of(func: Function) -> str:
-    name = getattr(func, "__name__", repr(func))
+    name = getattr(func, "__name__", type(func).__name__)
     return str(func.__self__.__name__ if name == "__get__" else name)  # type: ignore[attr-defined]
 
 

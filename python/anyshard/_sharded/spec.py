@@ -1,6 +1,5 @@
 """The global facts about a sharded tensor. Every decision rests on these alone."""
 
-import functools
 import math
 from collections.abc import Sequence
 
@@ -8,10 +7,8 @@ import torch
 
 from anyshard import _C
 from anyshard._layout import Cut, Layout, Part
+from anyshard._sharded.caches import cached
 from anyshard._sharded.mesh import Mesh
-
-# Ragged workloads bring a new shape each step, so every cache is bounded.
-cached = functools.lru_cache(maxsize=4096)
 
 Ints = tuple[int, ...]
 Parts = tuple[Part, ...]
@@ -22,15 +19,21 @@ class Spec:
 
     `strides` are the global ones, or None where contiguous: a piece can happen to be contiguous on
     one rank and not on another. `copied` says why this is not the view that it looks like.
+
+    A step through a sharded dimension leaves a `seam`: that dimension's stride times its length
+    before the step. Each rank's rows then end in a gap of their own, so a view cannot join a
+    dimension whose stride is below the seam with one whose stride is not, even where torch could.
     """
 
-    __slots__ = ("_layout", "copied", "mesh", "partial", "parts", "replicated", "shape", "strides")
+    __slots__ = (
+        "_layout", "copied", "mesh", "partial", "parts", "replicated", "seams", "shape", "strides",
+    )  # fmt: skip
 
     def __init__(
-        self, mesh: Mesh, shape: Ints, parts: Parts, strides: Ints | None, copied: str
+        self, mesh: Mesh, shape: Ints, parts: Parts, strides: Ints | None, copied: str, seams: Ints
     ) -> None:
         self.mesh, self.shape, self.parts = mesh, shape, parts
-        self.strides, self.copied = strides, copied
+        self.strides, self.copied, self.seams = strides, copied, seams
         self.replicated = parts == mesh.whole
         self.partial = str in map(type, parts)
         self._layout: Layout | None = None
@@ -47,6 +50,20 @@ class Spec:
 
     def stretches(self, dim: int) -> list[tuple[int, int]]:
         return _C.held_stretches(self.shape, self.layout._cuts, self.mesh.coordinates, dim)
+
+    def hull(self, dim: int) -> tuple[int, int]:
+        """The first index that this rank holds along `dim`, and the length up to its last."""
+        return _C.held_hull(self.shape[dim], self.layout._cuts, self.mesh.coordinates, dim)
+
+    def indices(self, dim: int, device: torch.device) -> torch.Tensor:
+        """All that this rank holds along `dim`."""
+        held = _C.held_indices(self.shape[dim], self.layout._cuts, self.mesh.coordinates, dim)
+        return held.to(device, non_blocking=True)
+
+    def place_of(self, position: int) -> Ints:
+        """Ranks with one place hold the same piece."""
+        coordinates = self.layout._coordinates(position)
+        return tuple(at for at, part in zip(coordinates, self.parts, strict=True) if part)
 
     def cutting(self, *dims: int) -> list[int]:
         """The mesh dimensions that cut any of `dims`."""
@@ -67,28 +84,31 @@ class Spec:
         return self.with_parts([swap[p] if isinstance(p, str) else p for p in self.parts])
 
     def viewed(
-        self, shape: Sequence[int], parts: Sequence[Part], strides: Sequence[int], copied: str = ""
-    ) -> "Spec":
+        self, shape: Sequence[int], parts: Sequence[Part], strides: Sequence[int], copied: str = "",
+        seams: Ints = (),
+    ) -> "Spec":  # fmt: skip
         """The spec of a view of this tensor."""
         usual = zip(shape, strides, contiguous_strides(shape), strict=True)
         contiguous = 0 in shape or all(n == 1 or stride == dense for n, stride, dense in usual)
-        kept = None if contiguous else tuple(strides)
-        return spec_of(self.mesh, tuple(shape), tuple(parts), kept, self.copied or copied)
+        kept, seams = (None, ()) if contiguous else (tuple(strides), self.seams + seams)
+        return _interned(self.mesh, tuple(shape), tuple(parts), kept, self.copied or copied, seams)
+
+    def probe(self) -> torch.Tensor:
+        """A tensor with the global shape and strides and no data, to ask torch about views."""
+        return torch.empty_strided(self.shape, self.global_strides(), device="meta")
 
 
 _interned = cached(Spec)
 
 
-def spec_of(
-    mesh: Mesh, shape: Ints, parts: Parts, strides: Ints | None = None, copied: str = ""
-) -> Spec:
-    return _interned(mesh, shape, parts, strides, copied)
+def spec_of(mesh: Mesh, shape: Ints, parts: Parts) -> Spec:
+    return _interned(mesh, shape, parts, None, "", ())
 
 
 def replicated_like(mesh: Mesh, tensor: torch.Tensor) -> Spec:
     strided = tensor.layout == torch.strided and not tensor.is_contiguous()
     return _interned(
-        mesh, tuple(tensor.shape), mesh.whole, tensor.stride() if strided else None, ""
+        mesh, tuple(tensor.shape), mesh.whole, tensor.stride() if strided else None, "", ()
     )
 
 

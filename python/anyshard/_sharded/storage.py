@@ -2,6 +2,8 @@
 
 import copy
 import itertools
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,13 +13,17 @@ from torch import Tensor
 from anyshard import _C
 from anyshard._layout import Cut
 from anyshard._private import as_pieces
+from anyshard._sharded import copies
+from anyshard._sharded.caches import cached
 from anyshard._sharded.mesh import live_meshes, mesh_of
-from anyshard._sharded.spec import Ints, Spec, cached, spec_of
+from anyshard._sharded.spec import Ints, Spec, spec_of
 from anyshard._sharded.tensor import ShardedTensor, label
+
+_OURS = "_spec", "_memo", "_origin", "_copy"
 
 
 def _attributes(x: ShardedTensor) -> dict[str, Any]:
-    return {name: value for name, value in vars(x).items() if name not in ("_spec", "_memo")}
+    return {name: value for name, value in vars(x).items() if name not in _OURS}
 
 
 def deep_copy(x: ShardedTensor, memo: dict[int, Any]) -> ShardedTensor:
@@ -36,6 +42,7 @@ def _groups(mesh: dist.DeviceMesh) -> list[str]:
 
 
 def pickled(x: ShardedTensor) -> tuple[Any, ...]:
+    copies.refresh(x)
     mesh = x.device_mesh
     parts = [(p.dim, p.runs.sizes(), p.runs.repeat) if type(p) is Cut else p for p in x._spec.parts]
     place = (
@@ -85,6 +92,8 @@ def _chunks(spec: Spec) -> dict[Ints, tuple[slice, ...]]:
     if 0 in spec.shape:  # the checkpoint should still have its name
         return {(0,) * len(spec.shape): tuple(slice(0, 0) for _ in spec.shape)}
     axes = []
+    cuts = [cut.runs for cut in spec.layout._cuts if cut]
+    _C.check_runs(math.prod(runs.repeat * len(runs.sizes()) / runs.ranks for runs in cuts))
     for dim in range(len(spec.shape)):
         stretches = spec.stretches(dim)
         ends = itertools.accumulate(length for _, length in stretches)
@@ -107,6 +116,7 @@ def write_items(x: ShardedTensor, name: str) -> list[Any]:
     from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
     from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 
+    copies.refresh(x)
     with as_pieces():
         properties = TensorProperties.create_from_tensor(x.detach())
     return [
@@ -122,3 +132,10 @@ def write_items(x: ShardedTensor, name: str) -> list[Any]:
 def chunk_at(x: ShardedTensor, offsets: Any) -> Tensor:
     with as_pieces():
         return x.detach()[_chunks(x._spec)[tuple(offsets)]]
+
+
+def staged(x: ShardedTensor, stage: Callable[[Tensor], Tensor]) -> ShardedTensor:
+    """The snapshot that `async_save` takes. `stage` copies a plain tensor to the CPU."""
+    copies.refresh(x)
+    with as_pieces():
+        return label(stage(x.detach().contiguous()), x._spec.with_parts(x._spec.parts))

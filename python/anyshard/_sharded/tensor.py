@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
+import torch
 from torch import Tensor
 
+from anyshard import _C
 from anyshard._layout import Layout
 from anyshard._private import as_pieces, never_compile
 from anyshard._sharded.mesh import Mesh
@@ -22,6 +24,13 @@ if TYPE_CHECKING:
 Grad = Literal["sum", "local"] | None
 
 
+class _Absent:
+    """Hides an inherited attribute."""
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        raise AttributeError("a ShardedTensor does not have this attribute")
+
+
 class ShardedTensor(Tensor):
     """A tensor with a global shape, of which this rank holds a piece.
 
@@ -33,6 +42,11 @@ class ShardedTensor(Tensor):
 
     _spec: Spec
     _memo: dict[Any, Tensor]
+    _origin = 0  # a digest of the operations that made it
+    _copy: copies.Copy | None = None  # where it is not the view that it looks like
+
+    # Its absence sends consumers of DLPack to `__dlpack__`, which knows what a piece is.
+    __dlpack_c_exchange_api__ = _Absent()
 
     def __new__(cls, *args: Any, **kwargs: Any) -> ShardedTensor:
         raise TypeError("make a ShardedTensor with anyshard.distribute or anyshard.from_local")
@@ -45,19 +59,7 @@ class ShardedTensor(Tensor):
         kwargs = kwargs or {}
         if rule := ALWAYS.get(func):
             return rule(func, *args, **kwargs)
-        first = args[0] if args else None
-        if type(first) is not ShardedTensor or first._spec.replicated:
-            operands = sharded_in((*args, *kwargs.values()))
-            if all(x._spec.replicated for x in operands):
-                return fallback.run_whole(func, args, kwargs, operands)
-        if kwargs and kwargs.get("out") is not None:
-            return fallback.through_out(func, args, kwargs)
-        if rule := ON_PIECES.get(func):
-            with as_pieces():
-                return rule(func, *args, **kwargs)
-        if rule := COMPOSITE.get(func):
-            return rule(func, *args, **kwargs)
-        return fallback.run_whole(func, args, kwargs, sharded_in((*args, *kwargs.values())))
+        return operations.operate(_apply_rule, func, args, kwargs)
 
     @property
     def device_mesh(self) -> DeviceMesh:
@@ -79,7 +81,7 @@ class ShardedTensor(Tensor):
     @never_compile
     def full_tensor(self, *, grad: Grad = "local") -> Tensor:
         """The whole tensor, on every rank."""
-        return placing.full_tensor(self, grad)
+        return operations.operate(operations.call, placing.full_tensor, (self, grad), {})  # type: ignore[no-any-return]
 
     @never_compile
     def redistribute(self, device_mesh: Any = None, placements: Any = None) -> ShardedTensor:
@@ -117,11 +119,44 @@ class ShardedTensor(Tensor):
         raise RuntimeError("set_ would replace only the local piece. Use copy_, or assign to .data")
 
 
+def _apply_rule(func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    first = args[0] if args else None
+    if type(first) is not ShardedTensor or first._spec.replicated:
+        operands = sharded_in((*args, *kwargs.values()))
+        if all(x._spec.replicated or _is_a_count(x, first) for x in operands):
+            return fallback.run_whole(func, args, kwargs, operands)
+    if "out" in kwargs:
+        return fallback.through_out(func, args, kwargs)
+    if rule := ON_PIECES.get(func):
+        with as_pieces():
+            return rule(func, *args, **kwargs)
+    if rule := COMPOSITE.get(func):
+        return rule(func, *args, **kwargs)
+    return fallback.run_whole(func, args, kwargs, sharded_in((*args, *kwargs.values())))
+
+
+def _is_a_count(x: ShardedTensor, first: Any) -> bool:
+    """As in `plain.view(mask.sum())`, where the rule for `view` would have nothing to act on."""
+    return isinstance(first, Tensor) and not x._spec.shape and x.dtype == torch.int64
+
+
 def label(piece: Tensor, spec: Spec) -> ShardedTensor:
     """Turns a tensor that nobody else has into a ShardedTensor, at no cost to autograd."""
     piece.__class__ = ShardedTensor
     piece._spec = spec  # type: ignore[attr-defined]
     return piece  # type: ignore[return-value]
+
+
+def label_new(piece: Tensor, spec: Spec) -> ShardedTensor:
+    """As `label`, for a new tensor. It is contiguous on every rank, and no view to autograd."""
+    return label(_C.without_base(piece.contiguous()), spec)
+
+
+def label_view(piece: Tensor, spec: Spec, base: ShardedTensor) -> ShardedTensor:
+    """As `label`, for a tensor on the memory of `base`."""
+    result = label(piece, spec)
+    result._origin, result._copy = base._origin, base._copy
+    return result
 
 
 def alias(x: Tensor) -> Tensor:
@@ -160,15 +195,19 @@ def shape_of(x: Tensor) -> tuple[int, ...]:
     return x._spec.shape if type(x) is ShardedTensor else tuple(x.shape)
 
 
-def sharded_in(values: Iterable[Any]) -> list[ShardedTensor]:
+def tensors_in(values: Iterable[Any]) -> list[Tensor]:
     found = []
     for value in values:
-        if type(value) is ShardedTensor:
+        if isinstance(value, Tensor):
             found.append(value)
         elif isinstance(value, list | tuple):
-            found += sharded_in(value)
+            found += tensors_in(value)
     return found
 
 
+def sharded_in(values: Iterable[Any]) -> list[ShardedTensor]:
+    return [x for x in tensors_in(values) if type(x) is ShardedTensor]
+
+
 # These build on the class, and its methods call them.
-from anyshard._sharded import dtensor, fallback, placing, storage  # noqa: E402
+from anyshard._sharded import copies, dtensor, fallback, operations, placing, storage  # noqa: E402

@@ -7,6 +7,7 @@ from anyshard._sharded.rules import (  # noqa: F401
     joining,
     lookups,
     losses,
+    memory,
     metadata,
     optimizers,
     pointwise,

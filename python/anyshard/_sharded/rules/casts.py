@@ -1,21 +1,22 @@
 """Casts, copies, and new tensors like an old one."""
 
+import operator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from anyshard._private import as_pieces
-from anyshard._sharded import engine, moving
+from anyshard._sharded import moving, precision
 from anyshard._sharded.registry import ALWAYS, Function, rule
 from anyshard._sharded.spec import replicated_like
-from anyshard._sharded.tensor import ShardedTensor, label
+from anyshard._sharded.tensor import ShardedTensor, label, label_new, label_view
 
 
 @rule("detach Tensor.data", ALWAYS)
 def _detach(func: Function, input: ShardedTensor) -> ShardedTensor:
     with as_pieces():
-        return label(func(input), input._spec)
+        return label_view(func(input), input._spec, input)
 
 
 @rule("clone")
@@ -38,10 +39,13 @@ def _cast(func: Function, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     if piece is x or type(x) is not ShardedTensor or not isinstance(piece, Tensor):
         return piece
     spec = x._spec
-    floating = piece.dtype.is_floating_point and x.dtype.is_floating_point
-    if spec.partial and piece.dtype != x.dtype and not floating:
-        piece, spec = func(moving.move(x, spec, spec.reduced()), *args, **kwargs), spec.reduced()
-    return engine.result(piece, spec.with_parts(spec.parts))
+    if spec.partial and piece.dtype != x.dtype:
+        if not (piece.dtype.is_floating_point and x.dtype.is_floating_point):
+            spec = spec.reduced()
+            piece = func(moving.move(x, x._spec, spec), *args, **kwargs)
+        elif precision.is_narrower(piece.dtype, x.dtype):
+            piece = func(precision.settled(x, spec), *args, **kwargs)
+    return label_new(piece, spec.with_parts(spec.parts))
 
 
 @rule("empty_like zeros_like ones_like full_like")
@@ -58,6 +62,7 @@ def _new(func: Function, x: ShardedTensor, *args: Any, **kwargs: Any) -> Sharded
     )
     size = kwargs.pop("size") if "size" in kwargs else args[:count]
     size = tuple(size[0]) if size and isinstance(size[0], list | tuple) else tuple(size)
+    size = tuple(map(operator.index, size))
     if size == x._spec.shape:
         return label(func(x, x.shape, *args[count:], **kwargs), x._spec.reduced())
     piece = func(x, size, *args[count:], **kwargs)
@@ -66,7 +71,8 @@ def _new(func: Function, x: ShardedTensor, *args: Any, **kwargs: Any) -> Sharded
 
 @rule("new_tensor", ALWAYS)
 def _new_tensor(func: Function, x: Tensor, data: Any, **kwargs: Any) -> Tensor:
-    options = {"dtype": x.dtype, "device": x.device, **kwargs}
+    options: dict[str, Any] = {"dtype": x.dtype, "device": x.device}
+    options |= {name: value for name, value in kwargs.items() if value is not None}
     if type(data) is not ShardedTensor:
         return torch.tensor(data, **options)
     wants = options.pop("requires_grad", False)

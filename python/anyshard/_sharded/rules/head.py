@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from anyshard import _C
-from anyshard._layout import Cut, indices_of
+from anyshard._layout import Cut
 from anyshard._private import as_pieces
 from anyshard._sharded import moving, placing
 from anyshard._sharded.registry import COMPOSITE, Function, rule
@@ -86,7 +86,7 @@ def _on_pieces(
         held = spec_in(table, mesh).with_parts(classes)
         where, start = within_piece(piece(index, rows).unsqueeze(1), held, 0)
         if weight is not None:
-            weight = weight[indices_of(held.stretches(0), weight.device)]
+            weight = weight[held.indices(0, weight.device)]
         own = Head(
             piece(x, rows, () if m is None else (m,)), piece(table, classes, over_rows),
             None if bias is None else piece(bias, classes, over_rows), where, weight,

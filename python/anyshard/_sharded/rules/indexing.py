@@ -2,17 +2,19 @@
 
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from anyshard._layout import Cut, indices_of
+from anyshard._layout import Cut
 from anyshard._private import as_pieces
+from anyshard._sharded import copies, writes
+from anyshard._sharded.caches import cached
 from anyshard._sharded.registry import COMPOSITE, Function, no_rule, rule
-from anyshard._sharded.spec import Spec, cached, spec_of, wrap_dim
-from anyshard._sharded.tensor import ShardedTensor, label, sharded_in
+from anyshard._sharded.spec import Spec, wrap_dim
+from anyshard._sharded.tensor import ShardedTensor, label_view, sharded_in
 
 
 @cached
@@ -20,9 +22,10 @@ def _slice_of(spec: Spec, dim: int, span: range) -> tuple[Spec, slice | None]:
     """The slice's spec, and where it lies in the piece. None if it is no slice there."""
     shape, strides, parts = list(spec.shape), list(spec.global_strides()), list(spec.parts)
     shape[dim], step, cutting = len(span), span.step if len(span) > 1 else 1, spec.cutting(dim)
+    seams = (strides[dim] * spec.shape[dim],) if cutting and step > 1 else ()
+    strides[dim] *= step
     if not cutting:
-        strides[dim] *= step
-        return spec.viewed(shape, parts, strides), slice(span.start, span.stop, step)
+        return spec.viewed(shape, parts, strides), _slice(span.start, len(span), step)
     one_run_each = True
     for m, cut in enumerate(spec.layout._cuts):
         if cut and cut.dim == dim:
@@ -30,26 +33,31 @@ def _slice_of(spec: Spec, dim: int, span: range) -> tuple[Spec, slice | None]:
             one_run_each &= cut.runs.repeat == 1 and len(cut.runs.sizes()) == cut.runs.ranks
     if step > 1 and not one_run_each:
         copied = "a step through a dimension that is dealt in several runs"
-        return spec_of(spec.mesh, tuple(shape), tuple(parts), None, copied), None
-    if step > 1:  # whether its rows follow each other differs between ranks, so say that none do
-        strides = [s * (2 * step + 1) if s > strides[dim] else s for s in strides]
-        strides[dim] *= step
-    result = spec.viewed(shape, parts, strides)
-    if not (stretches := result.stretches(dim)):
+        return spec.viewed(shape, parts, strides, copied, seams), None
+    result = spec.viewed(shape, parts, strides, seams=seams)
+    if not (count := result.local_shape()[dim]):
         return result, slice(0, 0)
-    corner = [*spec.shape[:dim], span[stretches[0][0]], *spec.shape[dim + 1 :]]
-    first = spec.local_shape(corner)[dim]
-    return result, slice(first, first + step * result.local_shape()[dim], step)
+    corner = [*spec.shape[:dim], span[result.hull(dim)[0]], *spec.shape[dim + 1 :]]
+    return result, _slice(spec.local_shape(corner)[dim], count, step)
+
+
+def _slice(start: int, count: int, step: int) -> slice:
+    return slice(start, start + count * step, step)
+
+
+def _positions(base: Spec, part: Spec, dim: int, span: range, device: torch.device) -> Tensor:
+    """Where this rank's indices of a slice lie in its piece of the base."""
+    wanted = span.start + span.step * part.indices(dim, device)
+    return torch.searchsorted(base.indices(dim, device), wanted)
 
 
 def sliced(x: ShardedTensor, dim: int, span: range) -> ShardedTensor:
     spec, local = _slice_of(x._spec, dim, span)
     with as_pieces():
         if local is not None:
-            return label(x[(slice(None),) * dim + (local,)], spec)
-        held = indices_of(x._spec.stretches(dim), x.device)
-        wanted = span.start + span.step * indices_of(spec.stretches(dim), x.device)
-        return label(x.index_select(dim, torch.searchsorted(held, wanted)).contiguous(), spec)
+            return label_view(x[(slice(None),) * dim + (local,)], spec, x)
+        positions = _positions(x._spec, spec, dim, span, x.device)
+        return copies.copy_of(x, lambda piece: piece.index_select(dim, positions), spec)
 
 
 def _is_integer(item: Any) -> bool:
@@ -102,6 +110,24 @@ def _region(x: Any, items: list[Any]) -> tuple[Any, list[int]]:
     return x, picked
 
 
+def _write(x: ShardedTensor, items: list[Any], write: Callable[[Tensor], Any]) -> None:
+    """Calls `write` on the indexed part, as `_region` gives it, so that the write reaches `x`."""
+    dims = [i for i, item in enumerate(items) if item is not None]
+    for dim, i in enumerate(dims):
+        span = items[i]
+        if isinstance(span, range) and _slice_of(x._spec, dim, span)[1] is None:
+            # This step gives a copy. So write to a clone of it, and put that back.
+            part: Any = sliced(x, dim, span).clone()
+            _write(part, [*items[:i], range(len(span)), *items[i + 1 :]], write)
+            writes.announce(x)
+            with as_pieces():
+                x.index_copy_(dim, _positions(x._spec, part._spec, dim, span, x.device), part)
+            return
+    region = _region(x, items)[0]
+    # Torch takes a view whose base has just gained a history for a leaf, until it is viewed again.
+    write(x.squeeze([]) if region is x else region)
+
+
 def _lookup(index: Any) -> tuple[int, Tensor] | None:
     """The dim and the indices of `x[:, indices]`."""
     *before, last = index if isinstance(index, tuple) and index else (index,)
@@ -127,11 +153,10 @@ def _get(func: Function, x: Any, index: Any) -> Any:
     if lookup := _lookup(index):
         dim, indices = wrap_dim(lookup[0], x.dim()), lookup[1].to(x.device)
         flat = torch.where(indices < 0, indices + x.shape[dim], indices).flatten()
-        return x.index_select(dim, flat).reshape(
-            *x.shape[:dim], *indices.shape, *x.shape[dim + 1 :]
-        )
-    region, picked = _region(x, _spelled_out(func, x, index))
-    return region.squeeze(picked) if picked or region is x else region
+        picked = x.index_select(dim, flat)
+        return copies.as_result(picked.reshape(*x.shape[:dim], *indices.shape, *x.shape[dim + 1 :]))
+    region, dims = _region(x, _spelled_out(func, x, index))
+    return region.squeeze(dims) if dims or region is x else region
 
 
 @rule("Tensor.__setitem__", COMPOSITE)
@@ -150,15 +175,19 @@ def _set(func: Function, x: Any, index: Any, value: Any) -> None:
     listed = [i for i, item in enumerate(items) if type(item) is Tensor and item.dim() == 1]
     if len(listed) == 1 and isinstance(value, int | float) and not any(i is ... for i in items):
         at, rows, items[listed[0]] = listed[0], items[listed[0]], slice(None)
-        region, _ = _region(x, _spelled_out(func, x, tuple(items)))
-        mask = torch.zeros(region.shape[at], dtype=torch.bool, device=x.device)
-        mask[rows] = True
-        region.masked_fill_(mask[(..., *[None] * (region.dim() - at - 1))], value)
+
+        def fill_rows(region: Tensor) -> None:
+            mask = torch.zeros(region.shape[at], dtype=torch.bool, device=x.device)
+            mask[rows] = True
+            region.masked_fill_(mask[(..., *[None] * (region.dim() - at - 1))], value)
+
+        _write(x, _spelled_out(func, x, tuple(items)), fill_rows)
         return
-    region, picked = _region(x, _spelled_out(func, x, index))
+    items = _spelled_out(func, x, index)
+    picked = [dim for dim, item in enumerate(items) if isinstance(item, int)]
     if not isinstance(value, Tensor):
         value = torch.tensor(value, dtype=x.dtype, device=x.device)
-    ndim = region.dim() - len(picked)
+    ndim = len(items) - len(picked)
     while value.dim() > ndim and value.shape[0] == 1:
         value = value.squeeze(0)
     if value.dim() > ndim:
@@ -166,12 +195,12 @@ def _set(func: Function, x: Any, index: Any, value: Any) -> None:
     value = value[(None,) * (ndim - value.dim())]
     for dim in picked:
         value = value.unsqueeze(dim)
-    region.copy_(value)
+    _write(x, items, lambda region: region.copy_(value))
 
 
 @rule("narrow", COMPOSITE)
 def _narrow(func: Function, input: ShardedTensor, dim: int, start: int, length: int) -> Tensor:
-    dim, start = wrap_dim(dim, input.dim()), operator.index(start)
+    dim, start, length = wrap_dim(dim, input.dim()), operator.index(start), operator.index(length)
     size = input.shape[dim]
     first = start + size if start < 0 else start
     if first < 0 or length < 0 or first + length > size:

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from anyshard import _C
 from anyshard._layout import Cut, Part
-from anyshard._sharded import engine, moving
+from anyshard._sharded import moving
+from anyshard._sharded.caches import cached
 from anyshard._sharded.registry import COMPOSITE, Function, rule
-from anyshard._sharded.spec import Spec, cached, spec_of, wrap_dim
-from anyshard._sharded.tensor import mesh_among, shape_of, spec_in
+from anyshard._sharded.spec import Spec, spec_of, wrap_dim
+from anyshard._sharded.tensor import label_new, mesh_among, shape_of, spec_in
 
 
 @cached
@@ -57,9 +58,15 @@ def _cat(
 ) -> Tensor:
     mesh = mesh_among(tensors)
     dtype = functools.reduce(torch.promote_types, (x.dtype for x in tensors))
-    # An empty vector joins tensors of any shape.
-    if any(len(shape_of(x)) != 1 for x in tensors):
-        tensors = [x for x in tensors if shape_of(x) != (0,)]
+    # An empty vector joins tensors of any shape, and the result needs a gradient if it does.
+    if longer := [shape for shape in map(shape_of, tensors) if len(shape) != 1]:
+        along = wrap_dim(dim if axis is None else axis, len(longer[0]))
+        shape = [0 if d == along else length for d, length in enumerate(longer[0])]
+        tensors = [
+            x if shape_of(x) != (0,) else x.reshape(shape)
+            for x in tensors
+            if shape_of(x) != (0,) or x.requires_grad
+        ]
     specs = tuple([spec_in(x, mesh) for x in tensors])
     dim = wrap_dim(dim if axis is None else axis, len(specs[0].shape))
     targets, output = _decide(specs, dim, all(x.dtype == dtype for x in tensors))
@@ -70,7 +77,7 @@ def _cat(
         if len(output.shape) == 1
         else torch.cat(pieces, dim)
     )
-    return engine.result(joined.to(dtype), output)
+    return label_new(joined.to(dtype), output)
 
 
 @rule("stack", COMPOSITE)

@@ -8,14 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from anyshard import _C
-from anyshard._layout import indices_of
 from anyshard._operators.callers import is_checked
 from anyshard._private import as_pieces, assert_on_device
-from anyshard._sharded import engine
+from anyshard._sharded import copies, engine, moving, precision
 from anyshard._sharded.engine import Labels, Signature
 from anyshard._sharded.registry import COMPOSITE, Function, no_rule, rule
 from anyshard._sharded.spec import Spec, wrap_dim
-from anyshard._sharded.tensor import ShardedTensor, shape_of
+from anyshard._sharded.tensor import ShardedTensor, label_new, shape_of
 
 
 def check_range(index: Tensor, length: int, ignored: int | None = None) -> None:
@@ -39,10 +38,10 @@ def check_range(index: Tensor, length: int, ignored: int | None = None) -> None:
 
 def within_piece(index: Tensor, spec: Spec, dim: int) -> tuple[Tensor, int]:
     """An index and a start for the masked kernels, whatever runs this rank holds along `dim`."""
-    stretches = spec.stretches(dim)
-    if len(stretches) <= 1:
-        return index, stretches[0][0] if stretches else 0
-    held = indices_of(stretches, index.device)
+    start, length = spec.hull(dim)
+    if length == spec.local_shape()[dim]:
+        return index, start
+    held = spec.indices(dim, index.device)
     at = torch.searchsorted(held, index.contiguous()).clamp(max=len(held) - 1)
     return torch.where(index < 0, index, torch.where(held[at] == index, at, len(held))), 0
 
@@ -74,9 +73,8 @@ def _gather(
     if sparse_grad or (index.numel() == 0 and index.dim() != input.dim()):
         no_rule(func, "for sparse gradients, or an empty index of another number of dimensions")
     if 0 in (input.dim(), index.dim()):
-        return torch.gather(input.reshape(input.shape or 1), 0, index.reshape(-1)).reshape(
-            index.shape
-        )
+        picked = torch.gather(input.reshape(input.shape or 1), 0, index.reshape(-1))
+        return copies.as_result(picked.reshape(index.shape))
     x, ndim = _corner(input, index, dim), index.dim()
     index = index if index.numel() else index.long()
     check_range(index, shape_of(x)[dim])
@@ -86,7 +84,7 @@ def _gather(
             Signature((_labels(ndim, dim, "row"), picks), picks), (x, index)
         )
         where, start = within_piece(where, decision.targets[0], dim)
-        return engine.result(_C.masked_gather(piece, dim, where, start), decision.output)
+        return label_new(_C.masked_gather(piece, dim, where, start), decision.output)
 
 
 @rule("take_along_dim", COMPOSITE)
@@ -125,7 +123,7 @@ def _index_select(func: Function, input: Tensor, dim: int, index: Tensor) -> Ten
         where, start = within_piece(where, decision.targets[0], dim)
         where = where.view([len(where) if d == dim else 1 for d in range(ndim)])
         where = where.expand(decision.output.local_shape())
-        return engine.result(_C.masked_gather(piece, dim, where, start), decision.output)
+        return label_new(_C.masked_gather(piece, dim, where, start), decision.output)
 
 
 @rule("F.embedding", COMPOSITE)
@@ -149,14 +147,15 @@ def _embedding(
         skipped = -1
         if padding_idx is not None:
             skipped = int(within_piece(torch.tensor(padding_idx % rows), decision.targets[1], 0)[0])
-        return engine.result(_C.masked_embedding(where, table, start, skipped), decision.output)
+        return label_new(_C.masked_embedding(where, table, start, skipped), decision.output)
 
 
 @rule("scatter_add", COMPOSITE)
 def _scatter_add(func: Function, input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     dim, ndim = wrap_dim(dim, input.dim()), input.dim()
     if index.numel() == 0:
-        return input.clone()
+        nothing = src.sum() if src.numel() == 0 else src.flatten()[:0].sum()
+        return input - nothing.to(input.dtype) if src.requires_grad else input.clone()
     if ndim == 0:
         no_rule(func, "for a scalar")
     region, src = _corner(input, index, dim), _corner(src, index, None)
@@ -171,9 +170,12 @@ def _scatter_add(func: Function, input: Tensor, dim: int, index: Tensor, src: Te
         length, where = piece.shape[dim], where.long() - start
         where = where.masked_fill((where < 0) | (where > length), length)
         spare = F.pad(piece, [0, 0] * (ndim - 1 - dim) + [0, 1])
-        result = engine.result(
-            spare.scatter_add(dim, where, values).narrow(dim, 0, length), decision.output
-        )
+        if spare.dtype == values.dtype in moving.HALVES:
+            terms = spare.float().scatter_add(dim, where, values.float()).narrow(dim, 0, length)
+            result = precision.rounded(terms, decision.output, piece.dtype)
+        else:
+            terms = spare.scatter_add(dim, where, values).narrow(dim, 0, length)
+            result = label_new(terms, decision.output)
     if region is input:
         return result
     whole = input.clone()

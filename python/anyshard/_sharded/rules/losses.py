@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from anyshard import _C
-from anyshard._layout import indices_of
 from anyshard._operators.callers import is_checked
-from anyshard._private import as_pieces
-from anyshard._sharded import engine, moving, placing
+from anyshard._private import as_pieces, snapshot
+from anyshard._sharded import copies, engine, moving, placing
 from anyshard._sharded.engine import Signature
 from anyshard._sharded.registry import COMPOSITE, Function, name_of, no_rule, rule
 from anyshard._sharded.rules.lookups import check_range, within_piece
@@ -31,6 +30,11 @@ def _classes_last(x: Any, dim: int) -> tuple[Any, int | None]:
     return placing.moved(x, spec.with_parts(parts)), cutting[0] if cutting else None
 
 
+def _to_keep(logits: Tensor) -> Tensor:
+    """Backward reads the logits, where torch's reads its result. So a program may overwrite them."""
+    return snapshot(logits) if logits.requires_grad and torch.is_grad_enabled() else logits
+
+
 def _normalizer(x: ShardedTensor, m: int) -> tuple[ShardedTensor, ShardedTensor]:
     """Each row's greatest logit, and the log of the sum of exponentials after taking that off."""
     spec = x._spec
@@ -40,7 +44,12 @@ def _normalizer(x: ShardedTensor, m: int) -> tuple[ShardedTensor, ShardedTensor]
         shape = (*x.shape[:-1], 1)
         nothing = x.new_empty((math.prod(shape), 0), dtype=torch.int64)
         _, lse, _, _, top, log_sum, _ = _C.log_probs(
-            spec.mesh.groups[m], x, nothing, None, (0, 0.0, 1.0, False, False), ("logsumexp", "", 0)
+            spec.mesh.groups[m],
+            _to_keep(x),
+            nothing,
+            None,
+            (0, 0.0, 1.0, False, False),
+            ("logsumexp", "", 0),
         )
         return label(top.view(shape), rows), label(
             moving.StandIn.apply(log_sum, lse).view(shape), rows
@@ -69,7 +78,7 @@ def _softmax(
     rows, m = _classes_last(x, dim)
     top, log_sum = _normalizer(rows, m or 0)
     result = rows - top - log_sum
-    return (result if logarithm else result.exp()).to(x.dtype).movedim(-1, dim).contiguous()
+    return copies.as_result((result if logarithm else result.exp()).to(x.dtype).movedim(-1, dim))
 
 
 @rule("logsumexp special.logsumexp", COMPOSITE)
@@ -145,7 +154,7 @@ def _log_probs(
         index = index.long().masked_fill(index == ignore_index, -1).reshape(-1, 1)
         index, start = within_piece(index, spec, last)
         if weight is not None:
-            weight = weight[indices_of(spec.stretches(last), weight.device)]
+            weight = weight[spec.indices(last, weight.device)]
         if m is None:
             every = piece.log_softmax(-1, dtype=torch.promote_types(piece.dtype, torch.float32))
             flat = every.reshape(len(index), piece.shape[-1])
@@ -153,7 +162,7 @@ def _log_probs(
             weighted = picked if weight is None else flat @ weight
         else:
             options, caller = (start, 0.0, 1.0, False, True), ("cross_entropy", "", 0)
-            results = _C.log_probs(mesh.groups[m], piece, index, weight, options, caller)
+            results = _C.log_probs(mesh.groups[m], _to_keep(piece), index, weight, options, caller)
             picked, weighted = results[0], results[3]
         parts = tuple(None if i == m else part for i, part in enumerate(spec.parts))
         rows = spec_of(mesh, spec.shape[:-1], parts)
@@ -182,11 +191,11 @@ def _loss(
         if target.shape != input.shape or name_of(func) == "nll_loss":
             raise RuntimeError(f"{name_of(func)} expected class indices, but got {target.dtype}")
         terms = input.log_softmax(dim) * (
-            target * (1 - label_smoothing) + label_smoothing / classes
+            target * (1 - label_smoothing) + label_smoothing / max(classes, 1)
         )
         terms = terms.movedim(dim, -1)
         loss = -(terms if weight is None else terms * weight).sum(-1)
-        counted = torch.ones_like(loss)
+        counted = torch.full_like(loss, classes > 0)  # as in torch, the mean over no classes is NaN
     else:
         target = checked_target(func, input.shape, target, ignore_index, reduction)
         ignored = target == ignore_index
@@ -208,7 +217,7 @@ def _loss(
             loss = loss * counted
         if label_smoothing:
             loss = loss * (1 - label_smoothing) - weighted.masked_fill(ignored, 0) * (
-                label_smoothing / classes
+                label_smoothing / max(classes, 1)
             )
     if reduction != "none":
         loss = loss.sum() if reduction == "sum" else loss.sum() / counted.sum()

@@ -9,7 +9,7 @@ from torch import Tensor
 from anyshard import _private
 from anyshard._private import as_pieces
 from anyshard._sharded import placing
-from anyshard._sharded.registry import ALWAYS, COMPOSITE, Function, no_rule, rule
+from anyshard._sharded.registry import ALWAYS, COMPOSITE, Function, rule
 from anyshard._sharded.spec import wrap_dim
 from anyshard._sharded.tensor import ShardedTensor, spec_in
 
@@ -17,7 +17,7 @@ _SAME_AS_THE_PIECE = """
     dtype device layout ndim dim ndimension itemsize element_size requires_grad requires_grad_
     is_leaf grad_fn retain_grad retains_grad output_nr _version is_cpu is_cuda is_meta is_xpu is_mps
     is_xla is_sparse is_sparse_csr is_quantized is_nested is_mkldnn is_floating_point is_complex
-    is_signed is_conj is_neg is_inference is_pinned is_shared get_device data_ptr untyped_storage
+    is_signed is_conj is_neg is_inference is_pinned is_shared get_device
     storage_offset register_post_accumulate_grad_hook _backward_hooks _post_accumulate_grad_hooks
     _is_view _base record_stream __hash__ __dir__ result_type detach_ grad_dtype _is_zerotensor
 """
@@ -69,9 +69,7 @@ def _is_contiguous(
 ) -> Any:
     if memory_format == torch.contiguous_format:
         return x._spec.strides is None
-    return func(
-        torch.empty_strided(x.shape, x.stride(), device="meta"), memory_format=memory_format
-    )
+    return func(x._spec.probe(), memory_format=memory_format)
 
 
 @rule("is_same_size", ALWAYS, listed=False)
@@ -93,13 +91,6 @@ def _format(func: Function, x: ShardedTensor, spec: str) -> str:
     return format(x.item() if is_number else repr(x), spec)
 
 
-@rule("Tensor.numpy Tensor.__array__ Tensor.__dlpack__", ALWAYS, listed=False)
-def _export(func: Function, x: ShardedTensor, *args: Any, **kwargs: Any) -> Any:
-    if not x._spec.replicated:
-        no_rule(func, "(use full_tensor() or to_local())")
-    return func(x.to_local(), *args, **kwargs)
-
-
 @rule("equal", COMPOSITE)
 def _equal(func: Function, input: Tensor, other: Tensor) -> bool:
     return input.shape == other.shape and bool((input == other).all())
@@ -110,14 +101,13 @@ def _allclose(func: Function, *args: Any, **kwargs: Any) -> bool:
     return bool(torch.isclose(*args, **kwargs).all())
 
 
-def _set_data(func: Function, x: Tensor, data: Tensor) -> None:
-    if type(x) is not ShardedTensor:
-        raise TypeError("a plain tensor cannot take a ShardedTensor's data. Use shard_module.")
+def _set_data(func: Function, x: ShardedTensor, data: Tensor) -> None:
     if type(data) is not ShardedTensor and data.shape == x.shape:
         data = placing.moved(data, x._spec.with_parts(x._spec.parts))
     with as_pieces():
         func(x, data)
     x._spec = data._spec if type(data) is ShardedTensor else spec_in(data, x._spec.mesh)
+    x._copy = getattr(data, "_copy", None)
     vars(x).pop("_memo", None)
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from anyshard import _private
-from anyshard._sharded import fallback
+from anyshard._sharded import writes
 from anyshard._sharded.registry import ALWAYS, Function, name_of, no_rule
 from anyshard._sharded.tensor import ShardedTensor
 
@@ -43,7 +43,7 @@ def _fused(func: Function, params: list[Tensor], *args: Any, **kwargs: Any) -> A
 
     for others in (x for x in args if isinstance(x, list | tuple) and x):
         for param, other in zip(params, others, strict=True):
-            fallback.check_writable(param)
+            writes.announce(param)
             partial = type(param) is ShardedTensor and param._spec.partial
             if partial or (other.dim() > 0 and place(other) != place(param)):
                 no_rule(func, "for a Partial, or for state that is not sharded as its parameter is")

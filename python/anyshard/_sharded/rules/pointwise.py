@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyshard._sharded import engine, fallback, moving
+from anyshard._sharded import engine, moving, precision, writes
+from anyshard._sharded.caches import cached
 from anyshard._sharded.engine import Signature
 from anyshard._sharded.registry import ON_PIECES, Function, functions_of, name_of, no_rule, rule
-from anyshard._sharded.spec import Spec, cached
-from anyshard._sharded.tensor import ShardedTensor, label, mesh_among, spec_in
+from anyshard._sharded.spec import Spec
+from anyshard._sharded.tensor import ShardedTensor, label, label_new, mesh_among, spec_in
 
 _NAMES = """
     abs absolute acos acosh add addcdiv addcmul angle asin asinh atan atan2 atanh bitwise_and
@@ -58,6 +59,21 @@ def _is_linear(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     return exact and (name in _SCALINGS or (name in _DIVISIONS and args[1] != 0))
 
 
+def _endangers_terms(func: Function, args: tuple[Any, ...]) -> bool:
+    """Of a linear operation: whether terms may overflow, or lose digits, where their total won't."""
+    name, dtype = name_of(func).strip("_"), args[0].dtype
+    if dtype == torch.int64:
+        return name in _DIVISIONS or (name in _SCALINGS and not isinstance(args[1], int))
+    if dtype != torch.float16 or len(args) == 1:
+        return False
+    return name in _SUMS or (abs(args[1]) > 1 if name in _SCALINGS else abs(args[1]) < 1)
+
+
+def _apart_from(x: Tensor, piece: Tensor) -> Tensor:
+    """Torch refuses some overlaps of a source with its target, but would see them on some ranks only."""
+    return piece.clone() if piece.untyped_storage() is x.untyped_storage() else piece
+
+
 def _with_pieces(
     args: tuple[Any, ...], kwargs: dict[str, Any], pieces: list[Tensor]
 ) -> tuple[list[Any], dict[str, Any]]:
@@ -88,13 +104,15 @@ def pointwise(func: Function, *args: Any, **kwargs: Any) -> Any:
     partial = type(first := operands[0]) is ShardedTensor and first._spec.partial
     signature = signature_of(engine.ndims(*operands), partial and _is_linear(func, args, kwargs))
     pieces, decision = engine.arrange(signature, operands)
+    if decision.output.partial and _endangers_terms(func, args):
+        pieces = list(map(precision.settled, pieces, decision.targets))
     args_, kwargs = _with_pieces(args, kwargs, pieces)
-    return engine.result(func(*args_, **kwargs), decision.output)
+    return label_new(func(*args_, **kwargs), decision.output)
 
 
 def _in_place(func: Function, *args: Any, **kwargs: Any) -> Any:
     x, *others = operands = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
-    fallback.check_writable(x)
+    writes.announce(x)
     mesh = mesh_among(operands)
     specs = tuple([spec_in(x, mesh) for x in operands])
     linear = specs[0].partial and _is_linear(func, args, kwargs)
@@ -103,8 +121,11 @@ def _in_place(func: Function, *args: Any, **kwargs: Any) -> Any:
     if decision.output.parts != specs[0].parts:
         # Reducing it first would change what its aliases mean.
         no_rule(func, "in place on a Partial (the form that returns a new tensor has one)")
-    pieces = map(moving.place, others, specs[1:], decision.targets[1:], decision.shared[1:])
-    args_, kwargs = _with_pieces(args, kwargs, [x, *pieces])
+    pieces = list(map(moving.place, others, specs[1:], decision.targets[1:], decision.shared[1:]))
+    if decision.output.partial and x.dtype == torch.float16 and _endangers_terms(func, args):
+        pieces = list(map(precision.settled, pieces, decision.targets[1:]))
+        x.copy_(precision.settled(x, specs[0]))
+    args_, kwargs = _with_pieces(args, kwargs, [x, *(_apart_from(x, piece) for piece in pieces)])
     func(*args_, **kwargs)
     return x
 
@@ -114,14 +135,12 @@ def _check_fits(target: Spec, shape: tuple[int, ...]) -> None:
         raise RuntimeError(
             f"output with shape {target.shape} doesn't match the broadcast shape {shape}"
         )
-    strides = zip(target.shape, target.strides or (), strict=False)
-    if any(length > 1 and stride == 0 for length, stride in strides):
-        raise RuntimeError("more than one element of the written-to tensor is one memory location")
+    writes.check_no_overlap(target)
 
 
 for _name in _NAMES:
     if _functions := functions_of(_name):
-        if fallback.writes(_functions[0]):
+        if writes.is_in_place(name_of(_functions[0])):
             rule(_name)(_in_place)
         else:
             rule(_name)(pointwise)
@@ -130,7 +149,7 @@ for _name in _NAMES:
 
 @rule("copy_")
 def copy_(func: Function, x: Tensor, src: Any, non_blocking: bool = False) -> Tensor:
-    fallback.check_writable(x)
+    writes.announce(x)
     if not isinstance(src, Tensor):
         src = torch.full((), src, dtype=x.dtype, device=x.device)
     mesh = mesh_among((x, src))
@@ -142,7 +161,7 @@ def copy_(func: Function, x: Tensor, src: Any, non_blocking: bool = False) -> Te
     piece = moving.place(src, theirs, decision.targets[1], decision.shared[1])
     if ours.partial:
         piece = moving.move(piece.to(x.dtype).expand(x.shape), ours.reduced(), ours)
-    x.copy_(piece, non_blocking)
+    x.copy_(_apart_from(x, piece), non_blocking)
     return x
 
 
@@ -155,5 +174,5 @@ def _fill(func: Function, input: Tensor, value: Any) -> Tensor:
 
 @rule("zero_")
 def _zero(func: Function, input: ShardedTensor) -> Tensor:
-    fallback.check_writable(input)
+    writes.announce(input)
     return input.zero_()

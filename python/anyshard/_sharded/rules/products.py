@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from anyshard._private import as_pieces
-from anyshard._sharded import engine, placing
+from anyshard._sharded import copies, engine, placing
 from anyshard._sharded.engine import Signature
 from anyshard._sharded.registry import COMPOSITE, Function, no_rule, rule
 from anyshard._sharded.rules.random import seeded
-from anyshard._sharded.tensor import ShardedTensor, shape_of
+from anyshard._sharded.tensor import ShardedTensor, label_new, shape_of
 
 
 def _by_notation(names: str, arguments: str, notation: str, added: int | None = None) -> None:
@@ -25,8 +25,7 @@ def _by_notation(names: str, arguments: str, notation: str, added: int | None = 
             args += tuple(kwargs.pop(name) for name in keywords[len(args) :] if name in kwargs)
         operands = [x for x in args if x is not None]
         signature = engine.parse(notation, engine.ndims(*operands), added=added)
-        pieces, decision = engine.arrange(signature, operands)
-        return engine.result(func(*pieces, **kwargs), decision.output)
+        return engine.run(signature, operands, lambda *pieces: func(*pieces, **kwargs))
 
 
 _by_notation("F.linear", "input weight bias", "... i, o i, o -> ... o", added=2)
@@ -177,8 +176,8 @@ def _attention(
                     scale=scale,
                     enable_gqa=grouped,
                 )
-        result = engine.result(piece.view(shape), decision.output)
-    return result.flatten(-4, -3) if grouped else result
+        result = label_new(piece.view(shape), decision.output)
+    return copies.as_result(result.flatten(-4, -3)) if grouped else result
 
 
 def _attention_dtype(query: Tensor) -> torch.dtype:

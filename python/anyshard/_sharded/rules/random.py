@@ -10,11 +10,11 @@ from torch import Tensor
 
 from anyshard import _C
 from anyshard._private import as_pieces
-from anyshard._sharded import engine, fallback, placing
+from anyshard._sharded import copies, fallback, placing, writes
 from anyshard._sharded.registry import ALWAYS, Function, name_of, no_rule, rule
 from anyshard._sharded.rules.casts import like
 from anyshard._sharded.spec import Spec
-from anyshard._sharded.tensor import ShardedTensor, mesh_among, sharded_in, spec_in
+from anyshard._sharded.tensor import ShardedTensor, label_new, mesh_among, sharded_in, spec_in
 
 
 @contextlib.contextmanager
@@ -54,7 +54,8 @@ def seeded(
 def _fill(func: Function, x: Any, *args: Any, generator: Any = None, **kwargs: Any) -> Any:
     if any(isinstance(value, Tensor) for value in (*args, *kwargs.values())) or x._spec.partial:
         no_rule(func, "for a Partial, or with a tensor of parameters")
-    fallback.check_writable(x)
+    writes.announce(x)
+    writes.check_no_overlap(x._spec)
     with as_pieces(), seeded(x._spec, x.device, generator):
         return func(x, *args, **kwargs)
 
@@ -85,9 +86,10 @@ def _native_dropout(func: Function, input: Any, p: float, train: bool) -> Any:
 
 @rule("bernoulli", ALWAYS)
 def _bernoulli(func: Function, input: Any, *args: Any, generator: Any = None, **kwargs: Any) -> Any:
+    copies.refresh(input)
     x = placing.reduced(input)
     with as_pieces(), seeded(x._spec, x.device, generator):
-        return engine.result(func(x, *args, **kwargs), x._spec.reduced())
+        return label_new(func(x, *args, **kwargs), x._spec.reduced())
 
 
 _ONLY_WHOLE = """
@@ -101,6 +103,7 @@ _ONLY_WHOLE = """
 def on_replicas(func: Function, *args: Any, generator: Any = None, **kwargs: Any) -> Any:
     """These have no rule for shards, but their replicas must still agree."""
     operands = sharded_in((*args, *kwargs.values()))
+    copies.refresh(*operands)
     spec = spec_in(torch.empty(()), mesh_among(operands))
     with seeded(spec, operands[0].device, generator):
         return fallback.run_whole(func, args, kwargs, operands)

@@ -1,6 +1,7 @@
 """Reductions over any dimensions, right also with NaN and with a rank that holds nothing."""
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,13 +9,13 @@ import torch
 from torch import Tensor
 
 from anyshard import _C
-from anyshard._layout import indices_of
 from anyshard._private import as_pieces
-from anyshard._sharded import engine, moving, placing
+from anyshard._sharded import copies, engine, moving, placing, precision
+from anyshard._sharded.caches import cached
 from anyshard._sharded.engine import Signature
 from anyshard._sharded.registry import COMPOSITE, Function, name_of, no_rule, rule
-from anyshard._sharded.spec import Ints, Spec, cached, spec_of, wrap_dim
-from anyshard._sharded.tensor import ShardedTensor, label
+from anyshard._sharded.spec import Ints, Spec, spec_of, wrap_dim
+from anyshard._sharded.tensor import ShardedTensor, label, label_new
 
 Dims = int | Sequence[int] | None
 
@@ -54,7 +55,7 @@ def _across(piece: Tensor, spec: Spec, op: str) -> ShardedTensor:
     for group, part in zip(spec.mesh.groups, spec.parts, strict=True):
         if part == "sum":
             piece = _C.all_reduce(group, piece, op, "local", None, False)
-    return engine.result(piece, spec.reduced())
+    return label_new(piece, spec.reduced())
 
 
 def _keeps_terms(x: ShardedTensor, dtype: torch.dtype | None) -> bool:
@@ -69,13 +70,17 @@ def _sum(
     dtype: torch.dtype | None = None, axis: Dims = None, keepdims: bool = False,
 ) -> ShardedTensor:  # fmt: skip
     dim, keepdim = dim if axis is None else axis, keepdim or keepdims
-    if dim is None and dtype is None and not keepdim and not input._spec.partial:
+    half = (dtype or input.dtype) in moving.HALVES
+    if dim is None and dtype is None and not (keepdim or half or input._spec.partial):
         return label(func(input), _total_of(input._spec))
     dims = None if dim is None else dims_of(dim, input.dim())
     piece, spec = _local(
         input, dims, keepdim, _keeps_terms(input, dtype) and name_of(func) == "sum"
     )
-    return engine.result(func(piece, dims, keepdim, dtype=dtype), spec)
+    if half and spec.partial:
+        piece = piece.to(dtype or piece.dtype)
+        return precision.rounded(func(piece, dims, keepdim, dtype=torch.float32), spec, piece.dtype)
+    return label_new(func(piece, dims, keepdim, dtype=dtype), spec)
 
 
 @rule("mean")
@@ -89,7 +94,10 @@ def _mean(
     if not (dtype.is_floating_point or dtype.is_complex):
         raise RuntimeError(f"mean() needs a floating point or complex dtype, but got {dtype}")
     total = piece.to(dtype).sum(dims, keepdim, dtype=torch.promote_types(dtype, torch.float32))
-    return engine.result((total / math.prod(input._spec.shape[d] for d in dims)).to(dtype), spec)
+    mean = total / math.prod(input._spec.shape[d] for d in dims)
+    if mean.dtype != dtype:
+        return precision.rounded(mean, spec, dtype)
+    return label_new(mean, spec)
 
 
 @rule("any all")
@@ -120,14 +128,14 @@ def _amax(func: Function, input: ShardedTensor, dim: Dims = (), keepdim: bool = 
     if not x._spec.cutting(*dims):
         with as_pieces():
             piece, spec = _local(x, dims, keepdim)
-            return engine.result(getattr(piece, f"a{op}")(dims, keepdim), spec)
+            return label_new(getattr(piece, f"a{op}")(dims, keepdim), spec)
     best = _extreme(x, dims, True, op)
     if x.requires_grad and torch.is_grad_enabled():  # all the winners share it, on whichever rank
         wins = (x.detach() == best) | x.detach().isnan()
         share = torch.where(wins, x, 0).sum(dims, True) / wins.sum(dims, True)
         with as_pieces():
             best = label(moving.StandIn.apply(best, share), best._spec)
-    return best if keepdim else best.squeeze(dims)
+    return best if keepdim else copies.as_result(best.squeeze(dims))
 
 
 def positions(x: ShardedTensor, dim: int) -> ShardedTensor:
@@ -135,7 +143,7 @@ def positions(x: ShardedTensor, dim: int) -> ShardedTensor:
     spec = x._spec
     parts = tuple(part if m in spec.cutting(dim) else None for m, part in enumerate(spec.parts))
     shape = tuple(length if d == dim else 1 for d, length in enumerate(spec.shape))
-    held = indices_of(spec.stretches(dim), x.device)
+    held = spec.indices(dim, x.device)
     return label(
         held.view([len(held) if d == dim else 1 for d in range(len(shape))]),
         spec_of(spec.mesh, shape, parts),
@@ -151,7 +159,7 @@ def _argmax(
     if len(dims) <= 1 and not x._spec.cutting(*dims):
         with as_pieces():
             piece, spec = _local(x, dims, keepdim)
-            return engine.result(getattr(piece, f"arg{op}")(dim, keepdim), spec)
+            return label_new(getattr(piece, f"arg{op}")(dim, keepdim), spec)
     wins = (x == _extreme(x, dims, True, op)) | x.isnan()
     index: Any = 0
     for d in dims:
@@ -171,7 +179,8 @@ def _max(
     x = placing.reduced(input)
     index = getattr(x, f"arg{op}")(dim, True)
     pair = placing.reduced(x.gather(dim, index)), index  # type: ignore[arg-type]
-    return getattr(torch.return_types, op)(pair if keepdim else [y.squeeze(dim) for y in pair])
+    results = pair if keepdim else [copies.as_result(y.squeeze(dim)) for y in pair]
+    return getattr(torch.return_types, op)(results)
 
 
 @rule("topk", COMPOSITE)
@@ -183,7 +192,7 @@ def _topk(
     largest: bool = True,
     sorted: bool = True,
 ) -> Any:
-    x, dim = placing.reduced(input), wrap_dim(dim, input.dim())
+    x, dim, k = placing.reduced(input), wrap_dim(dim, input.dim()), operator.index(k)
     spec = x._spec
     if spec.replicated:
         return func(x, k, dim, largest, sorted)
@@ -192,7 +201,7 @@ def _topk(
     with as_pieces(), torch.no_grad():
         values, index = x.topk(min(k, x.shape[dim]), dim, largest)
         if cutting := spec.cutting(dim):
-            index = indices_of(spec.stretches(dim), x.device)[index]
+            index = spec.indices(dim, x.device)[index]
         for m in cutting:
             values, index = (
                 _C.all_gather(spec.mesh.groups[m], y, dim, None, None, None, False, False)
@@ -207,7 +216,7 @@ def _topk(
                 index.gather(dim, order.narrow(dim, 0, kept)),
             )
     parts = tuple(None if m in cutting else part for m, part in enumerate(spec.parts))
-    chosen = engine.result(
+    chosen = label_new(
         index, spec_of(spec.mesh, (*spec.shape[:dim], k, *spec.shape[dim + 1 :]), parts)
     )
     return torch.return_types.topk((placing.reduced(x.gather(dim, chosen)), chosen))  # type: ignore[arg-type]
@@ -246,19 +255,46 @@ def _vector_norm(
         if math.isinf(ord):
             return (sizes.amax if ord > 0 else sizes.amin)(dims, keepdim)
         return (sizes != 0).sum(dims, keepdim).to(sizes.dtype)
-    with as_pieces():  # the norm of the ranks' norms, which has the right gradient at 0 too
+    with as_pieces():
         piece, spec = _local(x, dims, keepdim)
-        if ord < 0 and x.numel() == 0 and 0 not in x._spec.shape:  # torch has no norm of nothing
-            norm = piece.to(dtype or piece.dtype).abs().sum(dims, keepdim) + math.inf
-        else:
-            norm = torch.linalg.vector_norm(piece, ord, dims or None, keepdim, dtype=dtype)
-        for m in x._spec.cutting(*dims):
-            group = spec.mesh.groups[m]
-            norms = _C.all_gather(
-                group, norm[None], 0, [1] * group.size, "local", None, False, False
-            )
-            norm = torch.linalg.vector_norm(norms, ord, 0)
-        return engine.result(norm, spec.reduced())
+        if not x._spec.cutting(*dims):
+            return label_new(func(piece, ord, dims or None, keepdim, dtype=dtype), spec)
+        piece = piece.to(dtype or piece.dtype)
+        wanted = piece.dtype.to_real()
+        piece = piece.to(torch.promote_types(piece.dtype, torch.float32))
+        groups = [spec.mesh.groups[m] for m in x._spec.cutting(*dims)]
+        norm = _norm_across(piece, ord, dims, groups)
+        return label_new((norm if keepdim else norm.squeeze(dims)).to(wanted), spec.reduced())
+
+
+def _norm_across(piece: Tensor, ord: float, dims: Ints, groups: Sequence[_C.Group]) -> Tensor:
+    """The norm of the ranks' norms, which has the right gradient at 0 too."""
+    norm, squares = _own_norm(piece, ord, dims)
+    for group in groups:
+        fields = torch.stack([norm, squares])[None]
+        fields = _C.all_gather(group, fields, 0, [1] * group.size, "local", None, False, False)
+        norm, more = _own_norm(fields[:, 0], ord, (0,))
+        norm, squares = norm[0], more[0] + fields[:, 1].sum(0)
+    if ord != 2 or not norm.requires_grad:
+        return norm
+    return norm + squares / (2 * norm.masked_fill(norm == 0, math.inf))
+
+
+def _own_norm(x: Tensor, ord: float, dims: Ints) -> tuple[Tensor, Tensor]:
+    """A norm of zeros has no second derivative, though they may be part of a vector that has one.
+
+    So such a norm is given as a constant, beside the sum of squares that stands in for it there.
+    """
+    if ord < 0 and not all(x.shape[d] for d in dims):  # torch has no such norm of nothing
+        nothing = x.abs().sum(dims, True)
+        return nothing + math.inf, nothing
+    norm = torch.linalg.vector_norm(x, ord, dims, True)
+    if not norm.requires_grad:
+        return norm, torch.zeros_like(norm)
+    zero = norm.detach() == 0
+    norm = torch.linalg.vector_norm(x.masked_fill(zero, 1), ord, dims, True).masked_fill(zero, 0)
+    zeros = x.masked_fill(~zero if ord == 2 else torch.ones_like(zero), 0)
+    return norm, torch.real(zeros * zeros.conj()).sum(dims, True)
 
 
 @rule("norm", COMPOSITE)

@@ -1,0 +1,132 @@
+"""Calls that never reach `__torch_function__`, and would take a piece for the whole tensor.
+
+From the first use of a mesh, each gives the right result or refuses. A call with no ShardedTensor
+among its arguments behaves as before, and so does one whose ShardedTensors are all replicated.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from anyshard import _C, _private
+from anyshard._errors import NoRuleError
+from anyshard._private import as_pieces, never_compile
+from anyshard._sharded import copies, gradients, storage
+from anyshard._sharded.mesh import on_first_mesh
+from anyshard._sharded.registry import ALWAYS, Function
+from anyshard._sharded.tensor import ShardedTensor, sharded_in
+
+_USE_THE_WHOLE = "Pass full_tensor() for the whole tensor, or to_local() for this rank's piece."
+_FOR_COLLECTIVES = (
+    "It spans the ranks already: item() and full_tensor() give its value on each, and redistribute "
+    "moves it. To send this rank's piece, pass to_local()."
+)
+_COLLECTIVES = """
+    all_gather all_gather_coalesced all_gather_into_tensor all_gather_single all_reduce
+    all_reduce_coalesced all_to_all all_to_all_single broadcast gather irecv isend recv reduce
+    reduce_scatter reduce_scatter_single reduce_scatter_tensor scatter send
+""".split()
+_GROUP_METHODS = (
+    "all",
+    "_all",
+    "reduce",
+    "_reduce",
+    "broadcast",
+    "gather",
+    "scatter",
+    "send",
+    "recv",
+)
+
+
+def _all_whole(*values: Any) -> bool:
+    operands = sharded_in(values)
+    copies.refresh(*operands)
+    return all(x._spec.replicated for x in operands)
+
+
+def _refusal(name: str, way_out: str = _USE_THE_WHOLE) -> Callable[..., Any]:
+    @never_compile
+    def refuse(*args: Any, **kwargs: Any) -> Any:
+        if _all_whole(*args, *kwargs.values()):
+            return NotImplemented
+        raise NoRuleError(f"{name} would see only this rank's piece of a ShardedTensor. {way_out}")
+
+    return refuse
+
+
+@never_compile
+def _convert(copy: bool | None, keeps_history: bool, /, *args: Any, **kwargs: Any) -> Any:
+    """`torch.tensor`, `as_tensor` and `asarray`. They read a list of scalars rightly themselves."""
+    x = args[0] if args else kwargs.get("data", kwargs.get("obj"))
+    if type(x) is not ShardedTensor or _all_whole(x):
+        return NotImplemented
+    dtype, device = (*args[1:], None, None)[:2]
+    copy, wants = kwargs.get("copy", copy), kwargs.get("requires_grad")
+    source = x if keeps_history and wants is not False else x.detach()
+    result = source.to(kwargs.get("device", device), kwargs.get("dtype", dtype), copy=bool(copy))
+    if copy is False and result is not source:
+        raise ValueError("cannot alias a tensor as another dtype or on another device")
+    return result.requires_grad_() if wants else result
+
+
+@never_compile
+def _new_tensor(like: Tensor, data: Any, **kwargs: Any) -> Any:
+    if type(like) is ShardedTensor or type(data) is not ShardedTensor or _all_whole(data):
+        return NotImplemented
+    return ALWAYS[Tensor.new_tensor](Tensor.new_tensor, like, data, **kwargs)
+
+
+@never_compile
+def _set_plain_grad(x: Tensor, grad: ShardedTensor) -> None:
+    x.grad = gradients.piece_of(grad, None)
+
+
+@never_compile
+def _whole_for_number(x: ShardedTensor) -> Tensor | None:
+    """Within a rule a ShardedTensor is its piece, but a term of a sum is never the number meant."""
+    spec = x._spec
+    if _private.rules_are_on():
+        needed = not spec.replicated or x._copy is not None
+    else:
+        needed = spec.partial and not spec.shape
+    with torch.no_grad():
+        return x.full_tensor() if needed else None
+
+
+def _collective(func: Function, *args: Any, **kwargs: Any) -> Any:
+    _refusal(f"torch.distributed.{func.__name__}", _FOR_COLLECTIVES)(*args, **kwargs)
+    with as_pieces():
+        return func(*args, **kwargs)
+
+
+def _intercept() -> None:
+    _C.watch(ShardedTensor, _whole_for_number)
+    _C.intercept(torch.tensor, functools.partial(_convert, True, False))
+    _C.intercept(torch.as_tensor, functools.partial(_convert, None, True))
+    _C.intercept(torch.asarray, functools.partial(_convert, None, True))
+    _C.intercept(Tensor.new_tensor, _new_tensor)
+    _C.intercept(Tensor.grad, _set_plain_grad)
+    _C.intercept(
+        Tensor.data, _refusal("a plain tensor's .data", "To shard a module, use shard_module.")
+    )
+    public: list[Any] = [Tensor, Tensor.new, Tensor.set_, Tensor.as_subclass, torch.autograd.Variable]
+    public += [
+        getattr(torch, f"sparse_{kind}_tensor") for kind in "coo csr csc bsr bsc compressed".split()
+    ]
+    readers = {reader.__name__: reader for reader in public} | _private.readers_of_memory()
+    for name, reader in readers.items():
+        _C.intercept(reader, _refusal(name))
+    for name, method in vars(dist.ProcessGroup).items():
+        if name.startswith(_GROUP_METHODS):
+            _C.intercept(method.__func__, _refusal(f"ProcessGroup.{name}", _FOR_COLLECTIVES))
+    _private.before_seeding_backward(gradients.plain_seeds)
+    _private.stage_for_checkpoints(ShardedTensor, storage.staged)
+
+
+ALWAYS.update({getattr(dist, name): _collective for name in _COLLECTIVES if hasattr(dist, name)})
+on_first_mesh.append(_intercept)

@@ -1,0 +1,19 @@
+"""The caches of decisions. Ragged workloads bring a new shape each step, so each is bounded."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+_T = TypeVar("_T")
+
+_caches: list[Any] = []
+
+
+def cached(function: Callable[..., _T]) -> Callable[..., _T]:
+    _caches.append(functools.lru_cache(maxsize=4096)(function))
+    return _caches[-1]  # type: ignore[no-any-return]
+
+
+def clear() -> None:
+    for cache in _caches:
+        cache.cache_clear()

@@ -1,0 +1,104 @@
+"""A model's or an optimizer's state as plain tensors, for tools that know nothing of shards."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from anyshard import _C
+from anyshard._layout import Cut
+from anyshard._placements import integer
+from anyshard._private import as_pieces, never_compile
+from anyshard._sharded import placing
+from anyshard._sharded.tensor import ShardedTensor
+
+
+@never_compile
+@torch.no_grad()
+def full_state_dict(state: Any, *, group_dst: int | None = None) -> dict[Any, Any]:
+    """A copy of a module's state dict, or of a nested one, whose tensors are whole and on the CPU.
+
+    Every rank calls it. The tensors are gathered one at a time, and tied ones stay tied. With
+    `group_dst`, a rank of the default group, only that rank gets them, and the others an empty dict.
+    """
+    if not isinstance(state, Mapping):
+        if not hasattr(state, "state_dict"):
+            raise TypeError(f"expected a module or a state dict, not {type(state).__name__}")
+        state = state.state_dict()
+    gathered = _Gathering(group_dst)
+    result = gathered.of(state, "")
+    gathered.check_destination()
+    return result if gathered.is_wanted_here else {}
+
+
+class _Gathering:
+    def __init__(self, destination: int | None) -> None:
+        self._destination = destination
+        self.is_wanted_here = destination in (None, dist.get_rank() if dist.is_initialized() else 0)
+        self._places: dict[object, int] = {}
+        self._wholes: dict[object, Tensor | None] = {}
+
+    def check_destination(self) -> None:
+        ranks = dist.get_world_size() if dist.is_initialized() else 1
+        if self._destination is not None and integer(self._destination, "group_dst", 0) >= ranks:
+            raise ValueError(f"group_dst is {self._destination}, but there are {ranks} ranks")
+
+    def of(self, value: Any, name: str) -> Any:
+        if isinstance(value, Tensor):
+            return self._of_tensor(value, name)
+        if isinstance(value, Mapping):
+            # A state dict's class and its `_metadata` are what load_state_dict expects.
+            result = copy.copy(value) if isinstance(value, dict) else {}
+            for key, item in value.items():
+                result[key] = self.of(item, f"{name}.{key}" if name else str(key))
+            return result
+        if isinstance(value, list | tuple):
+            items = [self.of(item, f"{name}.{i}") for i, item in enumerate(value)]
+            return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+        return value
+
+    def _of_tensor(self, x: Any, name: str) -> Tensor | None:
+        if x.is_meta:
+            raise ValueError(f"{name} is on the meta device, and has no values")
+        if type(x) is ShardedTensor:
+            # Empty pieces all lie in one place, so two entries are tied only if every rank says so.
+            settings = f"({name!a}, shape {tuple(x.shape)}, group_dst={self._destination!r})"
+            place = self._place_of(x, x._spec.shape, x._spec.parts, x.stride())
+            rows = _C.share(x._spec.mesh.everyone[0], [place], ("full_state_dict", settings, 0))
+            key: object = x._spec.mesh, *rows
+            self.check_destination()
+        elif hasattr(x, "to_local") or x.layout != torch.strided:  # a DTensor, or a sparse tensor
+            key = name, id(x)
+        else:
+            key = self._place_of(x, x.shape, x.stride())
+        if key not in self._wholes:
+            self._wholes[key] = self._whole(x)
+        return self._wholes[key]
+
+    def _place_of(self, x: Tensor, *geometry: object) -> int:
+        """One number for all of this rank's tensors that are the same view of the same memory."""
+        with as_pieces():
+            place = x.untyped_storage(), x.storage_offset(), x.dtype, x.is_conj(), *geometry
+        return self._places.setdefault(place, len(self._places))
+
+    def _whole(self, x: Any) -> Tensor | None:
+        if type(x) is ShardedTensor and self._destination is not None and x.dim() > 0:
+            spec = x._spec
+            if self._destination not in spec.mesh.ranks:
+                return None
+            owner = spec.layout._coordinates(spec.mesh.ranks.index(self._destination))
+            parts = [
+                Cut(0, _C.Runs([len(x) * (i == at) for i in range(n)], 1, n))
+                for at, n in zip(owner, spec.mesh.shape, strict=True)
+            ]
+            whole = placing.moved(x, spec.with_parts(parts)).to_local()
+        else:
+            whole = x.full_tensor() if hasattr(x, "to_local") else x
+        if not self.is_wanted_here:
+            return None
+        if whole.layout != torch.strided:
+            return whole.to("cpu", copy=True)
+        return whole.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)

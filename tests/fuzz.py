@@ -1,0 +1,206 @@
+"""Runs random programs on ranks beside plain torch. As a script, it does so on fresh seeds.
+
+make fuzz ARGS="--minutes 30"
+"""
+
+import argparse
+import collections
+import itertools
+import math
+import re
+import secrets
+import time
+import warnings
+import zlib
+
+import hypothesis
+import torch
+from torch.testing import assert_close
+
+import anyshard
+import pool
+import programs
+from anyshard import NoRuleError, Partial, ViewError, comm
+from sharding import whole
+
+# What docs/sharded.md says is refused. Any other error is a failure.
+REFUSALS = {
+    "a view that would move data": (ViewError, ""),
+    "in place on a Partial": (NoRuleError, "in place on a Partial"),
+    "a write to a copy": (RuntimeError, "would not reach its base"),
+}
+TOLERANCES = {torch.float64: 1e-6, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
+
+
+class Run:
+    """One program on this rank, line by line on ShardedTensors and on plain float64 tensors."""
+
+    def __init__(self, group, program):
+        self.group, self.program, self.mesh = group, program, pool.mesh_of(group)
+        self.ours = programs.names() | {"spread": self.spread, "here": pool.on_device}
+        self.theirs = programs.names()
+        self.leaves, self.counts, self.scale = [], collections.Counter(), 1.0
+        for i, (shape, placements, requires_grad) in enumerate(program.inputs):
+            theirs = programs.values(shape, i)
+            ours = pool.on_device(theirs.to(program.dtype, copy=True))
+            if placements is not None:
+                ours = self.with_real_terms(self.spread(ours, placements))
+            if requires_grad:
+                self.leaves.append((ours.requires_grad_(), theirs.requires_grad_()))
+            self.ours[f"v{i}"], self.theirs[f"v{i}"] = ours.clone(), theirs.clone()
+
+    def spread(self, x, placements):
+        return anyshard.distribute(x, self.mesh, placements, src_data_rank=None)
+
+    def with_real_terms(self, x):
+        for m, placement in enumerate(x.placements):
+            if isinstance(placement, Partial):
+                x.to_local().add_(1 if self.mesh.get_local_rank(m) else 1 - self.mesh.size(m))
+        return x
+
+    def agree(self, outcome):
+        digest = torch.tensor([zlib.crc32(repr(outcome).encode())])
+        digests = comm.all_gather(digest, group=self.group)
+        assert digests.eq(digest).all(), f"the ranks parted ways, this one with {outcome!r}"
+
+    def step(self, line):
+        """Gives the reason, if the line is refused. It then does not run on plain tensors either."""
+        refusal = None
+        try:
+            exec(line, self.ours)
+        except RuntimeError as error:
+            fitting = (n for n, (kind, words) in REFUSALS.items() if is_like(error, kind, words))
+            if (refusal := next(fitting, None)) is None:
+                raise
+        self.agree(refusal)
+        if refusal is None:
+            exec(line, self.theirs)
+        return refusal
+
+    def variables(self):
+        return [name for name, x in self.theirs.items() if isinstance(x, torch.Tensor)]
+
+    def check(self, what, ours, theirs):
+        """Rounding errors follow the largest number so far, since sums cancel."""
+        ours = whole(ours).detach().cpu()
+        assert ours.dtype == self.program.dtype, f"{what} is {ours.dtype}"
+        self.scale = max(self.scale, theirs.detach().abs().max().item() if theirs.numel() else 0)
+        atol = TOLERANCES[ours.dtype] * self.scale
+        assert_close(ours.double(), theirs.detach(), rtol=0, atol=atol, msg=f"{what}: {{}}".format)
+
+    def check_variables(self):
+        for name in self.variables():
+            self.check(name, self.ours[name], self.theirs[name])
+            assert self.ours[name]._is_view() <= self.theirs[name]._is_view(), f"{name} is a view"
+
+    def check_derivatives(self):
+        results = [(whole(self.ours[name]), self.theirs[name]) for name in self.variables()]
+        for name, (ours, theirs) in zip(self.variables(), results, strict=True):
+            assert ours.requires_grad == theirs.requires_grad, f"requires_grad of {name}"
+        results = [pair for pair in results if pair[1].requires_grad]
+        orders = ["first"] if self.program.dtype in programs.HALVES else ["first", "second"]
+        for order in orders:
+            if not results:
+                return
+            ours, theirs = zip(*results, strict=True)
+            our_leaves, their_leaves = zip(*self.leaves, strict=True)
+            try:
+                expected = gradients(theirs, their_leaves, order == "first")
+            except RuntimeError as error:  # a line overwrote what torch's own backward needs
+                assert "modified by an inplace" in str(error)
+                return
+            if not all(g.isfinite().all() and g.abs().le(1e4).all() for g in expected):
+                return
+            actual = gradients(ours, our_leaves, order == "first")
+            self.agree([g.requires_grad for g in actual])
+            for i, pair in enumerate(zip(actual, expected, strict=True)):
+                self.check(f"the {order} derivative by leaf {i}", *pair)
+            self.counts[f"{order} derivatives"] += 1
+            results = [(whole(a), b) for a, b in zip(actual, expected, strict=True)]
+            results = [pair for pair in results if pair[1].requires_grad]
+
+    def check_aliasing(self):
+        """Writes to each variable in turn. Exactly those that share its memory in torch follow."""
+        self.scale = 1.0
+        for name in self.variables():
+            if not programs.is_expanded(self.theirs[name]):
+                self.step(f"{name}.detach().neg_()")
+                self.check_variables()
+
+
+def is_like(error, kind, words):
+    return isinstance(error, kind) and words in str(error)
+
+
+def gradients(results, leaves, again):
+    """Of a loss that weighs each element differently, and is not linear."""
+    loss = 0
+    for i, y in enumerate(results):
+        weights = programs.values(y.shape, 100 + i).to(y.device) / 4
+        loss = loss + (weights * y.double() * (1 + y.double() / 8 * again)).sum()
+    if not loss.requires_grad:
+        return [torch.zeros_like(x) for x in leaves]
+    found = torch.autograd.grad(loss, leaves, create_graph=again, allow_unused=True)
+    return [torch.zeros_like(x) if g is None else g for g, x in zip(found, leaves, strict=True)]
+
+
+def on_rank(group, program):
+    """Gives counts of what was checked and refused."""
+    with warnings.catch_warnings(action="ignore"):
+        run = Run(group, program)
+        lost = set()
+        for line in program.lines:
+            made, used = re.findall(r"^(w\d+) =", line), re.findall(r"\bw\d+", line)
+            if lost.intersection(used):
+                lost.update(made)
+                continue
+            run.counts["lines"] += 1
+            if refusal := run.step(line):
+                run.counts[f"refused: {refusal}"] += 1
+                lost.update(made)
+        run.check_variables()
+        run.check_derivatives()
+        run.check_aliasing()
+    return run.counts + collections.Counter(programs=1)
+
+
+def run_many(count, transport, seed=None):
+    """Without a seed, the programs are the same each time."""
+    counts = collections.Counter()
+
+    @hypothesis.settings(
+        max_examples=count, derandomize=seed is None, deadline=None, database=None,
+        phases=[hypothesis.Phase.generate], suppress_health_check=list(hypothesis.HealthCheck),
+    )  # fmt: skip
+    @hypothesis.given(programs.programs())
+    def check(program):
+        counts.update(pool.run(on_rank, math.prod(program.mesh), transport, program=program)[0])
+
+    (check if seed is None else hypothesis.seed(seed)(check))()
+    return counts
+
+
+def main():
+    parser = argparse.ArgumentParser(description="Runs random programs on fresh seeds.")
+    parser.add_argument(
+        "--minutes", type=float, help="stop after this long; 5 if no limit is given"
+    )
+    parser.add_argument("--programs", type=int, help="stop after this many")
+    parser.add_argument("--seed", type=int, default=secrets.randbits(32), help="of the first batch")
+    args = parser.parse_args()
+    minutes = args.minutes or (math.inf if args.programs else 5)
+    deadline, counts = time.monotonic() + 60 * minutes, collections.Counter()
+    for seed in itertools.count(args.seed):
+        if time.monotonic() > deadline or counts["programs"] >= (args.programs or math.inf):
+            break
+        transport = "c10d" if seed % 10 == 0 else "shm"
+        print(f"{counts['programs']} passed; next --seed {seed}, on {transport}", flush=True)
+        counts += run_many(250, transport, seed)
+    for name, count in sorted(counts.items()):
+        print(f"{count:8} {name}")
+
+
+if __name__ == "__main__":
+    import fuzz  # the ranks find its functions by this name
+
+    fuzz.main()

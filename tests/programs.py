@@ -1,0 +1,355 @@
+"""Random programs: a few tensors in any layouts, and 3 to 10 lines of Python that use them.
+
+Each line is tried on plain tensors while the program is drawn, so torch accepts all of it.
+"""
+
+import math
+import warnings
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from hypothesis import strategies as st
+
+from anyshard import Partial, Replicate, Shard, ShardedTensor
+
+MESHES = [(1,), (2,), (2,), (3,), (3,), (2, 2), (2, 2)]
+HALVES = torch.float16, torch.bfloat16
+
+
+class Input(NamedTuple):
+    shape: tuple[int, ...]
+    placements: list | None  # None leaves it a plain tensor
+    requires_grad: bool
+
+
+class Program(NamedTuple):
+    mesh: tuple[int, ...]
+    dtype: torch.dtype
+    inputs: list[Input]  # v0, v1, ...
+    lines: list[str]
+
+    def __repr__(self):
+        inputs = [f"# v{i}: {each}" for i, each in enumerate(self.inputs)]
+        return "\n".join([f"# mesh {self.mesh}, {self.dtype}", *inputs, *self.lines])
+
+
+def values(shape, seed):
+    """Small whole numbers: their sums are exact in any order, and they have ties and zeros."""
+    return torch.randint(-3, 4, shape, generator=torch.Generator().manual_seed(seed)).double()
+
+
+def is_expanded(x):
+    """Torch refuses most writes to such a tensor, and deprecates the rest."""
+    return any(n > 1 and stride == 0 for n, stride in zip(x.shape, x.stride(), strict=True))
+
+
+def moved(x, placements):
+    """`redistribute` gives its input or a copy, by layout. The clone makes that the same for all."""
+    return (x.redistribute(placements) if isinstance(x, ShardedTensor) else x).clone()
+
+
+def names():
+    """What a program's lines may use besides its variables."""
+    kinds = {kind.__name__: kind for kind in (Shard, Replicate, Partial)}
+    return {
+        "torch": torch,
+        "F": F,
+        "moved": moved,
+        "spread": lambda x, _: x,
+        "here": lambda x: x,
+        "inf": math.inf,
+        **kinds,
+    }
+
+
+class _Writer:
+    """Draws lines. Each method whose name starts with a kind of line gives one such line's text."""
+
+    def __init__(self, rng, mesh, dtype):
+        self.rng, self.mesh, self.half = rng, mesh, dtype in HALVES
+        self.inputs, self.lines, self.variables = [], [], {}
+        # Once a result is rounded, ranks may break its ties otherwise than torch does.
+        self.exact = True
+
+    def pick(self, *options):
+        return self.rng.choice(options)
+
+    def number(self, least, most):
+        return self.rng.randint(least, max(least, most))
+
+    def placements(self, shape):
+        return [self.placement(shape, ranks) for ranks in self.mesh]
+
+    def placement(self, shape, ranks):
+        kind = self.pick("even", "ragged", "ragged", "alone", "repeated", "runs", "whole", "terms")
+        if kind == "whole":
+            return Replicate()
+        if kind == "terms" or not shape:
+            return Partial(self.pick("sum", "sum", "sum", "avg"))
+        dim = self.number(0, len(shape) - 1)
+        length = shape[dim]
+        if kind == "even":
+            return Shard(dim)
+        if kind == "alone":
+            owner = self.number(0, ranks - 1)
+            return Shard(dim, [length * (rank == owner) for rank in range(ranks)])
+        if kind == "repeated":
+            return Shard(dim, repeat=self.pick(*[r for r in (2, 3) if length % r == 0] or [1]))
+        ends = sorted(self.number(0, length) for _ in range(ranks * (1 + (kind == "runs")) - 1))
+        return Shard(dim, [b - a for a, b in zip([0, *ends], [*ends, length], strict=True)])
+
+    def new_input(self, shape):
+        plain = self.inputs and self.pick(False, False, False, True)
+        placements = None if plain else self.placements(shape)
+        self.inputs.append(Input(tuple(shape), placements, self.pick(True, True, False)))
+        return f"v{len(self.inputs) - 1}"
+
+    def replay(self, lines):
+        """The variables after `lines`, on plain tensors."""
+        scope = names()
+        for i, (shape, _, requires_grad) in enumerate(self.inputs):
+            scope[f"v{i}"] = values(shape, i).requires_grad_(requires_grad).clone()
+        for line in lines:
+            exec(line, scope)
+        return {name: x for name, x in scope.items() if isinstance(x, torch.Tensor)}
+
+    def add_line(self):
+        exact, inputs = self.exact, len(self.inputs)
+        # Recent variables come first, so that lines form chains.
+        self.x = list(self.variables)[-1 - min(self.number(0, 3), len(self.variables) - 1)]
+        self.shape = tuple(self.variables[self.x].shape)
+        kind = self.pick("view", "write", "view", "compute", "write", "compute", "reduce")
+        if kind == "write" and is_expanded(self.variables[self.x]):
+            return
+        try:
+            text = getattr(self, self.pick(*[m for m in dir(self) if m.startswith(f"{kind}_")]))()
+            # A rule's result is contiguous, and torch's follows its operands' strides.
+            text = f"({text}).contiguous()" if kind in ("compute", "reduce") else text
+            line = text if kind == "write" else f"w{len(self.lines)} = {text}"
+            variables = self.replay([*self.lines, line])
+            most = 48 if self.half else 1e4
+            fits = all(x.numel() <= 400 and (x.abs() <= most).all() for x in variables.values())
+        except (RuntimeError, IndexError, ValueError):
+            fits = False
+        if fits:
+            self.lines.append(line)
+            self.variables = variables
+        else:
+            self.exact = exact
+            del self.inputs[inputs:]
+
+    def needs_exact_values(self):
+        if not self.exact:
+            raise ValueError
+
+    def rounds(self):
+        if self.half:  # errors that grow from line to line would need a tolerance that hides faults
+            self.needs_exact_values()
+        self.exact = False
+
+    def dim(self):
+        return self.number(-len(self.shape), len(self.shape) - 1)
+
+    def dims(self):
+        dims = tuple(d for d in range(len(self.shape)) if self.pick(True, False))
+        return f"{dims or self.dim()}, keepdim={self.pick(False, True)}"
+
+    def operand(self, shape, fits=torch.Size.__eq__):
+        """An earlier variable of this shape, or a new input."""
+        found = [name for name, x in self.variables.items() if fits(x.shape, torch.Size(shape))]
+        if found and self.pick(True, True, False):
+            return self.pick(*found)
+        return self.new_input(shape)
+
+    def broadcastable(self, shape):
+        shape = [self.pick(n, n, n, 1) for n in shape[self.pick(0, 0, 1, 3) :]]
+        return self.operand(shape, lambda own, wanted: own in (wanted, ()))
+
+    def index(self):
+        items = []
+        for n in self.shape[: self.number(1, len(self.shape))]:
+            start, stop = self.pick("", self.number(-n, n)), self.pick("", self.number(-n, n + 1))
+            steps = f"{start}:{stop}:{self.number(2, 4)}"
+            items.append(
+                self.pick(steps, f"{start}:{stop}", ":", str(self.number(-n, n - 1)), steps)
+            )
+            items += ["None"] * (self.number(0, 9) == 9)
+        return ", ".join(items) or "..."
+
+    def indices(self, shape, limit, ignored=False):
+        count = math.prod(shape)
+        listed = (
+            [self.pick(*range(limit), *[-100] * ignored) for _ in range(count)] if limit else []
+        )
+        tensor = f"here(torch.tensor({listed}).long().view({list(shape)}))"
+        return tensor if self.pick(True, False) else f"spread({tensor}, {self.index_places(shape)})"
+
+    def index_places(self, shape):
+        return [p if isinstance(p, Shard) else Replicate() for p in self.placements(shape)]
+
+    def factors(self, rest):
+        shape = []
+        for _ in range(self.number(0, 2)):
+            shape.append(self.pick(*[n for n in range(1, 13) if rest % n == 0]))
+            rest //= shape[-1]
+        shape.insert(self.number(0, len(shape)), rest)
+        return shape
+
+    def view_index(self):
+        return f"{self.x}[{self.index()}]"
+
+    view_index_again = view_index_once_more = view_index
+
+    def view_reshape(self):
+        how = self.pick("reshape", "reshape", "reshape", "view")
+        return f"{self.x}.{how}({self.factors(math.prod(self.shape))})"
+
+    def view_axes(self):
+        d, e = self.dim(), self.dim()
+        calls = f"transpose({d}, {e})", f"movedim({d}, {e})", f"unsqueeze({d})", f"squeeze({d})"
+        return f"{self.x}.{self.pick(*calls, 'flatten()', 'squeeze()')}"
+
+    def view_expand(self):
+        shape = [self.pick(3, 2, 1) if n == 1 else n for n in self.shape]
+        return f"{self.x}.expand({self.pick([], [2]) + shape})"
+
+    def view_part(self):
+        d = self.dim()
+        start = self.number(0, self.shape[d])
+        narrow = f"narrow({d}, {start}, {self.number(0, self.shape[d] - start)})"
+        return f"{self.x}.{self.pick(narrow, f'select({d}, {start - 1})')}"
+
+    def view_same(self):
+        return f"{self.x}.{self.pick('contiguous()', 'detach()', 'contiguous()', 'data')}"
+
+    def source(self, target):
+        """What to write. Torch leaves the result undefined where that overlaps its target."""
+        written = eval(target, dict(self.variables))
+        name = self.broadcastable(written.shape)
+        known = self.variables.get(name)
+        overlaps = known is not None and known.untyped_storage() is written.untyped_storage()
+        return f"{name}.clone()" if overlaps else name
+
+    def write_assign(self):
+        target = f"{self.x}[{self.index()}]"
+        return f"{target} = {self.pick(self.source, self.source, lambda _: -1)(target)}"
+
+    def write_augmented(self):
+        target = self.pick(self.x, f"{self.x}[{self.index()}]")
+        return (
+            f"{target} {self.pick('+=', '*=', '-=')} {self.pick(self.source, lambda _: 2)(target)}"
+        )
+
+    write_augmented_again = write_augmented
+
+    def write_method(self):
+        calls = "mul_(2)", "neg_()", "zero_()", "fill_(3)", "copy_({})", "add_({}, alpha=2)"
+        call = self.pick(*calls)
+        return f"{self.x}.{call.format(self.source(self.x)) if '{' in call else call}"
+
+    def write_by_mask(self):
+        self.needs_exact_values()
+        return f"{self.x}[{self.operand(self.shape)} > 0] = 2"
+
+    def compute_unary(self):
+        forms = "-{}", "{} * 2", "{} / 2", "{} + 1", "{}.square()", "{}.clone()"
+        form = self.pick(
+            *forms, "{}.sin()", "{}.tanh()", "{}.relu()", "{0}.float().to({0}.dtype).clone()"
+        )
+        if "sin" in form or "tanh" in form:
+            self.rounds()
+        if "relu" in form or "float" in form:
+            self.needs_exact_values()
+        return form.format(self.x)
+
+    def compute_binary(self):
+        y = self.broadcastable(self.shape)
+        pair = self.pick((self.x, y), (y, self.x))
+        form = self.pick("{} + {}", "{} * {}", "{} - {}", "torch.where({0} > 0, {0}, {1})")
+        if "where" in form:
+            self.needs_exact_values()
+        return form.format(*pair)
+
+    compute_binary_again = compute_binary
+
+    def compute_redistribute(self):
+        return f"moved({self.x}, {self.placements(self.shape)})"
+
+    def compute_join(self):
+        y = self.operand(self.shape)
+        return f"torch.{self.pick('cat', 'stack')}([{self.x}, {y}], {self.dim()})"
+
+    def compute_product(self):
+        inner, outer = self.shape[-1], self.pick(2, 3, 1, 4, 0)
+        kind = self.pick("matrix", "vector", "linear")
+        if kind == "linear":
+            return f"F.linear({self.x}, {self.operand((outer, inner))}, {self.operand((outer,))})"
+        return f"{self.x} @ {self.operand((inner, outer) if kind == 'matrix' else (inner,))}"
+
+    def compute_lookup(self):
+        d, count = self.dim(), self.pick(2, 3, 1, 5, 0)
+        kind = self.pick("gather", "index_select", "embedding", "brackets", "scatter_add")
+        if kind == "embedding":
+            return f"F.embedding({self.indices((2, count), self.shape[0])}, {self.x})"
+        if kind == "brackets":
+            return f"{self.x}[{self.indices((count, 2), self.shape[0])}]"
+        if kind == "index_select":
+            return f"{self.x}.index_select({d}, {self.indices((count,), self.shape[d])})"
+        shape = list(self.shape)
+        shape[d] = count
+        source = f", {self.operand(shape)}" if kind == "scatter_add" else ""
+        return f"{self.x}.{kind}({d}, {self.indices(shape, self.shape[d])}{source})"
+
+    def compute_softmax(self):
+        self.rounds()
+        return f"{self.x}.{self.pick('softmax', 'log_softmax', 'logsumexp')}({self.dim()})"
+
+    def reduce_sum(self):
+        return f"{self.x}.sum({self.pick('', self.dims())})"
+
+    reduce_sum_again = reduce_sum
+
+    def reduce_rounded(self):
+        self.rounds()
+        kind = self.pick("mean", "var", "norm")
+        if kind == "norm":
+            return f"torch.linalg.vector_norm({self.x}, 2, {self.dims()})"
+        return f"{self.x}.{kind}({self.dims()}{', correction=0' * (kind == 'var')})"
+
+    def reduce_extreme(self):
+        self.needs_exact_values()
+        dims, d = self.dims(), self.dim()
+        calls = f"amax({dims})", f"amin({dims})", f"max({d}).values", f"norm(1, {dims})"
+        return (
+            f"{self.x}.{self.pick(*calls, f'norm(inf, {dims})', f'argmax({d}).to({self.x}.dtype)')}"
+        )
+
+    def reduce_loss(self):
+        self.rounds()
+        reduction = f"reduction={self.pick('mean', 'sum', 'none')!r}"
+        kind = self.pick("cross_entropy", "cross_entropy", "nll_loss", "soft", "mse_loss")
+        if kind in ("soft", "mse_loss"):
+            name = "cross_entropy" if kind == "soft" else kind
+            return f"F.{name}({self.x}, {self.operand(self.shape)}, {reduction})"
+        classes = self.shape[min(1, len(self.shape) - 1)]
+        rows = self.shape[:1] + self.shape[2:] if len(self.shape) > 1 else ()
+        smoothing = self.pick("", ", label_smoothing=0.25") if kind == "cross_entropy" else ""
+        return f"F.{kind}({self.x}, {self.indices(rows, classes, True)}, {reduction}{smoothing})"
+
+
+@st.composite
+def programs(draw):
+    # From one seed, since with a draw for each choice Hypothesis gives many nearly equal programs.
+    rng = draw(st.randoms(use_true_random=True))
+    mesh, dtype = rng.choice(MESHES), rng.choice([torch.float64] * 4 + [torch.float32, *HALVES])
+    writer = _Writer(rng, mesh, dtype)
+    writer.new_input(
+        rng.choices([0, 1, 2, 3, 4, 5, 6, 8], [1, 3, 4, 3, 5, 2, 5, 2], k=rng.randint(1, 3))
+    )
+    writer.variables = writer.replay([])
+    wanted = rng.randint(3, 10)
+    with warnings.catch_warnings(action="ignore"):
+        while len(writer.lines) < wanted:
+            writer.add_line()
+    return Program(mesh, dtype, writer.inputs, writer.lines)

@@ -1,0 +1,174 @@
+"""Views, writes through them, and what is derived from a tensor that is written later."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+import anyshard
+from anyshard import Partial, Shard, ViewError
+from pool import mesh_of, on_ranks
+from sharding import compare, counting, placements_for, whole
+
+
+@on_ranks(2)
+def test_a_step_that_picks_one_index(group):
+    for placement in placements_for((4, 2), 2):
+        x = counting(group, (4, 2), placement)
+        assert x[0:2:2].sum().item() == 3
+        x[::4] = -1
+        assert x.tolist() == [[-1, -1], [3, 4], [5, 6], [7, 8]]
+
+
+@on_ranks(2)
+def test_an_assignment_with_a_step_through_several_runs(group):
+    x = counting(group, (8,), Shard(0, repeat=2))
+    x[1::3] = torch.tensor([-1.0, -2, -3])
+    assert x.tolist() == [1, -1, 3, 4, -2, 6, 7, -3]
+
+
+@on_ranks(2)
+def test_rows_with_a_step_are_joined_by_a_copy_that_knows_it(group):
+    x = counting(group, (2, 6), Shard(1))
+    with pytest.raises(ViewError):
+        x[:, ::2].view(-1)
+    flat = x[:, ::2].reshape(-1)  # a view in torch
+    with pytest.raises(RuntimeError, match="would not reach its base"):
+        flat.zero_()
+    x.neg_()
+    assert flat.tolist() == [-1, -3, -5, -7, -9, -11]
+
+
+COPIES = {
+    "a step": ((8,), Shard(0, repeat=2), lambda x: x[::2]),
+    "expand": ((1, 4), Shard(0), lambda x: x.expand(3, 4)),
+    "a row of expand": ((1, 4), Shard(0), lambda x: x[:, ::2].expand(3, 2)[1]),
+    "an index": ((4, 2), Shard(0), lambda x: x[3]),
+    "reshape": ((12,), Shard(0), lambda x: x.reshape(3, 4)),
+    "a copy's view": ((12,), Shard(0), lambda x: x.reshape(3, 4).T[1:].detach()),
+    "a copy's copy": ((12,), Shard(0), lambda x: x.reshape(3, 4)[2].view(2, 2)),
+    "a Partial's diagonal": ((3, 3), Partial(), lambda x: x.diagonal()),
+}
+WRITES = [lambda x: x.mul_(2), lambda x: x.data.mul_(3), lambda x: x.to_local().neg_()]
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("name", COPIES)
+@on_ranks(2)
+def test_a_copy_follows_its_base_as_a_view_would(group, name, mode):
+    shape, placement, part = COPIES[name]
+    with mode():
+        x = counting(group, shape, placement)
+        q = part(x)
+        for write in WRITES[: 2 if mode is torch.inference_mode else 3]:
+            write(x)
+            assert q.tolist() == part(x.full_tensor()).tolist()
+        for read in (
+            whole,
+            copy.deepcopy,
+            lambda q: q + 0,
+            lambda q: pickle.loads(pickle.dumps(q)),
+        ):
+            x.mul_(2)
+            assert whole(read(q)).tolist() == part(x.full_tensor()).tolist()
+        with anyshard.trace() as trace:
+            q.to_local()
+        assert not trace.calls  # it is made again only after a write
+
+
+@on_ranks(2)
+def test_a_row_stays_readable_after_a_write_to_another(group):
+    x = counting(group, (4, 2), Shard(0))
+    row, kept = x[3], x[::2, 0].contiguous()
+    x[0] = row
+    assert (row.tolist(), x[0].tolist(), kept.tolist()) == ([7, 8], [7, 8], [1, 5])
+
+
+@on_ranks(2)
+def test_a_copy_of_a_parameter_serves_many_steps(group):
+    x = counting(group, (8,), Shard(0, repeat=2)).requires_grad_()
+    q = x[::2]
+    for _ in range(2):
+        q.square().sum().backward()
+        x.data.sub_(x.grad, alpha=0.25)
+        x.grad = None
+    assert x.tolist() == [0.25, 2, 0.75, 4, 1.25, 6, 1.75, 8]
+
+
+@on_ranks(2)
+def test_a_reduction_is_forgotten_after_any_write(group):
+    for write in (*WRITES, lambda p: p.data[:1].mul_(2), lambda p: p.view(-1).data.mul_(2)):
+        p = counting(group, (2, 2), Shard(0)).sum(0)
+        view = p[None]
+        assert (p.abs().tolist(), view.abs().tolist()) == ([4, 6], [[4, 6]])
+        write(p)
+        assert p.abs().tolist() == view.abs().tolist()[0] == p.full_tensor().abs().tolist()
+        assert p.tolist() != [4, 6]
+
+
+@on_ranks(2)
+def test_a_source_may_overlap_its_target(group):
+    x = counting(group, (4, 2, 2), Shard(2, (2, 0)))
+    x[1, 0:1] += 1
+    assert x[1].tolist() == [[6, 7], [7, 8]]
+    x = counting(group, (4, 2), Shard(1, (2, 0)))
+    x[1:] += x[:-1]  # torch refuses this, and would do so here on the first rank alone
+    assert x[:, 0].tolist() == [1, 4, 8, 12]
+    with pytest.raises(RuntimeError, match="one memory location"):
+        x[:1].expand(3, 2).normal_()
+
+
+@on_ranks(2)
+def test_a_second_derivative_through_a_write_to_an_empty_view(group):
+    x = counting(group, (2,), Shard(0)).requires_grad_()
+    v = (x * 1)[:1]
+    v.mul_(2)
+    (g,) = torch.autograd.grad(v.sum() ** 2, x, create_graph=True)
+    (g * g).sum().backward()
+    assert x.grad.tolist() == [128, 0]
+
+
+@on_ranks(3)
+def test_adding_a_partial_through_a_view(group):
+    def add(x, p):
+        v = x.clone()
+        v[:] += p
+        return v * v
+
+    operands = [torch.arange(1.0, 4).double(), torch.tensor(5.0).double()]
+    compare(add, operands, mesh_of(group), [[Shard(0, (0, 3, 0))], [Partial()]])
+
+
+READERS = {
+    "log_softmax": lambda y: y.log_softmax(0)[0],
+    "softmax": lambda y: y.softmax(0)[0],
+    "cross_entropy": lambda y: F.cross_entropy(y, torch.tensor(3)),
+}
+
+
+@pytest.mark.parametrize("length", [5, 600_000])  # the large one's memory is not torch's own
+@pytest.mark.parametrize("name", READERS)
+@on_ranks(2)
+def test_logits_may_be_overwritten_before_backward(group, name, length):
+    def overwritten(x):
+        loss = READERS[name](x)
+        x.zero_()
+        return loss
+
+    compare(overwritten, [torch.randn(length).double()], mesh_of(group), [[Shard(0)]])
+
+
+@on_ranks(2)
+def test_a_result_is_no_view_and_is_guarded_as_in_torch(group):
+    x = counting(group, (2, 4), Shard(1))
+    y, weight = x.log_softmax(1), torch.tensor(2.0, requires_grad=True)
+    y[:] -= weight
+    y.sum().backward()
+    assert_close(weight.grad, torch.tensor(-8.0))
+    y = x.requires_grad_().softmax(1)
+    y.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        y.sum().backward()

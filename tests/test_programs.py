@@ -1,0 +1,17 @@
+"""A quick, seeded set of random programs. `make fuzz` runs fresh ones."""
+
+import pytest
+
+import fuzz
+import pool
+
+COUNTS = {"shm": 250, "c10d": 20, "nccl": 40}
+
+
+@pytest.mark.parametrize("transport", pool.EVERYWHERE)
+def test_random_programs_match_plain_torch(transport):
+    counts = fuzz.run_many(COUNTS[transport], transport)
+    refused = sum(count for name, count in counts.items() if name.startswith("refused"))
+    assert counts["programs"] == COUNTS[transport]
+    assert refused < 0.08 * counts["lines"]
+    assert counts["second derivatives"] > 0.25 * counts["programs"]
