@@ -4,20 +4,19 @@ TORCH ?= torch==2.13.0
 VENV ?= .venv
 BUILD ?= build
 JOBS ?= 2
-INSTALL ?= --editable
 CUDA_TORCH ?= torch==2.14.1
 
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
-SOURCES := $(shell find csrc -type f) CMakeLists.txt setup.py tools/cuda.cmake $(if $(INSTALL),,$(shell find python -name '*.py'))
+SOURCES := $(shell find csrc -type f) CMakeLists.txt setup.py tools/cuda.cmake
 CPP := $(shell find csrc tests/cpp -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 TORCH_DIR = $(shell $(BIN)/python -c "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])")
 CONFIGURE = $(BIN)/cmake -S . -G Ninja -DANYSHARD_TORCH_DIR=$(TORCH_DIR) -DPython_EXECUTABLE=$(BIN)/python \
 	-DANYSHARD_WERROR=ON -DANYSHARD_GOOGLETEST_DIR=$(abspath $(BUILD))/googletest --log-level=WARNING -Wno-deprecated
 
-.PHONY: demo test test-cuda bench lint format sanitize test-install clean
+.PHONY: demo test test-cuda fuzz bench lint format sanitize test-install clean
 
 demo: $(VENV)/.built
 	$(BIN)/python -m anyshard info
@@ -29,9 +28,12 @@ test: $(VENV)/.built $(BUILD)/googletest
 	$(BIN)/ctest --test-dir $(BUILD)/main --output-on-failure
 	$(BIN)/pytest $(ARGS)
 
-# The same tests on a CUDA build of torch, in an environment of its own. It needs nvcc, but no GPU.
-test-cuda:
-	CMAKE_ARGS="-DANYSHARD_CUDA=ON $(CMAKE_ARGS)" $(MAKE) test TORCH=$(CUDA_TORCH) VENV=$(VENV)-cuda BUILD=$(BUILD)/cuda INSTALL=
+# What differs with CUDA and on another release of torch. It needs nvcc, but no GPU.
+test-cuda: $(VENV)-cuda/.built
+	$(VENV)-cuda/bin/pytest -m "gpu or internals" $(ARGS)
+
+fuzz: $(VENV)/.built
+	$(BIN)/python tests/fuzz.py $(ARGS)
 
 bench: $(VENV)/.built $(VENV)/.peers
 	$(BIN)/python benchmarks/run.py $(ARGS)
@@ -71,12 +73,28 @@ $(VENV)/.tools: requirements-dev.txt
 
 $(VENV)/.built: $(VENV)/.tools pyproject.toml $(SOURCES)
 	@echo "Building anyshard. The first time takes a few minutes."
-	ANYSHARD_BUILD_DIR=$(BUILD)/main $(BIN)/pip install --quiet --no-build-isolation $(INSTALL) '.[test]'
+	ANYSHARD_BUILD_DIR=$(BUILD)/main $(BIN)/pip install --quiet --no-build-isolation --editable '.[test]'
+	touch $@
+
+$(VENV)-cuda/.torch:
+	$(PYTHON) -m venv $(VENV)-cuda
+	$(VENV)-cuda/bin/pip install --quiet '$(CUDA_TORCH)'
+	touch $@
+
+# From an sdist and with no extra flag, so that this one build also tests how users install.
+$(VENV)-cuda/.built: $(VENV)-cuda/.torch $(VENV)/.tools pyproject.toml $(SOURCES) $(shell find python -name '*.py')
+	rm -rf $(BUILD)/sdist
+	$(BIN)/python -m build --quiet --sdist --no-isolation --outdir $(BUILD)/sdist
+	$(VENV)-cuda/bin/pip uninstall --quiet --yes anyshard
+	. $(VENV)-cuda/bin/activate && CMAKE_ARGS="-DANYSHARD_CUDA=ON $(CMAKE_ARGS)" \
+		pip install --quiet "$$(echo $(BUILD)/sdist/*.tar.gz)[test]"
+	$(VENV)-cuda/bin/pip freeze | grep -x '$(CUDA_TORCH)'
+	$(VENV)-cuda/bin/python -m anyshard info | grep 'CUDA kernels  *built'
 	touch $@
 
 # DeepSpeed is built from source, and is left out where that fails.
 $(VENV)/.peers: pyproject.toml | $(VENV)/.built
-	ANYSHARD_BUILD_DIR=$(BUILD)/main $(BIN)/pip install --quiet --no-build-isolation $(INSTALL) '.[bench]'
+	ANYSHARD_BUILD_DIR=$(BUILD)/main $(BIN)/pip install --quiet --no-build-isolation --editable '.[bench]'
 	-DS_ACCELERATOR=cpu $(BIN)/pip install --quiet deepspeed
 	touch $@
 

@@ -2,6 +2,7 @@ import os
 
 import hypothesis
 import pytest
+import torch
 
 from anyshard import _C
 
@@ -11,12 +12,17 @@ hypothesis.settings.register_profile(
     derandomize=True,
     deadline=None,
     database=None,
-    # No shrinking: each failure on ranks costs a restart of the pool.
+    # No shrinking: each failure on ranks costs a new pool.
     phases=[hypothesis.Phase.explicit, hypothesis.Phase.generate],
     report_multiple_bugs=False,
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.device_count():
+        pytest.skip("needs a GPU")
 
 
 @pytest.fixture(params=["native", "aten"])

@@ -1,8 +1,6 @@
-"""Throwaway ranks, for tests that kill, stop or interrupt them.
+"""Ranks for tests. They are forked from a server that has done the imports, so they start at once."""
 
-They are forked from a server that has torch imported, so a job starts in a fraction of a second.
-"""
-
+import contextlib
 import multiprocessing
 import os
 import socket
@@ -15,40 +13,65 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "anyshard", "pytest", "torch.distributed.tensor"])
+# Imports may start CUDA, which does not survive a fork.
+_context = multiprocessing.get_context("spawn" if torch.cuda.device_count() else "forkserver")
+_preloaded = ["torch", "anyshard", "pytest", "torch.distributed.tensor", "torch._dynamo"]
+_context.set_forkserver_preload(_preloaded)
 
 
-def _main(body, rank, ranks, port, transport, timeout, pipe):
-    os.environ.update(ANYSHARD_TRANSPORT=transport, GLOO_SOCKET_IFNAME="lo")
+def preload(*modules):
+    """For a test file to call when it is imported: one import then serves all of its ranks."""
+    _preloaded.extend(modules)
+    _context.set_forkserver_preload(_preloaded)
+
+
+def _main(body, rank, ranks, port, environment, pipe):
+    os.environ.update(environment, GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
     store = dist.TCPStore("127.0.0.1", port)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks)
     dist.barrier()
-    dist.group.WORLD.set_timeout(timedelta(seconds=timeout))
-    try:
-        outcome = cloudpickle.loads(body)(rank)
-    except BaseException:
-        outcome = AssertionError(f"on rank {rank}:\n{traceback.format_exc()}")
-    pipe.send(outcome)
-    pipe.recv()  # stays alive, so that only the faults that a test makes are seen
+    cloudpickle.loads(body)(pipe)
 
 
-def run(body, ranks, transport="auto", *, timeout=60, lost=(), patience=120):
-    """Runs body(rank), and gives the results of the ranks that are not to be `lost`."""
+@contextlib.contextmanager
+def started(body, ranks, **environment):
+    """Runs body(pipe) on each rank of a new job, and gives the pipes' other ends. Then kills all."""
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
     store = dist.TCPStore("127.0.0.1", port, None, True, master_listen_fd=listener.detach())
-    pipes, processes, results = [], [], {}
+    pipes, processes = [], []
     try:
         for rank in range(ranks):
             pipe, far_end = _context.Pipe()
-            arguments = cloudpickle.dumps(body), rank, ranks, port, transport, timeout, far_end
+            arguments = cloudpickle.dumps(body), rank, ranks, port, environment, far_end
             processes.append(_context.Process(target=_main, args=arguments))
             processes[-1].start()
             far_end.close()
             pipes.append(pipe)
-        deadline = time.monotonic() + patience
+        yield pipes
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+        del store
+
+
+def run(body, ranks, transport="auto", *, timeout=60, lost=(), patience=120):
+    """Runs body(rank) on throwaway ranks, and gives the results of those that are not to be `lost`."""
+
+    def report(pipe):
+        rank = dist.get_rank()
+        dist.group.WORLD.set_timeout(timedelta(seconds=timeout))
+        try:
+            outcome = body(rank)
+        except BaseException:
+            outcome = AssertionError(f"on rank {rank}:\n{traceback.format_exc()}")
+        pipe.send_bytes(cloudpickle.dumps(outcome))
+        pipe.recv()  # stays alive, so that only the faults that a test makes are seen
+
+    with started(report, ranks, ANYSHARD_TRANSPORT=transport) as pipes:
+        deadline, results = time.monotonic() + patience, {}
         waiting = {pipes[rank]: rank for rank in range(ranks) if rank not in lost}
         while waiting:
             ready = wait(list(waiting), deadline - time.monotonic())
@@ -58,8 +81,3 @@ def run(body, ranks, transport="auto", *, timeout=60, lost=(), patience=120):
                 if isinstance(outcome, AssertionError):
                     raise outcome
         return [results[rank] for rank in sorted(results)]
-    finally:
-        for process in processes:
-            process.kill()
-            process.join()
-        del store

@@ -12,12 +12,9 @@ import contextlib
 import functools
 import inspect
 import os
-import signal
-import tempfile
-import threading
 import time
 import traceback
-from multiprocessing.connection import Client, Listener, wait
+from multiprocessing.connection import wait
 
 import cloudpickle
 import pytest
@@ -25,13 +22,13 @@ import torch
 import torch.distributed as dist
 
 import anyshard
+import jobs
 
 SIZE = 5
 PATIENCE = float(os.environ.get("PATIENCE", 300))  # seconds until a test counts as hung
 TRANSPORTS = ("shm", "c10d")
 GPUS = torch.cuda.device_count()
-needs_gpu = pytest.mark.skipif(GPUS == 0, reason="needs a GPU")
-EVERYWHERE = (*TRANSPORTS, pytest.param("nccl", marks=needs_gpu))
+EVERYWHERE = (*TRANSPORTS, pytest.param("nccl", marks=pytest.mark.gpu))
 
 _transport = "shm"
 
@@ -92,9 +89,8 @@ def _add_gpu_groups(groups):
     _meshes[groups[4, "nccl"]] = dist.DeviceMesh("cuda", [[0, 1], [2, 3]])
 
 
-def _serve(address):
+def _serve(pipe):
     global _transport
-    torch.set_num_threads(1)
     groups = {
         (size, transport): new_group(list(range(size)), transport)
         for size in range(1, SIZE + 1)
@@ -104,83 +100,48 @@ def _serve(address):
         _meshes[groups[4, transport]] = dist.DeviceMesh("cpu", [[0, 1], [2, 3]])
     if GPUS:
         _add_gpu_groups(groups)
-    with Client(address) as pipe:
-        pipe.send((dist.get_rank(), os.getpid()))
-        while job := pipe.recv_bytes():
-            try:
-                body, key, arguments = cloudpickle.loads(job)
-                torch.manual_seed(0)
-                _transport = key[1]
-                with environment(ANYSHARD_TRANSPORT=key[1].replace("nccl", "auto")):
-                    pipe.send((None, body(groups[key], **arguments)))
-            except BaseException:
-                pipe.send((f"on rank {dist.get_rank()}:\n{traceback.format_exc()}", None))
-
-
-class Pool:
-    idle = True
-    killed = False
-
-    def __init__(self):
-        with (
-            tempfile.TemporaryDirectory() as folder,
-            Listener(f"{folder}/pool", backlog=SIZE) as ear,
-        ):
-            self.thread = threading.Thread(target=self._host, args=(ear.address,), daemon=True)
-            self.thread.start()
-            arrivals = sorted((*pipe.recv(), pipe) for pipe in [ear.accept() for _ in range(SIZE)])
-        _, self.pids, self.pipes = zip(*arrivals, strict=True)
-
-    def _host(self, address):
+    while True:
+        job = pipe.recv_bytes()
         try:
-            anyshard.spawn(_serve, SIZE, address)
-        except RuntimeError:
-            if not self.killed:
-                raise
+            body, key, arguments = cloudpickle.loads(job)
+            torch.manual_seed(0)
+            _transport = key[1]
+            with environment(ANYSHARD_TRANSPORT=key[1].replace("nccl", "auto")):
+                outcome = None, body(groups[key], **arguments)
+        except BaseException:
+            outcome = f"on rank {dist.get_rank()}:\n{traceback.format_exc()}", None
+        pipe.send_bytes(cloudpickle.dumps(outcome))
 
-    def run(self, body, size, transport, arguments):
-        job = cloudpickle.dumps((body, (size, transport), arguments))
-        waiting, failures, deadline = list(self.pipes[:size]), [], time.monotonic() + PATIENCE
-        self.idle, results = False, {}
+
+_running = contextlib.ExitStack()
+_pipes = []
+atexit.register(_running.close)
+
+
+def run(body, size, transport, **arguments):
+    """Gives body(group, **arguments) of each of the first `size` ranks."""
+    if not _pipes:
+        _pipes.extend(_running.enter_context(jobs.started(_serve, SIZE)))
+        _running.callback(_pipes.clear)
+    job, pipes = cloudpickle.dumps((body, (size, transport), arguments)), _pipes[:size]
+    waiting, deadline = list(pipes), time.monotonic() + PATIENCE
+    failures, results = [], {}
+    try:
         for pipe in waiting:
             pipe.send_bytes(job)
         while ready := waiting and wait(waiting, deadline - time.monotonic()):
             for pipe in ready:
-                waiting.remove(pipe)
                 failure, results[pipe] = pipe.recv()
+                waiting.remove(pipe)
                 if failure:
                     failures.append(failure)
                     deadline = min(deadline, time.monotonic() + 1)
-        self.idle = not waiting
-        if failures or waiting:
-            raise AssertionError(failures[0] if failures else "the ranks hung")
-        return [results[pipe] for pipe in self.pipes[:size]]
-
-    def close(self):
-        for pipe in self.pipes:
-            pipe.send_bytes(b"")
-        self.thread.join()
-
-    def kill(self):
-        self.killed = True
-        for pid in self.pids:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
-        self.thread.join()
-
-
-_pools = []
-atexit.register(lambda: [pool.close() for pool in _pools])
-
-
-def run(body, size, transport, **arguments):
-    if not _pools:
-        _pools.append(Pool())
-    try:
-        return _pools[0].run(body, size, transport, arguments)
     finally:
-        if not _pools[0].idle:
-            _pools.pop().kill()
+        if waiting or failures:  # the ranks may be out of step, so the next test gets new ones
+            _running.close()
+    if waiting or failures:
+        raise AssertionError(failures[0] if failures else "the ranks hung")
+    return [results[pipe] for pipe in pipes]
 
 
 def on_ranks(*sizes, transports=TRANSPORTS):

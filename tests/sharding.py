@@ -68,7 +68,8 @@ def compare(function, fulls, mesh, placements, *, gradients=True):
         weights = [torch.linspace(0.5, 2, y.numel()).to(y).view(y.shape) for y in wanted]
         if wanted:
             torch.autograd.backward(wanted, weights)
-        return results, [torch.zeros_like(x) if x.grad is None else x.grad for x in leaves]
+        needs = [getattr(y, "requires_grad", False) for y in results]
+        return results, needs, [torch.zeros_like(x) if x.grad is None else x.grad for x in leaves]
 
     expected = outcome(shard=False)
     assert_close(outcome(shard=True), expected, equal_nan=True)

@@ -13,6 +13,8 @@ from anyshard import Partial, Shard, ViewError
 from pool import mesh_of, on_ranks
 from sharding import compare, counting, placements_for, whole
 
+pytestmark = pytest.mark.internals
+
 
 @on_ranks(2)
 def test_a_step_that_picks_one_index(group):

@@ -13,6 +13,8 @@ from anyshard import NoRuleError, Replicate, Shard
 from pool import mesh_of, on_ranks
 from sharding import counting, whole
 
+pytestmark = pytest.mark.internals
+
 ONES = torch.ones(8)
 
 

@@ -22,6 +22,7 @@ X = numbered((4, 6)).float()
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
 
+@pytest.mark.internals
 def test_any_layout_loads_into_any_other(tmp_path):
     cuts = [p for p in placements_for(X.shape, 3) if p != Partial()]
 
@@ -111,6 +112,7 @@ def test_a_pickled_piece_loads_on_its_own_rank_only(group):
         torch.load(other)
 
 
+@pytest.mark.internals
 @pytest.mark.filterwarnings("ignore")
 @on_ranks(3, transports=["shm"])
 def test_async_save_stores_the_values_at_its_call(group, tmp_path):

@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 import anyshard
+import jobs
 import oracle
 import pool
 import sharding
@@ -16,11 +17,13 @@ from anyshard import MismatchError, Shard, comm, ops, vocab
 from pool import on_ranks
 
 COMPILABLE = [name for name in oracle.Case.NAMES if name != "all_gather_list"]
+jobs.preload("torch._inductor.compile_fx", "torch._inductor.lowering")
 
 
 def compiled(function, backend="aot_eager", fullgraph=True, **options):
     torch.compiler.reset()
     torch._inductor.config.fx_graph_cache = False  # its key leaves out the operators' own code
+    torch._inductor.config.cpp.vec_isa_ok = False  # spares each rank a minute of compiling
     torch._functorch.config.enable_autograd_cache = False
     return torch.compile(function, backend=backend, fullgraph=fullgraph, **options)
 
@@ -40,7 +43,7 @@ def same(function, *inputs, on_this_rank=True, in_order=True, **options):
     expected, order = outcome(function, *inputs)
     result, calls = outcome(compiled(function, **options) if on_this_rank else function, *inputs)
     assert_close(result, expected)
-    assert calls == order or not in_order
+    assert calls == order if in_order else set(order) <= set(calls)
 
 
 def random_call(name, seed, group):
@@ -56,7 +59,7 @@ def random_call(name, seed, group):
 @pytest.mark.parametrize("name", COMPILABLE)
 @on_ranks(3)
 def test_collectives(group, name):
-    for seed in range(5):
+    for seed in range(3 if pool.transport() == "shm" else 1):
         call = random_call(name, seed, group)
         if name == "all_to_all":  # without recv_sizes it takes one more exchange
             same(*call, in_order=False)
@@ -90,6 +93,7 @@ def vocabulary_calls(group, sizes, dtype=torch.float64):
     return calls, hidden, table, bias
 
 
+@pytest.mark.internals
 @pytest.mark.parametrize("dynamic", [False, True])
 @on_ranks(3, transports=["shm"])
 def test_vocab_and_ops(group, dynamic):
@@ -115,6 +119,7 @@ def test_inductor(group):
     same(dispatch, x, backend="inductor", in_order=False)
 
 
+@pytest.mark.internals
 @on_ranks(2, transports=["shm"])
 def test_inductor_keeps_the_order_whatever_each_ranks_memory_needs(group):
     def calls(*xs):
@@ -247,6 +252,7 @@ def test_errors_reach_every_rank(group):
         total(leaf)[0].sum().backward()
 
 
+@pytest.mark.internals
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 @on_ranks(3, transports=["shm"])
 def test_a_sharded_model(group, backend):

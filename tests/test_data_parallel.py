@@ -13,6 +13,8 @@ from anyshard import Partial, Replicate, Shard
 from pool import mesh_of, on_ranks
 from sharding import TOKENS, both_models, loss_of, whole
 
+pytestmark = pytest.mark.internals
+
 
 def linear(mesh, placements):
     model = nn.Linear(1, 3)

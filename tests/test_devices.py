@@ -9,6 +9,7 @@ from anyshard.devices import gather, scatter
 
 # With GPUs the same tests cross devices.
 DEVICES = ["cpu", *range(torch.cuda.device_count())] * 4
+pytestmark = [pytest.mark.gpu] if torch.cuda.device_count() else []
 
 
 def leaf(*shape, grad=True):
@@ -62,7 +63,7 @@ def test_pieces_land_on_their_devices_and_are_copies():
     assert (second.device.type, second.shape, x.sum()) == ("meta", (2,), 4)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 def test_streams():
     x = torch.randn(3, 1 << 20).pin_memory()
     pieces = scatter(x, [0, "cpu", 0], streams=[torch.cuda.Stream(0), None, torch.cuda.Stream(0)])

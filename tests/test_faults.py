@@ -271,6 +271,7 @@ def test_eight_ranks(transport):
     jobs.run(body, 8, transport)
 
 
+@pytest.mark.internals
 @both
 def test_groups_and_meshes_leave_no_descriptor_thread_or_memory(transport):
     def usage():

@@ -1,17 +1,20 @@
-"""PyTorch's own samples for every operation with a rule: the right value, or NoRuleError.
+"""PyTorch's own samples for every operation with a rule: the right value, or a listed refusal.
 
 Each operation gets a spread of its samples. SAMPLES=1000 runs them all.
 """
 
+import collections
 import functools
 import os
 import random
+import re
 import warnings
 
 import pytest
 import torch
 from torch.testing import assert_close
 
+import jobs
 import pool
 from anyshard import NoRuleError, ViewError
 from anyshard._sharded.fallback import map_tensors
@@ -20,6 +23,19 @@ from sharding import random_placements, sharded, whole
 
 SAMPLES = int(os.environ.get("SAMPLES", 12))
 UNCHECKED = {"empty_like", "new_empty"}  # their values are not defined
+jobs.preload("torch.testing._internal.common_methods_invocations")
+
+# How many samples of each operation are refused, on 2 ranks and on 2 x 2, and words of the reason.
+# The counts are those of torch 2.13 with the usual SAMPLES. Otherwise only the reasons are checked.
+REFUSED = {
+    "tensor_split": (4, 4, "sizes in a ShardedTensor"),
+    "gather": (1, 1, "an empty index of another number of dimensions"),
+    "scatter_add": (1, 1, "for a scalar"),
+    "norm": (2, 2, "the nuclear norm"),
+    "linalg.norm": (7, 7, "matrix norms"),
+    "unflatten": (1, 2, "without moving data"),
+}
+COUNTED = SAMPLES == 12 and torch.__version__.startswith("2.13.")
 
 
 @functools.cache
@@ -43,11 +59,13 @@ def outcome(op, sample, place, gradients):
     weights = [torch.linspace(0.5, 2, y.numel()).to(y.dtype).view(y.shape) for y in wanted]
     if wanted:
         torch.autograd.backward(wanted, weights)
-    return results, [torch.zeros_like(x) if x.grad is None else x.grad for x in leaves]
+    needs = [getattr(y, "requires_grad", False) for y in results]
+    return results, needs, [torch.zeros_like(x) if x.grad is None else x.grad for x in leaves]
 
 
 def check(group, names):
-    mesh, failures, matched = pool.mesh_of(group), [], 0
+    """Gives the reasons for which each operation that ran was refused, and None for each match."""
+    mesh, failures, verdicts = pool.mesh_of(group), [], collections.defaultdict(list)
     for op in operations():
         name = op.name.replace("nn.functional.", "")
         if name not in names or name in UNCHECKED:
@@ -76,18 +94,13 @@ def check(group, names):
                 try:
                     actual = outcome(op, sample, place, gradients)
                     assert_close(actual, expected, equal_nan=True)
-                    matched += 1
-                except NoRuleError:
-                    pass
+                    verdicts[name].append(None)
+                except (NoRuleError, ViewError) as error:
+                    verdicts[name].append(str(error))
                 except Exception as error:
-                    if not (
-                        isinstance(error, ViewError) and name in ("view", "view_as", "unflatten")
-                    ):
-                        failures.append(
-                            f"{op.full_name} {sample.summary()} {chosen}: {error!r}"[:600]
-                        )
+                    failures.append(f"{op.full_name} {sample.summary()} {chosen}: {error!r}"[:600])
     assert not failures, "\n".join(failures)
-    assert matched > 0
+    return verdicts
 
 
 @pytest.mark.parametrize("kind", sorted(set(NAMES) - {"random"}))
@@ -97,4 +110,13 @@ def test_samples(ranks, kind):
         name.removeprefix("F.").removeprefix("Tensor.").removeprefix("torch.")
         for name in NAMES[kind]
     }
-    pool.run(check, ranks, "shm", names=names)
+    verdicts, *others = pool.run(check, ranks, "shm", names=names)
+    assert verdicts and all(theirs == verdicts for theirs in others)
+    wrong = {}
+    for name, reasons in verdicts.items():
+        *counts, words = REFUSED.get(name, (0, 0, "nothing of it is refused"))
+        refusals = [reason for reason in reasons if reason is not None]
+        miscounted = COUNTED and len(refusals) != counts[ranks == 4]
+        if miscounted or not all(re.search(words, reason) for reason in refusals):
+            wrong[name] = len(refusals), len(reasons), {reason[:110] for reason in refusals}
+    assert not wrong, "\n".join(f"{name}: {found}" for name, found in wrong.items())

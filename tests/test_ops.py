@@ -8,13 +8,12 @@ from torch.testing import assert_close
 
 from anyshard.ops import masked_embedding, masked_gather
 from oracle import scrambled
-from pool import needs_gpu
 
 pytestmark = pytest.mark.usefixtures("kernels", "device")
 INF = float("inf")
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     with torch.device(request.param):
         yield request.param

@@ -80,6 +80,7 @@ MEETINGS = {
 }
 
 
+@pytest.mark.internals
 @pytest.mark.parametrize("name", MEETINGS)
 @on_ranks(2)
 def test_a_plain_parameter_that_differs(group, name):

@@ -9,6 +9,8 @@ import torch
 import target_torch
 from anyshard import _build_check, _cli
 
+pytestmark = pytest.mark.internals
+
 
 def test_info(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["anyshard", "info"])

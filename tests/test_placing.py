@@ -117,7 +117,7 @@ def test_bad_pieces_are_an_error_on_every_rank(group):
 def test_only_one_rank_needs_a_gradient(group):
     local = torch.ones(1 + dist.get_rank(), requires_grad=dist.get_rank() == 1)
     anyshard.from_local(local, mesh_of(group), [Shard(0)]).softmax(0)[1].backward()
-    assert local.grad is None or torch.allclose(local.grad, torch.tensor([2 / 9, -1 / 9]))
+    assert_close(local.grad, torch.tensor([2 / 9, -1 / 9]) if dist.get_rank() else None)
 
 
 @on_ranks(2)
@@ -189,6 +189,7 @@ def test_repr_and_pictures_never_communicate(group):
     assert (x.sum().item(), bool(x.max() > 22), f"{x.mean():.1f}") == (276, True, "11.5")
 
 
+@pytest.mark.internals
 @on_ranks(4)
 def test_dtensors_share_memory_and_gradients(group):
     mesh = mesh_of(group)
@@ -222,6 +223,7 @@ def _through_dtensor(x):
     return anyshard.from_dtensor(x.to_dtensor()) if isinstance(x, anyshard.ShardedTensor) else x
 
 
+@pytest.mark.internals
 @on_ranks(4, transports=["shm"])
 def test_second_derivatives(group):
     rng = random.Random(1)

@@ -5,6 +5,8 @@ import torch
 
 from anyshard import Shard, _private
 
+pytestmark = pytest.mark.internals
+
 
 def test_assert_on_device():
     _private.assert_on_device(torch.tensor(True), "unseen")

@@ -8,10 +8,13 @@ import torch.distributed as dist
 from torch.testing import assert_close
 
 import anyshard
+import jobs
 import pool
 from anyshard import MismatchError, Partial, Replicate, Shard
 from pool import mesh_of, on_ranks
 from sharding import both_models, counting, loss_of
+
+jobs.preload("transformers.models.gpt2.modeling_gpt2")
 
 
 @on_ranks(2, transports=["shm"])

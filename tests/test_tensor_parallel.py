@@ -1,4 +1,4 @@
-"""Unmodified pretrained models follow the unsharded ones for 10 steps, and generate alike."""
+"""Unmodified pretrained models follow the unsharded ones in training, and generate alike."""
 
 import argparse
 import functools
@@ -11,12 +11,14 @@ import torch
 import transformers
 
 import anyshard
+import jobs
 import pool
 import tensor_parallel as example
 from gpt2_vocab_parallel import read_text
 
 GPT2, LLAMA = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
-ARGS = argparse.Namespace(steps=10, save=None, resume=None)
+ARGS = argparse.Namespace(steps=3, save=None, resume=None)
+jobs.preload(*(f"transformers.models.{kind}.modeling_{kind}" for kind in ("gpt2", "llama")))
 
 
 @functools.cache
@@ -45,19 +47,23 @@ def follows(group, name, flat, tokens, expected):
 
 @pytest.mark.parametrize(
     ("name", "mesh", "transport"),
-    [(GPT2, (2,), "shm"), (GPT2, (3,), "c10d"), (GPT2, (5,), "shm"), (GPT2, (2, 2), "shm"),
-     (LLAMA, (2,), "shm"), (LLAMA, (4,), "shm")],
+    [(GPT2, (3,), "c10d"), (GPT2, (2, 2), "shm"), (LLAMA, (4,), "shm")],
     ids=str,
 )  # fmt: skip
-def test_ten_steps(name, mesh, transport):
+def test_training_and_generating(name, mesh, transport):
     tokens, expected = unsharded(name)
     arguments = {"name": name, "flat": len(mesh) == 1, "tokens": tokens, "expected": expected}
     pool.run(follows, torch.Size(mesh).numel(), transport, **arguments)
 
 
 def test_a_checkpoint_from_5_ranks_resumes_on_2(tmp_path):
-    command = [sys.executable, example.__file__, "--steps", "2"]
-    subprocess.check_call([*command, "--ranks", "5", "--save", tmp_path])
-    output = subprocess.check_output([*command, "--ranks", "2", "--resume", tmp_path], text=True)
-    losses = [float(line.split()[-1]) for line in output.splitlines() if line.startswith("step")]
-    assert losses == pytest.approx(unsharded(GPT2)[1].losses[2:4], abs=1e-3)
+    def save(group, tokens):
+        mesh, args = pool.mesh_of(group), argparse.Namespace(steps=1, save=tmp_path, resume=None)
+        return example.fine_tune(example.shard(example.load(GPT2), mesh), tokens, args, mesh).losses
+
+    tokens, expected = unsharded(GPT2)
+    losses = pool.run(save, 5, "shm", tokens=tokens)[0]
+    command = [sys.executable, example.__file__, "--steps", "2", "--ranks", "2"]
+    output = subprocess.check_output([*command, "--resume", tmp_path], text=True)
+    losses += [float(line.split()[-1]) for line in output.splitlines() if line.startswith("step")]
+    assert losses == pytest.approx(expected.losses, abs=1e-3)

@@ -31,6 +31,7 @@ OPTIMIZERS = {
 }
 
 
+@pytest.mark.internals
 @pytest.mark.parametrize("how", [{}, {"foreach": True}, {"fused": True}], ids=str)
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @on_ranks(3, 4, transports=["shm"])
@@ -81,6 +82,7 @@ def test_gradients_lie_as_their_parameters_do(group):
             assert_close(whole(loss_of(models[0])), loss_of(models[1]))
 
 
+@pytest.mark.internals
 @pytest.mark.parametrize("reentrant", [True, False])
 @on_ranks(3, 4)
 def test_activation_checkpointing(group, reentrant):
@@ -140,6 +142,7 @@ class Same(torch.autograd.Function):
         return g / g.norm()
 
 
+@pytest.mark.internals
 @on_ranks(3)
 def test_custom_functions_and_hooks_see_global_gradients(group):
     def hooked(x, _):
@@ -220,6 +223,7 @@ def test_a_step_on_each_device(group):
     assert_close(whole([losses[0], *grads[0]]), [losses[1], *grads[1]], check_device=False)
 
 
+@pytest.mark.internals
 def test_an_apply_that_was_bound_before_the_first_mesh():
     def body():
         class Late(Same):
@@ -241,6 +245,7 @@ def test_an_apply_that_was_bound_before_the_first_mesh():
     anyshard.spawn(body, 2)
 
 
+@pytest.mark.internals
 @on_ranks(2, transports=["shm"])
 def test_a_custom_function_that_has_run_can_be_pickled(group):
     class Double(torch.autograd.Function):

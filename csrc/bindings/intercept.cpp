@@ -4,10 +4,11 @@
 // Each function stays the same object, and only its call slot changes. A wrapper in its place would
 // miss `from torch import tensor`, and break the tables of torch.compile, TorchScript and
 // torch.device, which know these functions by identity.
-#include <ATen/ops/_local_scalar_dense_ops.h>
+#include <ATen/Operators.h>
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/library.h>
 
+#include <span>
 #include <unordered_map>
 
 #include "bindings/bindings.h"
@@ -72,7 +73,8 @@ void intercept_method(PyMethodDef& method, py::object handler) {
   }
   TORCH_CHECK_TYPE((method.ml_flags & ~METH_COEXIST) == (METH_VARARGS | METH_KEYWORDS),
                    "cannot intercept ", method.ml_name);
-  original = std::bit_cast<PyCFunctionWithKeywords>(method.ml_meth);
+  original =
+      reinterpret_cast<PyCFunctionWithKeywords>(reinterpret_cast<void (*)()>(method.ml_meth));
   diverted = handler.release();
   const PyCFunctionWithKeywords call = [](PyObject* self, PyObject* args, PyObject* kwargs) {
     bool sharded = holds_watched(self) || holds_watched(args);
@@ -87,7 +89,7 @@ void intercept_method(PyMethodDef& method, py::object handler) {
     }
     return original(self, args, kwargs);
   };
-  method.ml_meth = std::bit_cast<PyCFunction>(call);
+  method.ml_meth = reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call));
 }
 
 // The setters of `data` and `grad` look for __torch_function__ on the tensor, but not on the value.

@@ -157,8 +157,8 @@ def readers_of_memory() -> dict[str, Any]:
         "vmap": functorch._add_batch_dim,
         "torch.func": functorch._wrap_for_grad,
         "functionalize": functorch._wrap_functional_tensor,
-        "a TorchScript function": vars(native.ScriptFunction)["__call__"].__func__,
-        "a TorchScript module": vars(native.ScriptMethod)["__call__"].__func__,
+        "a TorchScript function": vars(native.ScriptFunction)["__call__"],
+        "a TorchScript module": vars(native.ScriptMethod)["__call__"],
         **{kind.__module__ + "." + kind.__name__: kind for kind in torch._tensor_classes},
     }
 
@@ -166,7 +166,7 @@ def readers_of_memory() -> dict[str, Any]:
 def ddp_functions() -> list[Any]:
     """The native functions by which DDP compares, overwrites and averages parameters."""
     c10d = torch._C._distributed_c10d
-    averaging = vars(c10d.Reducer)["__init__"].__func__
+    averaging = vars(c10d.Reducer)["__init__"]
     return [c10d._verify_params_across_processes, c10d._broadcast_coalesced, averaging]
 
 

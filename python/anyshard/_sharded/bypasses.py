@@ -5,6 +5,7 @@ among its arguments behaves as before, and so does one whose ShardedTensors are 
 """
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -104,29 +105,41 @@ def _collective(func: Function, *args: Any, **kwargs: Any) -> Any:
         return func(*args, **kwargs)
 
 
-def _intercept() -> None:
+def intercept(function: Any, handler: Callable[..., Any]) -> None:
+    """Another library may have wrapped the function, and a class holds its methods wrapped."""
+    function = inspect.unwrap(function)
+    _C.intercept(getattr(function, "__func__", function), handler)
+
+
+def _intercept_all() -> None:
     _C.watch(ShardedTensor, _whole_for_number)
-    _C.intercept(torch.tensor, functools.partial(_convert, True, False))
-    _C.intercept(torch.as_tensor, functools.partial(_convert, None, True))
-    _C.intercept(torch.asarray, functools.partial(_convert, None, True))
-    _C.intercept(Tensor.new_tensor, _new_tensor)
-    _C.intercept(Tensor.grad, _set_plain_grad)
-    _C.intercept(
+    intercept(torch.tensor, functools.partial(_convert, True, False))
+    intercept(torch.as_tensor, functools.partial(_convert, None, True))
+    intercept(torch.asarray, functools.partial(_convert, None, True))
+    intercept(Tensor.new_tensor, _new_tensor)
+    intercept(Tensor.grad, _set_plain_grad)
+    intercept(
         Tensor.data, _refusal("a plain tensor's .data", "To shard a module, use shard_module.")
     )
-    public: list[Any] = [Tensor, Tensor.new, Tensor.set_, Tensor.as_subclass, torch.autograd.Variable]
+    public: list[Any] = [
+        Tensor,
+        Tensor.new,
+        Tensor.set_,
+        Tensor.as_subclass,
+        torch.autograd.Variable,
+    ]
     public += [
         getattr(torch, f"sparse_{kind}_tensor") for kind in "coo csr csc bsr bsc compressed".split()
     ]
     readers = {reader.__name__: reader for reader in public} | _private.readers_of_memory()
     for name, reader in readers.items():
-        _C.intercept(reader, _refusal(name))
+        intercept(reader, _refusal(name))
     for name, method in vars(dist.ProcessGroup).items():
         if name.startswith(_GROUP_METHODS):
-            _C.intercept(method.__func__, _refusal(f"ProcessGroup.{name}", _FOR_COLLECTIVES))
+            intercept(method, _refusal(f"ProcessGroup.{name}", _FOR_COLLECTIVES))
     _private.before_seeding_backward(gradients.plain_seeds)
     _private.stage_for_checkpoints(ShardedTensor, storage.staged)
 
 
 ALWAYS.update({getattr(dist, name): _collective for name in _COLLECTIVES if hasattr(dist, name)})
-on_first_mesh.append(_intercept)
+on_first_mesh.append(_intercept_all)

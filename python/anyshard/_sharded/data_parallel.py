@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from anyshard import _C, _private
 from anyshard._groups import native
+from anyshard._sharded.bypasses import intercept
 from anyshard._sharded.mesh import on_first_mesh
 from anyshard._sharded.tensor import ShardedTensor, sharded_in
 
@@ -53,7 +54,7 @@ def _refuse_fsdp(parameters: Any) -> None:
 
 def _intercept() -> None:
     for function in _private.ddp_functions():
-        _C.intercept(function, _require_same_pieces)
+        intercept(function, _require_same_pieces)
     _private.before_fsdp_takes(_refuse_fsdp)
 
 

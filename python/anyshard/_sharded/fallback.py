@@ -86,8 +86,6 @@ def run_whole(
 def through_out(func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     out = kwargs["out"]
     result = func(*args, **{name: value for name, value in kwargs.items() if name != "out"})
-    if out is None:
-        return result
     pairs = [(out, result)] if isinstance(out, Tensor) else zip(out, result, strict=True)
     for target, value in pairs:
         if target.shape != value.shape or not torch.can_cast(value.dtype, target.dtype):

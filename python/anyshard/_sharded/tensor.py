@@ -126,7 +126,9 @@ def _apply_rule(func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> 
         if all(x._spec.replicated or _is_a_count(x, first) for x in operands):
             return fallback.run_whole(func, args, kwargs, operands)
     if "out" in kwargs:
-        return fallback.through_out(func, args, kwargs)
+        if kwargs["out"] is not None:
+            return fallback.through_out(func, args, kwargs)
+        kwargs = {name: value for name, value in kwargs.items() if name != "out"}
     if rule := ON_PIECES.get(func):
         with as_pieces():
             return rule(func, *args, **kwargs)

@@ -254,7 +254,8 @@ def _vector_norm(
         sizes: Tensor = x.to(dtype or x.dtype).abs()
         if math.isinf(ord):
             return (sizes.amax if ord > 0 else sizes.amin)(dims, keepdim)
-        return (sizes != 0).sum(dims, keepdim).to(sizes.dtype)
+        # Torch gives this count a gradient, of zeros.
+        return sizes.masked_fill(sizes != 0, 1).masked_fill(sizes == 0, 0).sum(dims, keepdim)
     with as_pieces():
         piece, spec = _local(x, dims, keepdim)
         if not x._spec.cutting(*dims):
@@ -305,7 +306,6 @@ def _norm(
     dim: Dims = None,
     keepdim: bool = False,
     dtype: Any = None,
-    out: None = None,
 ) -> Any:
     if p == "nuc":
         no_rule(func, "for the nuclear norm")
