@@ -1,10 +1,17 @@
+import contextlib
+import io
 import os
 
 import hypothesis
 import pytest
 import torch
 
+import anyshard
+import jobs
 from anyshard import _C
+
+# Inductor would spend most of its time on vector headers, and on finding out which ones work.
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"
 
 hypothesis.settings.register_profile(
     "quick",
@@ -23,6 +30,22 @@ hypothesis.settings.load_profile("quick")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.device_count():
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def forked_spawn(monkeypatch):
+    """Has `anyshard.spawn` fork its ranks, which spares each of them seconds of imports."""
+
+    def spawn(fn, ranks, *args):
+        def body(_):
+            with contextlib.redirect_stdout(io.StringIO()) as output:
+                return fn(*args), output.getvalue()
+
+        results, outputs = zip(*jobs.run(body, ranks), strict=True)
+        print(*outputs, sep="", end="")
+        return list(results)
+
+    monkeypatch.setattr(anyshard, "spawn", spawn)
 
 
 @pytest.fixture(params=["native", "aten"])

@@ -1,6 +1,7 @@
 """Ranks for tests. They are forked from a server that has done the imports, so they start at once."""
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import socket
@@ -26,6 +27,7 @@ def preload(*modules):
 
 
 def _main(body, rank, ranks, port, environment, pipe):
+    gc.freeze()  # else each collection walks, and so copies, all that the server imported
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
     store = dist.TCPStore("127.0.0.1", port)

@@ -73,6 +73,12 @@ def doubled(x):
     return x * 2
 
 
+def holding(x):
+    module = torch.nn.Tanh()
+    module.register_buffer("x", x)
+    return module
+
+
 def hot_vmap(x):
     """Python specialises a call that it has made often."""
     for _ in range(200):
@@ -97,6 +103,7 @@ REFUSED = {
     "func.grad": lambda x, group: torch.func.grad(torch.sum)(x),
     "a script": lambda x, group: torch.jit.script(doubled)(x),
     "a scripted module": lambda x, group: torch.jit.script(torch.nn.Tanh())(x),
+    "a scripted module's buffer": lambda x, group: torch.jit.script(holding(x)),
     "DTensor": lambda x, group: theirs.DTensor.from_local(x, mesh_of(group)),
     "all_reduce": lambda x, group: dist.all_reduce(x, group=group),
     "all_reduce of a sum": lambda x, group: dist.all_reduce(x.sum(), group=group),

@@ -7,7 +7,12 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed import tensor as theirs
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    get_state_dict,
+    set_state_dict,
+)
 from torch.testing import assert_close
 
 import anyshard
@@ -127,3 +132,28 @@ def test_async_save_stores_the_values_at_its_call(group, tmp_path):
         saving.result()
         dcp.load(state, **where)
         assert all(torch.equal(x.full_tensor(), X) for x in state.values())
+
+
+@pytest.mark.internals
+@on_ranks(3, transports=["shm"])
+def test_safetensors_format_takes_one_run_a_rank(group, tmp_path):
+    def save(placement):
+        state = {"x": anyshard.distribute(X, mesh_of(group), [placement])}
+        writer = dcp.HuggingFaceStorageWriter(str(tmp_path), save_distributed=True)
+        dcp.save(state, storage_writer=writer, process_group=group)
+
+    save(Shard(1, (5, 0, 1)))
+    with pytest.raises(dcp.CheckpointException, match="x in 2 runs.*full_state_dict"):
+        save(Shard(1, repeat=2))
+    state = {"x": X * 0}
+    dcp.load(state, storage_reader=dcp.HuggingFaceStorageReader(str(tmp_path)), process_group=group)
+    assert torch.equal(state["x"], X)
+
+
+@pytest.mark.internals
+@on_ranks(3, transports=["shm"])
+def test_torchs_own_full_state_dict(group):
+    model, plain = both_models(mesh_of(group))
+    state = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
+    assert {type(x) for x in state.values()} == {torch.Tensor}
+    assert_close(state, dict(plain.state_dict()))

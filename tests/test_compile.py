@@ -23,7 +23,6 @@ jobs.preload("torch._inductor.compile_fx", "torch._inductor.lowering")
 def compiled(function, backend="aot_eager", fullgraph=True, **options):
     torch.compiler.reset()
     torch._inductor.config.fx_graph_cache = False  # its key leaves out the operators' own code
-    torch._inductor.config.cpp.vec_isa_ok = False  # spares each rank a minute of compiling
     torch._functorch.config.enable_autograd_cache = False
     return torch.compile(function, backend=backend, fullgraph=fullgraph, **options)
 

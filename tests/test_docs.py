@@ -9,8 +9,6 @@ from pathlib import Path
 import pytest
 import torch
 
-import anyshard
-import jobs
 import operations_page
 
 ROOT = Path(__file__).parent.parent
@@ -26,13 +24,11 @@ def blocks(language):
 
 
 @pytest.mark.parametrize("block", blocks("python"))
-def test_python(block, monkeypatch, tmp_path):
+def test_python(block, request, monkeypatch, tmp_path):
     assert "assert" in block
     monkeypatch.chdir(tmp_path)
     if block not in PAGES[0].read_text():  # the README's runs on new interpreters, as a user's does
-        monkeypatch.setattr(
-            anyshard, "spawn", lambda fn, ranks, *args: jobs.run(lambda _: fn(*args), ranks)
-        )
+        request.getfixturevalue("forked_spawn")
     exec(block, {"__name__": "__main__"})
 
 

@@ -22,19 +22,22 @@ def test_short_examples_match_one_process(name, transport):
     assert max(jobs.run(lambda rank: importlib.import_module(name).main(), 3, transport)) < 2e-5
 
 
-@pytest.mark.parametrize(
-    "launcher", [[], [*TORCHRUN, "--nproc-per-node", "2"]], ids=["spawn", "torchrun"]
-)
-def test_gpt2(launcher, tmp_path):
+@pytest.mark.parametrize("torchrun", [False, True], ids=["spawn", "torchrun"])
+def test_gpt2(torchrun, tmp_path, forked_spawn, monkeypatch, capfd):
     text = tmp_path / "text.txt"
     text.write_text("Fifty does not divide by three. So it rained.")  # two sentences, three ranks
-    command = [sys.executable, *launcher, EXAMPLES / "gpt2_vocab_parallel.py"]
-    output = subprocess.check_output([*command, "--text", text, "--steps", "2"], text=True)
+    script = [gpt2_vocab_parallel.__file__, "--text", str(text), "--steps", "2"]
+    if torchrun:
+        subprocess.check_call([sys.executable, *TORCHRUN, "--nproc-per-node", "2", *script])
+    else:
+        monkeypatch.setattr(sys, "argv", script)
+        gpt2_vocab_parallel.main()
+    output = capfd.readouterr().out
 
     def figure(name):
         return float(re.search(rf"^{name} +([\d.e+-]+)", output, re.MULTILINE)[1])
 
-    assert f"{2 if launcher else 3}, over shm" in output
+    assert f"{2 if torchrun else 3}, over shm" in output
     assert figure("loss difference") < 1e-4
     assert figure("largest gradient difference") < 2e-3
     assert figure("perplexity after 2 steps") < figure("perplexity")

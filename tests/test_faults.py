@@ -280,8 +280,8 @@ def test_groups_and_meshes_leave_no_descriptor_thread_or_memory(transport):
         return len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task")), pages * 4096
 
     def body(rank):
-        for step in range(70):
-            if step == 20:
+        for step in range(45):
+            if step == 5:
                 before = usage()
             group = dist.new_group()
             assert comm.all_gather(torch.ones(100_000), group=group, async_op=True).wait().all()
@@ -293,7 +293,7 @@ def test_groups_and_meshes_leave_no_descriptor_thread_or_memory(transport):
             del group, mesh, x
         after = usage()
         assert after[0] <= before[0] and after[1] <= before[1]
-        assert after[2] - before[2] < 16 << 20  # 50 leaked segments would be 25 MiB
+        assert after[2] - before[2] < 12 << 20  # 40 leaked segments would be 20 MiB
         assert len(segments_of(os.getpid())) == (transport == "shm")
 
     jobs.run(body, 2, transport)

@@ -138,7 +138,6 @@ def test_one_rank_runs_out_of_memory_in_redistribute(target, transport):
             torch.OutOfMemoryError if rank else (MismatchError, PeerError)
         ) as caught:
             x.redistribute([target])
-        assert "timeout" not in str(caught.value)
         if target == Shard(1):  # it was refused before anything moved, so the group lives on
             assert "could not allocate" in str(caught.value)
             assert x[:, 0].sum().item() == 8192

@@ -63,7 +63,7 @@ def outcome(op, sample, place, gradients):
     return results, needs, [torch.zeros_like(x) if x.grad is None else x.grad for x in leaves]
 
 
-def check(group, names):
+def check(group, names, count):
     """Gives the reasons for which each operation that ran was refused, and None for each match."""
     mesh, failures, verdicts = pool.mesh_of(group), [], collections.defaultdict(list)
     for op in operations():
@@ -80,7 +80,7 @@ def check(group, names):
             list(op.sample_inputs("cpu", dtype, requires_grad=gradients)),
             random.Random(name),
         )
-        for sample in rng.sample(samples, min(SAMPLES, len(samples))):
+        for sample in rng.sample(samples, min(count, len(samples))):
             if sample.kwargs.get("dropout_p"):
                 continue
             chosen = []
@@ -110,7 +110,8 @@ def test_samples(ranks, kind):
         name.removeprefix("F.").removeprefix("Tensor.").removeprefix("torch.")
         for name in NAMES[kind]
     }
-    verdicts, *others = pool.run(check, ranks, "shm", names=names)
+    count = SAMPLES // 3 if kind == "pointwise" else SAMPLES  # they are many, and have one rule
+    verdicts, *others = pool.run(check, ranks, "shm", names=names, count=count)
     assert verdicts and all(theirs == verdicts for theirs in others)
     wrong = {}
     for name, reasons in verdicts.items():

@@ -81,3 +81,12 @@ def test_what_torch_compile_is_told():
         seen.clear()
         assert [y.item() for y in run(torch.tensor(0))] == [1, 5, 0, 0]
     assert not seen
+
+
+def test_a_snapshot_keeps_its_values_and_shares_memory_until_a_write():
+    x = torch.ones(3, requires_grad=True) * 2
+    for source in (x, torch.frombuffer(bytearray(12), dtype=torch.float32).fill_(2)):
+        kept = _private.snapshot(source)
+        assert torch._C._is_cow_tensor(kept) == kept.requires_grad == (source is x)
+        source.zero_()
+        assert kept.tolist() == [2, 2, 2]

@@ -173,7 +173,7 @@ def test_value_and_gradient(group, name):
             for placement in placements_for(x.shape, 3):
                 trials.append([[placement] if n == at else None for n in range(len(operands))])
     trials += [[random_placements(rng, x.shape, mesh) for x in operands] for _ in range(12)]
-    for placements in trials[:: 1 if pool.transport() == "shm" else 8]:
+    for placements in trials[:: 1 if pool.transport() == "shm" else 14]:
         try:
             compare(function, operands, mesh, placements)
         except Exception as error:

@@ -108,6 +108,7 @@ def test_bad_states(group):
     x, rank = counting(group, (4,), Shard(0)), dist.get_rank()
     for state, destination, error, message in [
         ({"ab"[rank]: x}, None, MismatchError, "'a'.* on rank 0.*'b'.* on rank 1"),
+        (dict.fromkeys("ab"[: rank + 1], x), None, MismatchError, "of 1 Sh.*of 2 Sh"),
         ({"x": x}, rank, MismatchError, "group_dst=0.*group_dst=1"),
         ({"x": x}, 99, ValueError, "group_dst is 99"),
         ({"x": x}, "0", TypeError, "group_dst must be an int"),

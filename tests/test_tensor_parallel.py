@@ -2,7 +2,6 @@
 
 import argparse
 import functools
-import subprocess
 import sys
 from pathlib import Path
 
@@ -56,14 +55,20 @@ def test_training_and_generating(name, mesh, transport):
     pool.run(follows, torch.Size(mesh).numel(), transport, **arguments)
 
 
-def test_a_checkpoint_from_5_ranks_resumes_on_2(tmp_path):
+def test_a_checkpoint_from_5_ranks_resumes_on_2(tmp_path, forked_spawn, monkeypatch):
     def save(group, tokens):
         mesh, args = pool.mesh_of(group), argparse.Namespace(steps=1, save=tmp_path, resume=None)
         return example.fine_tune(example.shard(example.load(GPT2), mesh), tokens, args, mesh).losses
 
     tokens, expected = unsharded(GPT2)
     losses = pool.run(save, 5, "shm", tokens=tokens)[0]
-    command = [sys.executable, example.__file__, "--steps", "2", "--ranks", "2"]
-    output = subprocess.check_output([*command, "--resume", tmp_path], text=True)
-    losses += [float(line.split()[-1]) for line in output.splitlines() if line.startswith("step")]
-    assert losses == pytest.approx(expected.losses, abs=1e-3)
+    assert losses == pytest.approx(expected.losses[:1], abs=1e-3)
+    compared, compare = [], example.compare
+    monkeypatch.setattr(
+        example, "compare", lambda *given: compared.append(given[0]) or compare(*given)
+    )
+    monkeypatch.setattr(
+        sys, "argv", ["", "--steps", "2", "--ranks", "2", "--resume", str(tmp_path)]
+    )
+    example.main()
+    assert compared[0].losses == pytest.approx(expected.losses[1:], abs=1e-3)

@@ -1,6 +1,5 @@
-"""Every call into PyTorch's private API. tests/test_private.py checks each against its purpose."""
+"""Calls into PyTorch's private API. tests/test_private.py checks each against its purpose."""
 
-import functools
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -144,76 +143,3 @@ def snapshot(x: Tensor) -> Tensor:
         return torch._lazy_clone(x)
     except RuntimeError:  # memory that torch's own allocators did not give, such as a mapped file
         return x.clone()
-
-
-def readers_of_memory() -> dict[str, Any]:
-    """Native functions that read a tensor without `__torch_function__`, by the name users know."""
-    functorch, native = torch._C._functorch, torch._C
-    return {
-        "to_dlpack": native._to_dlpack,
-        "Tensor._make_subclass": Tensor._make_subclass,
-        "DTensor": Tensor._dtensor__new__,
-        "nested_tensor": native._nested.nested_tensor,  # type: ignore[attr-defined]
-        "vmap": functorch._add_batch_dim,
-        "torch.func": functorch._wrap_for_grad,
-        "functionalize": functorch._wrap_functional_tensor,
-        "a TorchScript function": vars(native.ScriptFunction)["__call__"],
-        "a TorchScript module": vars(native.ScriptMethod)["__call__"],
-        **{kind.__module__ + "." + kind.__name__: kind for kind in torch._tensor_classes},
-    }
-
-
-def ddp_functions() -> list[Any]:
-    """The native functions by which DDP compares, overwrites and averages parameters."""
-    c10d = torch._C._distributed_c10d
-    averaging = vars(c10d.Reducer)["__init__"]
-    return [c10d._verify_params_across_processes, c10d._broadcast_coalesced, averaging]
-
-
-def before_fsdp_takes(check: Callable[[Sequence[Tensor]], None]) -> None:
-    """Has both FSDPs show `check` a module's parameters, before they change any."""
-    from torch.distributed.fsdp._flat_param import FlatParamHandle
-    from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
-
-    def checking(init: Callable[..., None]) -> Callable[..., None]:
-        @functools.wraps(init)
-        def checked(self: Any, params: Sequence[Tensor], *args: Any, **kwargs: Any) -> None:
-            check(params)
-            init(self, params, *args, **kwargs)
-
-        return checked
-
-    for kind in (FlatParamHandle, FSDPParamGroup):
-        kind.__init__ = checking(kind.__init__)  # type: ignore[method-assign]
-
-
-def before_seeding_backward(convert: Callable[[Sequence[Any]], Sequence[Any]]) -> None:
-    """Passes the gradients that `backward` and `grad` are given through `convert`."""
-    make = torch.autograd._make_grads
-
-    @functools.wraps(make)
-    def converted(outputs: Any, grads: Any, *args: Any, **kwargs: Any) -> Any:
-        return make(outputs, convert(grads), *args, **kwargs)
-
-    torch.autograd._make_grads = inline_only(converted)
-
-
-STAGERS = "torch.distributed._state_dict_utils"  # where BlockingAsyncStager copies a state dict
-
-
-def stage_for_checkpoints(kind: type, staged: Callable[..., Tensor]) -> None:
-    """Has `async_save` copy a tensor of this kind by `staged(tensor, its way for plain tensors)`."""
-    from torch.distributed.checkpoint._state_dict_stager import StateDictStager
-
-    offload = StateDictStager._offload_tensor
-
-    def offload_any(stager: Any, x: Tensor, memo: dict[int, Any], *args: Any, **kwargs: Any) -> Any:
-        def offload_plain(plain: Tensor) -> Any:
-            memo.setdefault(id(memo), []).append(
-                plain
-            )  # the memo goes by id, so it must stay alive
-            return offload(stager, plain, memo, *args, **kwargs)
-
-        return staged(x, offload_plain) if type(x) is kind else offload_plain(x)
-
-    StateDictStager._offload_tensor = offload_any  # type: ignore[method-assign, assignment]

@@ -13,10 +13,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from anyshard import _C, _private
+from anyshard import _C, _private, _private_hooks
 from anyshard._errors import NoRuleError
 from anyshard._private import as_pieces, never_compile
-from anyshard._sharded import copies, gradients, storage
+from anyshard._sharded import copies, gradients, state, storage
 from anyshard._sharded.mesh import on_first_mesh
 from anyshard._sharded.registry import ALWAYS, Function
 from anyshard._sharded.tensor import ShardedTensor, sharded_in
@@ -131,14 +131,16 @@ def _intercept_all() -> None:
     public += [
         getattr(torch, f"sparse_{kind}_tensor") for kind in "coo csr csc bsr bsc compressed".split()
     ]
-    readers = {reader.__name__: reader for reader in public} | _private.readers_of_memory()
+    readers = {reader.__name__: reader for reader in public} | _private_hooks.readers_of_memory()
     for name, reader in readers.items():
         intercept(reader, _refusal(name))
-    for name, method in vars(dist.ProcessGroup).items():
+    for name, method in (*vars(dist.ProcessGroup).items(), *vars(_private_hooks.BACKEND).items()):
         if name.startswith(_GROUP_METHODS):
             intercept(method, _refusal(f"ProcessGroup.{name}", _FOR_COLLECTIVES))
-    _private.before_seeding_backward(gradients.plain_seeds)
-    _private.stage_for_checkpoints(ShardedTensor, storage.staged)
+    _private_hooks.before_seeding_backward(gradients.plain_seeds)
+    _private_hooks.stage_for_checkpoints(ShardedTensor, storage.staged)
+    _private_hooks.before_writing_safetensors(storage.check_one_chunk_each)
+    _private_hooks.before_gathering_state(state.gathered)
 
 
 ALWAYS.update({getattr(dist, name): _collective for name in _COLLECTIVES if hasattr(dist, name)})

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from anyshard import _C, _private
+from anyshard import _C, _private, _private_hooks
 from anyshard._groups import native
 from anyshard._sharded.bypasses import intercept
 from anyshard._sharded.mesh import on_first_mesh
@@ -53,9 +53,9 @@ def _refuse_fsdp(parameters: Any) -> None:
 
 
 def _intercept() -> None:
-    for function in _private.ddp_functions():
+    for function in _private_hooks.ddp_functions():
         intercept(function, _require_same_pieces)
-    _private.before_fsdp_takes(_refuse_fsdp)
+    _private_hooks.before_fsdp_takes(_refuse_fsdp)
 
 
 on_first_mesh.append(_intercept)

@@ -14,8 +14,6 @@ from anyshard._sharded.registry import ALWAYS, Function, no_rule, rule
 from anyshard._sharded.spec import Spec
 from anyshard._sharded.tensor import ShardedTensor, alias, label, spec_in
 
-_OF_GRADIENT = 0x67726164  # tells a gradient's origin from its tensor's
-
 
 def spec_or_none(x: Any) -> Spec | None:
     return x._spec if type(x) is ShardedTensor else None
@@ -33,6 +31,13 @@ def labelled(grad: Any, spec: Spec | None) -> Any:
                 grad, Tensor.clone, Tensor.clone if first else torch.zeros_like
             )
         return label(alias(grad.contiguous()), spec.of_gradient())
+
+
+def _of(x: Any, grad: Any) -> Any:
+    """Gives the gradient of `x` an origin that follows from that of `x`, and differs from it."""
+    if type(grad) is ShardedTensor:
+        grad._origin = x._origin ^ 0xFFFFFFFF
+    return grad
 
 
 def _sums(spec: Spec | None) -> list[int]:
@@ -69,9 +74,7 @@ def _get_grad(func: Function, x: ShardedTensor) -> Any:
             return grad
         # It is the gradient itself, since an optimizer writes to it, so it keeps its strides.
         spec = x._spec.of_gradient()
-        result = label(grad, spec.viewed(spec.shape, spec.parts, x._spec.global_strides()))
-        result._origin = x._origin ^ _OF_GRADIENT
-        return result
+        return _of(x, label(grad, spec.viewed(spec.shape, spec.parts, x._spec.global_strides())))
 
 
 def _set_grad(func: Function, x: Any, grad: Any) -> None:
@@ -147,6 +150,6 @@ def _grad(func: Function, outputs: Any, inputs: Any, **given: Any) -> tuple[Any,
     return tuple(
         torch.zeros_like(x, requires_grad=given["create_graph"])
         if grad is None and given["materialize_grads"]
-        else labelled(grad, spec_or_none(x))
+        else _of(x, labelled(grad, spec_or_none(x)))
         for grad, x in zip(grads, inputs, strict=True)
     )

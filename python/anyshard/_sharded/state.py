@@ -1,7 +1,8 @@
 """A model's or an optimizer's state as plain tensors, for tools that know nothing of shards."""
 
+import collections
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -28,15 +29,45 @@ def full_state_dict(state: Any, *, group_dst: int | None = None) -> dict[Any, An
         if not hasattr(state, "state_dict"):
             raise TypeError(f"expected a module or a state dict, not {type(state).__name__}")
         state = state.state_dict()
-    gathered = _Gathering(group_dst)
-    result = gathered.of(state, "")
-    gathered.check_destination()
-    return result if gathered.is_wanted_here else {}
+    meshes: list[object] = []
+    _map(state, lambda x, _: meshes.append(x._spec.mesh if type(x) is ShardedTensor else None))
+    gathering = _Gathering(group_dst, collections.Counter(meshes))
+    result: dict[Any, Any] = _map(state, gathering.whole_of)
+    gathering.check_destination()
+    return result if gathering.is_wanted_here else {}
+
+
+def gathered(state: Any, to_cpu: bool) -> Any:
+    """For torch's own `full_state_dict=True`, which gathers only the kinds that it knows."""
+
+    def whole(x: Tensor, _: str) -> Tensor:
+        if type(x) is not ShardedTensor:
+            return x
+        return x.full_tensor().cpu() if to_cpu else x.full_tensor()
+
+    return _map(state, whole)
+
+
+def _map(value: Any, change: Callable[[Any, str], Any], name: str = "") -> Any:
+    """`change` gets each tensor, and its dotted name."""
+    if isinstance(value, Tensor):
+        return change(value, name)
+    if isinstance(value, Mapping):
+        # A state dict's class and its `_metadata` are what load_state_dict expects.
+        result = copy.copy(value) if isinstance(value, dict) else {}
+        for key, item in value.items():
+            result[key] = _map(item, change, f"{name}.{key}" if name else str(key))
+        return result
+    if isinstance(value, list | tuple):
+        items = [_map(item, change, f"{name}.{i}") for i, item in enumerate(value)]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    return value
 
 
 class _Gathering:
-    def __init__(self, destination: int | None) -> None:
-        self._destination = destination
+    def __init__(self, destination: int | None, counts: Mapping[object, int]) -> None:
+        """`counts` has the number of ShardedTensors on each mesh, for its ranks to compare."""
+        self._destination, self._counts = destination, counts
         self.is_wanted_here = destination in (None, dist.get_rank() if dist.is_initialized() else 0)
         self._places: dict[object, int] = {}
         self._wholes: dict[object, Tensor | None] = {}
@@ -46,26 +77,13 @@ class _Gathering:
         if self._destination is not None and integer(self._destination, "group_dst", 0) >= ranks:
             raise ValueError(f"group_dst is {self._destination}, but there are {ranks} ranks")
 
-    def of(self, value: Any, name: str) -> Any:
-        if isinstance(value, Tensor):
-            return self._of_tensor(value, name)
-        if isinstance(value, Mapping):
-            # A state dict's class and its `_metadata` are what load_state_dict expects.
-            result = copy.copy(value) if isinstance(value, dict) else {}
-            for key, item in value.items():
-                result[key] = self.of(item, f"{name}.{key}" if name else str(key))
-            return result
-        if isinstance(value, list | tuple):
-            items = [self.of(item, f"{name}.{i}") for i, item in enumerate(value)]
-            return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-        return value
-
-    def _of_tensor(self, x: Any, name: str) -> Tensor | None:
+    def whole_of(self, x: Any, name: str) -> Tensor | None:
         if x.is_meta:
             raise ValueError(f"{name} is on the meta device, and has no values")
         if type(x) is ShardedTensor:
             # Empty pieces all lie in one place, so two entries are tied only if every rank says so.
-            settings = f"({name!a}, shape {tuple(x.shape)}, group_dst={self._destination!r})"
+            entry = f"{name!a} of {self._counts[x._spec.mesh]} ShardedTensors"
+            settings = f"({entry}, shape {tuple(x.shape)}, group_dst={self._destination!r})"
             place = self._place_of(x, x._spec.shape, x._spec.parts, x.stride())
             rows = _C.share(x._spec.mesh.everyone[0], [place], ("full_state_dict", settings, 0))
             key: object = x._spec.mesh, *rows

@@ -1,9 +1,10 @@
 """Copies, pickles and `torch.distributed.checkpoint`. There is no file format of anyshard's own."""
 
+import collections
 import copy
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -139,3 +140,13 @@ def staged(x: ShardedTensor, stage: Callable[[Tensor], Tensor]) -> ShardedTensor
     copies.refresh(x)
     with as_pieces():
         return label(stage(x.detach().contiguous()), x._spec.with_parts(x._spec.parts))
+
+
+def check_one_chunk_each(names: Sequence[str]) -> None:
+    """In safetensors' format a rank stores one chunk under each name, and would drop the others."""
+    for name, count in collections.Counter(names).items():
+        if count > 1:
+            raise RuntimeError(
+                f"this rank holds {name} in {count} runs, but a checkpoint in safetensors' format "
+                "has room for one. Use the default format, or save anyshard.full_state_dict(state)."
+            )

@@ -4,7 +4,8 @@ import inspect
 from collections.abc import Iterator
 from typing import Any
 
-from anyshard._private import STAGERS, as_pieces
+from anyshard._private import as_pieces
+from anyshard._private_hooks import STAGERS
 from anyshard._sharded import copies
 from anyshard._sharded.registry import ALWAYS, Function, no_rule, rule
 from anyshard._sharded.tensor import ShardedTensor
