@@ -17,7 +17,7 @@
 namespace anyshard::bindings {
 namespace {
 
-// What an operation does to origins. `_sharded/operations.py` says which operations are which.
+// What an operation does to origins. `_sharded/operations.py` has the same list, and the members.
 enum class Effect : uint8_t { kComputes, kKeepsValues, kUpdates, kOverwrites };
 
 // The origins of the outermost operation's operands, as one number. 0 outside any operation.
@@ -26,6 +26,7 @@ thread_local uint32_t running = 0;
 struct Names {
   py::object sharded;    // the class
   py::object parameter;  // the class
+  py::object traits;     // gives an operation's Effect, and a digest of its name
   py::object prepare;    // called before an operation on a copy, and under ANYSHARD_CHECK
   py::str origin{"_origin"}, spec{"_spec"}, copy{"_copy"}, replicated{"replicated"},
       checked{"_anyshard_checksum"};
@@ -173,11 +174,14 @@ void stamp_written(py::handle target, Effect effect, uint64_t origin, const Argu
   target.attr(names->origin) = static_cast<uint32_t>(origin);
 }
 
-// Gives body(func, args, kwargs), with an origin on what it makes or writes. `name` is a digest of
-// the operation's name. The operations that `body` is made of count as parts of this one.
-py::object operate(py::handle body, py::handle func, const py::tuple& args, const py::dict& kwargs,
-                   uint32_t name, Effect effect) {
+// Gives body(func, args, kwargs), with an origin on what it makes or writes. The operations that
+// `body` is made of count as parts of this one.
+py::object operate(py::handle body, py::handle func, const py::tuple& args,
+                   const py::dict& kwargs) {
   if (running != 0) return body(func, args, kwargs);
+  const bool in_place = !kwargs.empty() && py::bool_(kwargs.attr("get")("inplace"));
+  const auto [code, name] = names->traits(func, in_place).cast<std::pair<uint8_t, uint32_t>>();
+  const auto effect = static_cast<Effect>(code);
   const py::handle first = args.empty() ? py::none().ptr() : PyTuple_GET_ITEM(args.ptr(), 0);
   const bool writes = effect == Effect::kUpdates || effect == Effect::kOverwrites;
   const bool keeps = effect == Effect::kKeepsValues && is_sharded(first);
@@ -228,14 +232,11 @@ uint32_t current_origin() { return rules_are_on() ? 0 : running; }
 void forget_parameter_checksums() { ++epoch(); }
 
 void bind_origins(py::module_& module) {
-  py::enum_<Effect>(module, "Effect")
-      .value("COMPUTES", Effect::kComputes)
-      .value("KEEPS_VALUES", Effect::kKeepsValues)
-      .value("UPDATES", Effect::kUpdates)
-      .value("OVERWRITES", Effect::kOverwrites);
-  module.def("start_operations", [](py::object sharded, py::object parameter, py::object prepare) {
-    names = new Names{std::move(sharded), std::move(parameter), std::move(prepare)};
-  });
+  module.def("start_operations",
+             [](py::object sharded, py::object parameter, py::object traits, py::object prepare) {
+               names = new Names{std::move(sharded), std::move(parameter), std::move(traits),
+                                 std::move(prepare)};
+             });
   module.def("operate", operate);
   module.def("checks_every_call", checks_every_call);
 }

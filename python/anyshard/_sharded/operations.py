@@ -1,9 +1,11 @@
-"""What surrounds each operation that a user calls: its operands are brought up to date and checked,
-and its results get an origin. csrc/bindings/origins.cpp says what an origin is for.
+"""What `_C.operate` needs of Python, around each operation that a user calls.
+
+The operands are brought up to date and checked, and the results get an origin.
+csrc/bindings/origins.cpp says what an origin is for.
 """
 
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,26 +17,22 @@ from anyshard._sharded.caches import cached
 from anyshard._sharded.registry import NAMES, Function, name_of
 from anyshard._sharded.tensor import ShardedTensor, tensors_in
 
-Body = Callable[[Function, Any, dict[str, Any]], Any]
+# csrc/bindings/origins.cpp has the same list, as `Effect`.
+_COMPUTES, _KEEPS_VALUES, _UPDATES, _OVERWRITES = range(4)
 
 # Their result has their first operand's origin, so that one rank may read a clone, or move it.
-_KEEP_VALUES = {"clone", "contiguous", "to", "cpu", "cuda", "type_as", "full_tensor", "moved"}
-_OVERWRITE = {"copy_", "fill_", "zero_", "__setitem__"}
+_SAME_VALUES = {"clone", "contiguous", "to", "cpu", "cuda", "type_as", "full_tensor", "moved"}
+_NEW_VALUES = {"copy_", "fill_", "zero_", "__setitem__"}
 
 
 @cached
-def _traits(func: Function, inplace: bool) -> tuple[int, _C.Effect]:
-    name, effect = name_of(func), _C.Effect.COMPUTES
-    if name in _KEEP_VALUES:
-        effect = _C.Effect.KEEPS_VALUES
+def _traits(func: Function, inplace: bool) -> tuple[int, int]:
+    name, effect = name_of(func), _COMPUTES
+    if name in _SAME_VALUES:
+        effect = _KEEPS_VALUES
     elif inplace or writes.is_in_place(name):
-        effect = _C.Effect.OVERWRITES if name in _OVERWRITE else _C.Effect.UPDATES
-    return zlib.crc32(name.encode()), effect
-
-
-def operate(body: Body, func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Gives `body(func, args, kwargs)`."""
-    return _C.operate(body, func, tuple(args), kwargs, *_traits(func, bool(kwargs.get("inplace"))))
+        effect = _OVERWRITES if name in _NEW_VALUES else _UPDATES
+    return effect, zlib.crc32(name.encode())
 
 
 def call(func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -50,7 +48,7 @@ def _computes_with_first(name: str) -> bool:
         for kind in ("casts", "views", "indexing")
         for listed in NAMES[kind]
     }
-    return name not in {*only_passing, *_OVERWRITE, "__getitem__", "full_tensor"}
+    return name not in {*only_passing, *_NEW_VALUES, "__getitem__", "full_tensor"}
 
 
 def _prepare(func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
@@ -63,4 +61,4 @@ def _prepare(func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Non
             replicas.compare(name, operands, skip_first=not _computes_with_first(name))
 
 
-_C.start_operations(ShardedTensor, torch.nn.Parameter, _prepare)
+_C.start_operations(ShardedTensor, torch.nn.Parameter, _traits, _prepare)

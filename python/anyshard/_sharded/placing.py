@@ -15,7 +15,7 @@ from anyshard._errors import MismatchError
 from anyshard._layout import Cut, Layout, Part
 from anyshard._placements import Placement, Shard
 from anyshard._private import as_pieces, never_compile, read_placement
-from anyshard._sharded import copies, fallback, moving, operations, replicas
+from anyshard._sharded import copies, fallback, moving, replicas
 from anyshard._sharded.caches import cached
 from anyshard._sharded.mesh import Mesh, mesh_of
 from anyshard._sharded.registry import name_of
@@ -200,7 +200,7 @@ def moved(x: Tensor, target: Spec) -> ShardedTensor:
     source = spec_in(x, target.mesh)
     if type(x) is ShardedTensor and source.parts == target.parts:
         return x
-    return operations.operate(_move, moved, (x, source, target), {})  # type: ignore[no-any-return]
+    return _C.operate(_move, moved, (x, source, target), {})  # type: ignore[no-any-return]
 
 
 def _move(func: object, args: Sequence[Any], kwargs: object) -> ShardedTensor:

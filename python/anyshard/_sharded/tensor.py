@@ -59,7 +59,7 @@ class ShardedTensor(Tensor):
         kwargs = kwargs or {}
         if rule := ALWAYS.get(func):
             return rule(func, *args, **kwargs)
-        return operations.operate(_apply_rule, func, args, kwargs)
+        return _C.operate(_apply_rule, func, tuple(args), kwargs)
 
     @property
     def device_mesh(self) -> DeviceMesh:
@@ -81,7 +81,7 @@ class ShardedTensor(Tensor):
     @never_compile
     def full_tensor(self, *, grad: Grad = "local") -> Tensor:
         """The whole tensor, on every rank."""
-        return operations.operate(operations.call, placing.full_tensor, (self, grad), {})  # type: ignore[no-any-return]
+        return _C.operate(operations.call, placing.full_tensor, (self, grad), {})  # type: ignore[no-any-return]
 
     @never_compile
     def redistribute(self, device_mesh: Any = None, placements: Any = None) -> ShardedTensor:

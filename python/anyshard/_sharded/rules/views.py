@@ -23,7 +23,7 @@ def ints_of(args: Sequence[Any], kwargs: dict[str, Any] | None = None) -> Ints:
     """The ints of `f(2, 3)`, `f((2, 3))` or `f(size=(2, 3))`."""
     args = (*args, *kwargs.values()) if kwargs else args
     args = args[0] if len(args) == 1 and isinstance(args[0], list | tuple) else args
-    return tuple([operator.index(n) if isinstance(n, Tensor) else n for n in args])
+    return tuple([n if type(n) in (int, torch.dtype) else operator.index(n) for n in args])
 
 
 @cached
