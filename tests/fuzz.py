@@ -74,7 +74,8 @@ class Run:
                 raise
         self.agree(refusal)
         if refusal is None:
-            exec(line, self.theirs)
+            # A write through `.data` would spoil torch's own gradients without its noticing.
+            exec(line.replace(".data", ".detach()"), self.theirs)
         return refusal
 
     def variables(self):
@@ -107,7 +108,7 @@ class Run:
             try:
                 expected = gradients(theirs, their_leaves, order == "first")
             except RuntimeError as error:  # a line overwrote what torch's own backward needs
-                assert "modified by an inplace" in str(error)
+                assert "modified by an inplace" in str(error), error
                 return
             if not all(g.isfinite().all() and g.abs().le(1e4).all() for g in expected):
                 return

@@ -129,7 +129,7 @@ class _Writer:
             line = text if kind == "write" else f"w{len(self.lines)} = {text}"
             variables = self.replay([*self.lines, line])
             most = 48 if self.half else 1e4
-            fits = all(x.numel() <= 400 and (x.abs() <= most).all() for x in variables.values())
+            fits = all(x.numel() <= 8**3 and (x.abs() <= most).all() for x in variables.values())
         except (RuntimeError, IndexError, ValueError):
             fits = False
         if fits:
@@ -291,7 +291,8 @@ class _Writer:
         d, count = self.dim(), self.pick(2, 3, 1, 5, 0)
         kind = self.pick("gather", "index_select", "embedding", "brackets", "scatter_add")
         if kind == "embedding":
-            return f"F.embedding({self.indices((2, count), self.shape[0])}, {self.x})"
+            # Torch's own has no second derivative for an empty index.
+            return f"F.embedding({self.indices((2, count or 1), self.shape[0])}, {self.x})"
         if kind == "brackets":
             return f"{self.x}[{self.indices((count, 2), self.shape[0])}]"
         if kind == "index_select":
