@@ -88,7 +88,11 @@ def fine_tune(
         if mesh and mesh.ndim == 2:  # three rows do not split evenly, and need not
             batch = anyshard.distribute(batch, mesh, [Shard(0), Replicate()], src_data_rank=None)
         hidden = model.base_model(batch[:, :-1], use_cache=False)[0].flatten(0, 1)
-        loss = F.linear_cross_entropy(hidden, model.lm_head.weight, batch[:, 1:].flatten())
+        head, target = model.lm_head.weight, batch[:, 1:].flatten()
+        if hasattr(F, "linear_cross_entropy"):  # torch 2.11 has none
+            loss = F.linear_cross_entropy(hidden, head, target)
+        else:
+            loss = F.cross_entropy(F.linear(hidden, head), target)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import ctypes
 import gc
 import os
 import resource
@@ -276,6 +277,9 @@ def test_eight_ranks(transport):
 def test_groups_and_meshes_leave_no_descriptor_thread_or_memory(transport):
     def usage():
         gc.collect()
+        ctypes.CDLL(None).malloc_trim(
+            0
+        )  # each new thread may get an arena, which keeps what is freed
         pages = int(Path("/proc/self/statm").read_text().split()[1])
         return len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task")), pages * 4096
 

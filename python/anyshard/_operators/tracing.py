@@ -43,7 +43,7 @@ def _traced(
     check_plain(x, "x")
     key, rank, ranks = _groups.describe(group)
     root = fixed(group_src + group_dst)
-    op = op if isinstance(op, str) else next(word for word in _OPS if _OPS[word] == op)
+    op = op if isinstance(op, str) else _word_for(op)
     shape = list(x.shape)
     if name not in ("all_reduce", "broadcast", "sum_grad"):
         if "gather" in name:
@@ -88,3 +88,10 @@ def _checked(sizes: Any) -> list[int]:
 def _chunks(length: int, ranks: int) -> list[int]:
     step = (length + ranks - 1) // ranks
     return [max(0, min(step, length - rank * step)) for rank in range(ranks)]
+
+
+def _word_for(op: object) -> str:
+    for word in _OPS:
+        if _OPS[word] is op:  # torch 2.11 can trace this, but not ==
+            return word
+    return next(word for word in _OPS if _OPS[word] == op)
