@@ -45,6 +45,10 @@ target_include_directories(torch_core SYSTEM INTERFACE
   ${ANYSHARD_TORCH_DIR}/include ${ANYSHARD_TORCH_DIR}/include/torch/csrc/api/include)
 target_link_directories(torch_core INTERFACE ${ANYSHARD_TORCH_DIR}/lib)
 target_link_libraries(torch_core INTERFACE c10 torch_cpu)
+if(ANYSHARD_SANITIZE)
+  # To optimise torch's templates with the checks in them takes longer than the tests run.
+  target_compile_options(torch_core INTERFACE -O0)
+endif()
 
 # Torch's headers are most of the build time, so a layer that includes them is one compilation.
 function(add_torch_layer name)

@@ -9,6 +9,8 @@ CUDA_TORCH ?= torch==2.14.1
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
+# Python compiles the few modules that it imports. pip would compile all of them.
+INSTALL := pip install --quiet --no-compile
 
 SOURCES := $(shell find csrc -type f) CMakeLists.txt setup.py tools/cuda.cmake
 CPP := $(shell find csrc tests/cpp -name '*.cpp' -o -name '*.h' -o -name '*.cu')
@@ -25,7 +27,7 @@ demo: $(VENV)/.built
 test: $(VENV)/.built $(BUILD)/googletest
 	$(CONFIGURE) -B $(BUILD)/main -DANYSHARD_TESTS=ON
 	$(BIN)/cmake --build $(BUILD)/main --target cpp_tests
-	$(BIN)/ctest --test-dir $(BUILD)/main --output-on-failure
+	$(BIN)/ctest --test-dir $(BUILD)/main --output-on-failure -j $(JOBS)
 	$(BIN)/pytest $(ARGS)
 
 # What differs with CUDA and on another release of torch. It needs nvcc, but no GPU.
@@ -43,22 +45,24 @@ lint: $(VENV)/.built
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(CPP)
-	$(CONFIGURE) -B $(BUILD)/tidy -DANYSHARD_UNITY=OFF
-	find csrc -name '*.cpp' | xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy --quiet -p $(BUILD)/tidy
+	$(CONFIGURE) -B $(BUILD)/tidy -DANYSHARD_UNITY=ON
+	$(BIN)/run-clang-tidy.py -quiet -j $(JOBS) -p $(BUILD)/tidy -source-filter '.*\.(cpp|cxx)' \
+		-config-file .clang-tidy
 
 format: $(VENV)/.tools
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CPP)
 
-# ThreadSanitizer's memory layout needs address randomisation off on recent kernels.
+# ThreadSanitizer gets the tests that have threads. Its memory layout needs address
+# randomisation off on recent kernels.
 sanitize: $(VENV)/.tools $(BUILD)/googletest
 	$(CONFIGURE) -B $(BUILD)/tsan -DANYSHARD_TESTS=ON -DANYSHARD_EXTENSION=OFF -DANYSHARD_SANITIZE=thread
 	$(BIN)/cmake --build $(BUILD)/tsan --target core_test
-	setarch -R $(BIN)/ctest --test-dir $(BUILD)/tsan --output-on-failure -R core
+	setarch -R $(BUILD)/tsan/tests/cpp/core_test --gtest_filter='Shm.*:Turns.*'
 	$(CONFIGURE) -B $(BUILD)/asan -DANYSHARD_TESTS=ON -DANYSHARD_EXTENSION=OFF -DANYSHARD_SANITIZE=address,undefined
 	$(BIN)/cmake --build $(BUILD)/asan --target cpp_tests
-	setarch -R $(BIN)/ctest --test-dir $(BUILD)/asan --output-on-failure
+	setarch -R $(BIN)/ctest --test-dir $(BUILD)/asan --output-on-failure -j $(JOBS)
 
 test-install: $(VENV)/.tools
 	tests/check_install.sh $(ARGS)
@@ -68,17 +72,17 @@ clean:
 
 $(VENV)/.tools: requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet '$(TORCH)' -r requirements-dev.txt
+	$(BIN)/$(INSTALL) '$(TORCH)' -r requirements-dev.txt
 	touch $@
 
 $(VENV)/.built: $(VENV)/.tools pyproject.toml $(SOURCES)
 	@echo "Building anyshard. The first time takes a few minutes."
-	ANYSHARD_BUILD_DIR=$(BUILD)/main $(BIN)/pip install --quiet --no-build-isolation --editable '.[test]'
+	ANYSHARD_BUILD_DIR=$(BUILD)/main $(BIN)/$(INSTALL) --no-build-isolation --editable '.[test]'
 	touch $@
 
 $(VENV)-cuda/.torch:
 	$(PYTHON) -m venv $(VENV)-cuda
-	$(VENV)-cuda/bin/pip install --quiet '$(CUDA_TORCH)'
+	$(VENV)-cuda/bin/$(INSTALL) '$(CUDA_TORCH)'
 	touch $@
 
 # From an sdist and with no extra flag, so that this one build also tests how users install.
@@ -87,15 +91,15 @@ $(VENV)-cuda/.built: $(VENV)-cuda/.torch $(VENV)/.tools pyproject.toml $(SOURCES
 	$(BIN)/python -m build --quiet --sdist --no-isolation --outdir $(BUILD)/sdist
 	$(VENV)-cuda/bin/pip uninstall --quiet --yes anyshard
 	. $(VENV)-cuda/bin/activate && CMAKE_ARGS="-DANYSHARD_CUDA=ON $(CMAKE_ARGS)" \
-		pip install --quiet "$$(echo $(BUILD)/sdist/*.tar.gz)[test]"
+		$(INSTALL) "$$(echo $(BUILD)/sdist/*.tar.gz)[test]"
 	$(VENV)-cuda/bin/pip freeze | grep -x '$(CUDA_TORCH)'
 	$(VENV)-cuda/bin/python -m anyshard info | grep 'CUDA kernels  *built'
 	touch $@
 
 # DeepSpeed is built from source, and is left out where that fails.
 $(VENV)/.peers: pyproject.toml | $(VENV)/.built
-	ANYSHARD_BUILD_DIR=$(BUILD)/main $(BIN)/pip install --quiet --no-build-isolation --editable '.[bench]'
-	-DS_ACCELERATOR=cpu $(BIN)/pip install --quiet deepspeed
+	ANYSHARD_BUILD_DIR=$(BUILD)/main $(BIN)/$(INSTALL) --no-build-isolation --editable '.[bench]'
+	-DS_ACCELERATOR=cpu $(BIN)/$(INSTALL) deepspeed
 	touch $@
 
 $(BUILD)/googletest:

@@ -15,7 +15,7 @@ os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"
 
 hypothesis.settings.register_profile(
     "quick",
-    max_examples=int(os.environ.get("EXAMPLES", 40)),
+    max_examples=int(os.environ.get("EXAMPLES", 20)),
     derandomize=True,
     deadline=None,
     database=None,

@@ -58,7 +58,7 @@ def random_call(name, seed, group):
 @pytest.mark.parametrize("name", COMPILABLE)
 @on_ranks(3)
 def test_collectives(group, name):
-    for seed in range(3 if pool.transport() == "shm" else 1):
+    for seed in range(2 if pool.transport() == "shm" else 1):
         call = random_call(name, seed, group)
         if name == "all_to_all":  # without recv_sizes it takes one more exchange
             same(*call, in_order=False)

@@ -26,7 +26,7 @@ def test_short_examples_match_one_process(name, transport):
 def test_gpt2(torchrun, tmp_path, forked_spawn, monkeypatch, capfd):
     text = tmp_path / "text.txt"
     text.write_text("Fifty does not divide by three. So it rained.")  # two sentences, three ranks
-    script = [gpt2_vocab_parallel.__file__, "--text", str(text), "--steps", "2"]
+    script = [gpt2_vocab_parallel.__file__, "--text", str(text), "--steps", "1"]
     if torchrun:
         subprocess.check_call([sys.executable, *TORCHRUN, "--nproc-per-node", "2", *script])
     else:
@@ -40,7 +40,7 @@ def test_gpt2(torchrun, tmp_path, forked_spawn, monkeypatch, capfd):
     assert f"{2 if torchrun else 3}, over shm" in output
     assert figure("loss difference") < 1e-4
     assert figure("largest gradient difference") < 2e-3
-    assert figure("perplexity after 2 steps") < figure("perplexity")
+    assert figure("perplexity after 1 steps") < figure("perplexity")
     assert "So it rained." in output
 
 

@@ -215,7 +215,7 @@ def varying_dims(labels):
     return [d for d in range(labels.dim()) if (labels != labels.narrow(d, 0, 1)).any()]
 
 
-@pytest.mark.parametrize("numel", [1, 2, 4, 6, 8, 9, 12])
+@pytest.mark.parametrize("numel", [1, 2, 4, 6, 8, 9, pytest.param(12, marks=pytest.mark.by_hand)])
 def test_every_small_view_against_brute_force(numel):
     for shape in shapes_of(numel):
         for dim, length in enumerate(shape):

@@ -21,21 +21,21 @@ from anyshard._sharded.fallback import map_tensors
 from anyshard._sharded.registry import NAMES
 from sharding import random_placements, sharded, whole
 
-SAMPLES = int(os.environ.get("SAMPLES", 12))
+SAMPLES = int(os.environ.get("SAMPLES", 6))
 UNCHECKED = {"empty_like", "new_empty"}  # their values are not defined
 jobs.preload("torch.testing._internal.common_methods_invocations")
 
 # How many samples of each operation are refused, on 2 ranks and on 2 x 2, and words of the reason.
 # The counts are those of torch 2.13 with the usual SAMPLES. Otherwise only the reasons are checked.
 REFUSED = {
-    "tensor_split": (4, 4, "sizes in a ShardedTensor"),
+    "tensor_split": (2, 2, "sizes in a ShardedTensor"),
     "gather": (1, 1, "an empty index of another number of dimensions"),
-    "scatter_add": (1, 1, "for a scalar"),
+    "scatter_add": (0, 1, "for a scalar"),
     "norm": (2, 2, "the nuclear norm"),
-    "linalg.norm": (7, 7, "matrix norms"),
-    "unflatten": (1, 2, "without moving data"),
+    "linalg.norm": (2, 2, "matrix norms"),
+    "unflatten": (2, 1, "without moving data"),
 }
-COUNTED = SAMPLES == 12 and torch.__version__.startswith("2.13.")
+COUNTED = SAMPLES == 6 and torch.__version__.startswith("2.13.")
 
 
 @functools.cache

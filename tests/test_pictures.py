@@ -1,6 +1,7 @@
+import contextlib
 import io
+import os
 import re
-import subprocess
 import sys
 
 import pytest
@@ -15,7 +16,6 @@ import gallery
 import jobs
 from anyshard import Layout, Partial, Replicate, Shard, _cli
 from layouts import held, layouts, numbered, ranks_of
-from test_examples import EXAMPLES, TORCHRUN
 
 
 def picture(x, encoding="utf-8"):
@@ -59,11 +59,18 @@ def test_the_gallerys_owners_are_those_of_take():
 
 
 def test_the_gallery_draws_the_same_blocks_from_real_dtensors():
-    def blocks(launcher):
-        command = [sys.executable, *launcher, EXAMPLES / "gallery.py"]
-        return re.findall("^[│+|].*", subprocess.check_output(command, text=True), re.MULTILINE)
+    def blocks():
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            gallery.main()
+        return re.findall("^[│+|].*", output.getvalue(), re.MULTILINE)
 
-    assert blocks([*TORCHRUN, "--nproc-per-node", "4"]) == blocks([]) != []
+    def as_under_torchrun(rank):
+        os.environ["RANK"] = str(rank)
+        dist.init_process_group = lambda _: None  # these ranks have joined one already
+        return blocks()
+
+    drawn = blocks()
+    assert drawn and jobs.run(as_under_torchrun, 4) == [drawn, [], [], []]
 
 
 def test_a_vector_is_a_column_in_proportion_and_ascii_will_do():

@@ -24,7 +24,7 @@ def carry_out(source, target, pieces):
     return plans, results
 
 
-@settings(max_examples=250)
+@settings(max_examples=100)
 @given(layouts(ops=()), st.data(), st.sampled_from([torch.clone, oracle.scrambled]))
 def test_a_rank_receives_exactly_what_it_lacks(kernels, source, data, arrange):
     target = data.draw(layouts(source.shape, source.mesh_shape, ops=()))

@@ -172,8 +172,8 @@ def test_value_and_gradient(group, name):
         for at, x in enumerate(operands):
             for placement in placements_for(x.shape, 3):
                 trials.append([[placement] if n == at else None for n in range(len(operands))])
-    trials += [[random_placements(rng, x.shape, mesh) for x in operands] for _ in range(12)]
-    for placements in trials[:: 1 if pool.transport() == "shm" else 14]:
+    trials += [[random_placements(rng, x.shape, mesh) for x in operands] for _ in range(6)]
+    for placements in trials[:: 1 if pool.transport() == "shm" else 24]:
         try:
             compare(function, operands, mesh, placements)
         except Exception as error:

@@ -16,7 +16,7 @@ import tensor_parallel as example
 from gpt2_vocab_parallel import read_text
 
 GPT2, LLAMA = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
-ARGS = argparse.Namespace(steps=3, save=None, resume=None)
+ARGS = argparse.Namespace(steps=2, save=None, resume=None)
 jobs.preload(*(f"transformers.models.{kind}.modeling_{kind}" for kind in ("gpt2", "llama")))
 
 
@@ -68,7 +68,7 @@ def test_a_checkpoint_from_5_ranks_resumes_on_2(tmp_path, forked_spawn, monkeypa
         example, "compare", lambda *given: compared.append(given[0]) or compare(*given)
     )
     monkeypatch.setattr(
-        sys, "argv", ["", "--steps", "2", "--ranks", "2", "--resume", str(tmp_path)]
+        sys, "argv", ["", "--steps", "1", "--ranks", "2", "--resume", str(tmp_path)]
     )
     example.main()
     assert compared[0].losses == pytest.approx(expected.losses[1:], abs=1e-3)

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import anyshard
+import jobs
 import pool
 from anyshard import Replicate, Shard, ShardedTensor
 from pool import mesh_of, on_ranks
@@ -242,7 +243,7 @@ def test_an_apply_that_was_bound_before_the_first_mesh():
         traced = torch.compile(lambda x: Same.apply(x).sin(), backend="aot_eager", fullgraph=True)
         assert_close(*(torch.autograd.grad(y.sum(), x) for y in (eager, traced(x))))
 
-    anyshard.spawn(body, 2)
+    jobs.run(lambda _: body(), 2)
 
 
 @pytest.mark.internals

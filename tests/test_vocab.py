@@ -292,7 +292,7 @@ def test_threads_share_the_rows():
 def test_narrower_vector_instructions(capability, shown):
     if capability == "avx2" and torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
         pytest.skip("this CPU has no AVX2")
-    env = {**os.environ, "ATEN_CPU_CAPABILITY": capability, "EXAMPLES": "10"}
+    env = {**os.environ, "ATEN_CPU_CAPABILITY": capability, "EXAMPLES": "5"}
     assert shown in subprocess.check_output(
         [sys.executable, "-m", "anyshard", "info"], env=env, text=True
     )

@@ -3,6 +3,7 @@ set(ANYSHARD_GOOGLETEST_DIR "" CACHE PATH "GoogleTest's source; by default an in
 if(ANYSHARD_GOOGLETEST_DIR)
   set(BUILD_GMOCK OFF CACHE BOOL "" FORCE)
   add_subdirectory(${ANYSHARD_GOOGLETEST_DIR} googletest EXCLUDE_FROM_ALL SYSTEM)
+  target_compile_options(gtest PRIVATE -O0 -fno-sanitize=undefined)  # for a quicker build
 else()
   find_package(GTest REQUIRED)
 endif()

@@ -4,6 +4,8 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <array>
 #include <atomic>
 #include <cstring>
 #include <random>
@@ -47,17 +49,30 @@ std::vector<std::string> on_ranks(int64_t ranks, Body body, std::chrono::millise
 
 Bytes pattern(int64_t size, int64_t seed) {
   Bytes bytes(size);
-  for (int64_t i = 0; i < size; ++i) bytes[i] = static_cast<std::byte>((i % 251) + seed);
+  constexpr int64_t kPeriod = 251;
+  for (int64_t i = 0; i < std::min(size, kPeriod); ++i) bytes[i] = static_cast<std::byte>(i + seed);
+  for (int64_t done = kPeriod; done < size; done *= 2)
+    std::memcpy(&bytes[done], bytes.data(), std::min(done, size - done));
   return bytes;
 }
 
 Region region(Bytes& bytes) { return {bytes.data(), Blocks::range(0, std::ssize(bytes))}; }
 
+// Here and in `same`, memory is touched in blocks, since a sanitizer charges for each access.
 void xor_all(std::byte* to, const std::byte* const* sources, int64_t count, int64_t bytes) {
-  for (int64_t i = 0; i < bytes; ++i) {
-    to[i] = {};
-    for (int64_t s = 0; s < count; ++s) to[i] ^= sources[s][i];
+  for (int64_t at = 0; at < bytes; at += 512) {
+    const size_t length = std::min<int64_t>(512, bytes - at);
+    std::array<uint64_t, 64> total{}, term{};
+    for (int64_t s = 0; s < count; ++s) {
+      std::memcpy(term.data(), sources[s] + at, length);
+      for (size_t i = 0; i < total.size(); ++i) total[i] ^= term[i];
+    }
+    std::memcpy(to + at, total.data(), length);
   }
+}
+
+bool same(const Bytes& a, const Bytes& b) {
+  return a.size() == b.size() && (a.empty() || std::memcmp(a.data(), b.data(), a.size()) == 0);
 }
 
 // One random call, the same on all ranks for the same `call`.
@@ -90,14 +105,14 @@ void exchange_and_check(int64_t rank, int64_t ranks, Transport& transport, int64
   }
   if (!delivers) return;  // as after a mismatch
   transport.deliver(send, {into, reduces ? xor_all : nullptr});
+  Bytes total(received[0].size());
   for (int64_t peer = 0; peer < ranks; ++peer) {
     const Bytes expected = message(peer, rank);
-    if (!reduces) {
-      EXPECT_TRUE(received[peer] == expected) << "call " << call;
-    }
-    for (size_t i = 0; reduces && i < expected.size(); ++i) received[0][i] ^= expected[i];
+    EXPECT_TRUE(reduces || same(received[peer], expected)) << "call " << call;
+    const std::array<const std::byte*, 2> terms{total.data(), expected.data()};
+    if (reduces) xor_all(total.data(), terms.data(), 2, std::ssize(total));
   }
-  EXPECT_TRUE(!reduces || received[0] == Bytes(received[0].size())) << "call " << call;
+  EXPECT_TRUE(!reduces || same(received[0], total)) << "call " << call;
 }
 
 TEST(Shm, RandomCallsDeliverEveryByte) {
