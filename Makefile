@@ -9,7 +9,8 @@ CUDA_TORCH ?= torch==2.14.1
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
-# Python compiles the few modules that it imports. pip would compile all of them.
+# Python compiles the few modules that it imports, and must keep them. pip would compile them all.
+unexport PYTHONDONTWRITEBYTECODE
 INSTALL := pip install --quiet --no-compile
 
 SOURCES := $(shell find csrc -type f) CMakeLists.txt setup.py tools/cuda.cmake
