@@ -72,6 +72,8 @@ add_library(core STATIC
   csrc/comm/header.cpp
   csrc/comm/turns.cpp
   csrc/comm/shm/board.cpp
+  csrc/comm/shm/chunks.cpp
+  csrc/comm/shm/direct_reads.cpp
   csrc/comm/shm/peer_memory.cpp
   csrc/comm/shm/segment.cpp
   csrc/comm/shm/shm_transport.cpp)
@@ -80,6 +82,7 @@ target_link_libraries(core PUBLIC options)
 add_torch_layer(kernels
   csrc/kernels/copy.cpp
   csrc/kernels/dispatch.cpp
+  csrc/kernels/indices.cpp
   csrc/kernels/loss_rows.cpp
   csrc/kernels/masked_gather.cpp
   csrc/kernels/output.cpp
@@ -121,21 +124,36 @@ if(ANYSHARD_EXTENSION)
     csrc/comm/c10d/gloo_transport.cpp
     csrc/comm/c10d/movement.cpp)
   add_torch_layer(autograd
+    csrc/autograd/collective_operators.cpp
     csrc/autograd/collectives.cpp
     csrc/autograd/devices.cpp
+    csrc/autograd/head.cpp
+    csrc/autograd/head_chunks.cpp
+    csrc/autograd/link.cpp
     csrc/autograd/loss_rows.cpp
     csrc/autograd/masked_gather.cpp
-    csrc/autograd/node.cpp)
+    csrc/autograd/node.cpp
+    csrc/autograd/operator.cpp)
+  # The two folders that include Python's headers.
   add_torch_layer(bindings
+    csrc/dispatch/executor.cpp
+    csrc/dispatch/intercept.cpp
+    csrc/dispatch/invocation.cpp
+    csrc/dispatch/labels.cpp
+    csrc/dispatch/methods.cpp
+    csrc/dispatch/origins.cpp
+    csrc/dispatch/steps.cpp
+    csrc/dispatch/writes.cpp
     csrc/bindings/arguments.cpp
     csrc/bindings/collectives.cpp
+    csrc/bindings/devices.cpp
     csrc/bindings/errors.cpp
     csrc/bindings/group.cpp
-    csrc/bindings/intercept.cpp
     csrc/bindings/kernels.cpp
     csrc/bindings/layout.cpp
     csrc/bindings/module.cpp
-    csrc/bindings/origins.cpp)
+    csrc/bindings/sharded.cpp
+    csrc/bindings/vocab.cpp)
 
   # pybind11 comes from torch's include folder: it has to be the one that torch was built with.
   find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)

@@ -6,7 +6,7 @@ import timeit
 from collections.abc import Iterator
 
 from anyshard import Layout, Shard
-from anyshard._plan import Plan
+from anyshard._layouts.plan import Plan
 from timing import Row, duration
 
 

@@ -23,6 +23,7 @@ import collectives
 import gpu
 import growth
 import layouts
+import llama
 import lookups
 import loss
 import model
@@ -45,7 +46,8 @@ SUITES = {
     "loss": Suite([loss.cross_entropy]),
     "head": Suite([loss.linear_cross_entropy]),
     "lookups": Suite([lookups.lookups]),
-    "sharded": Suite([sharded.beside_dtensor]),
+    "sharded": Suite([sharded.extra_costs, sharded.beside_dtensor]),
+    "llama": Suite([llama.beside_hand_placed]),
     "model": Suite([model.beside_dtensor]),
     "memory": Suite(
         [growth.memory], environment={"ANYSHARD_CACHE_MIB": "0", "MALLOC_MMAP_THRESHOLD_": "131072"}

@@ -31,7 +31,7 @@ class Row:
         return self.theirs / self.ours
 
     def cells(self) -> list[str]:
-        show = duration if self.unit == "s" else lambda size: f"{size / 2**20:.1f} MiB"
+        show = _UNITS[self.unit]
         missed = "" if self.ratio >= (self.target or 0) else " MISSED"
         target = f"{self.target:.3g}x{missed}" if self.target else ""
         ratio = f"{self.ratio:.3g}x" if self.ratio < 999 else f"{self.ratio:.0f}x"
@@ -41,6 +41,13 @@ class Row:
 def duration(seconds: float) -> str:
     value, unit = (seconds * 1e6, "us") if seconds < 1e-3 else (seconds * 1e3, "ms")
     return f"{value:.3g} {unit}" if value < 999 else f"{value:.0f} {unit}"
+
+
+_UNITS: dict[str, Callable[[float], str]] = {
+    "s": duration,
+    "bytes": lambda size: f"{size / 2**20:.1f} MiB",
+    "adds": lambda count: f"{count:.2f} adds",
+}
 
 
 def size_text(size: int) -> str:

@@ -11,8 +11,9 @@ from torch import nn
 
 import anyshard
 import jobs
-from anyshard import _C, Layout, MismatchError, PeerError, Replicate, Shard, _cli
-from anyshard._plan import Plan
+from anyshard import _C, Layout, MismatchError, PeerError, Replicate, Shard
+from anyshard._layouts.plan import Plan
+from anyshard._pictures import cli
 from pool import TRANSPORTS, mesh_of, on_ranks
 
 P, Q = 10_000_019, 10_000_079
@@ -72,8 +73,8 @@ def test_the_command_line_names_the_limit():
             pytest.MonkeyPatch.context() as patch,
             pytest.raises(SystemExit, match="limit is 1048576"),
         ):
-            patch.setattr(_cli.argparse.ArgumentParser, "error", lambda _, text: sys.exit(text))
-            _cli.main()
+            patch.setattr(cli.argparse.ArgumentParser, "error", lambda _, text: sys.exit(text))
+            cli.main()
 
     capped(body, 64)
 

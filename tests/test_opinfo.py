@@ -16,12 +16,12 @@ from torch.testing import assert_close
 
 import jobs
 import pool
-from anyshard import NoRuleError, ViewError
-from anyshard._sharded.fallback import map_tensors
-from anyshard._sharded.registry import NAMES
+from anyshard import _C, NoRuleError, ViewError
+from anyshard._sharded.table import listed_names
 from sharding import random_placements, sharded, whole
 
 SAMPLES = int(os.environ.get("SAMPLES", 6))
+NAMES = {kind.__name__.rpartition(".")[2]: names for kind, names in listed_names().items()}
 UNCHECKED = {"empty_like", "new_empty"}  # their values are not defined
 jobs.preload("torch.testing._internal.common_methods_invocations")
 
@@ -52,7 +52,8 @@ def outcome(op, sample, place, gradients):
         leaves.append(x.detach().clone().requires_grad_(gradients and x.requires_grad))
         return place(leaves[-1])
 
-    first, args, kwargs = map_tensors([sample.input, sample.args, sample.kwargs], operand)
+    given = sample.input, sample.args, sample.kwargs
+    first, args, kwargs = _C.substituted(given, [operand(x) for x in _C.tensors_in(given)])
     results = whole(op(first, *args, **kwargs))
     results = results if isinstance(results, list) else [results]
     wanted = [y for y in results if isinstance(y, torch.Tensor) and y.requires_grad]

@@ -7,14 +7,15 @@ import pytest
 import torch
 
 import target_torch
-from anyshard import _build_check, _cli
+from anyshard import _build_check
+from anyshard._pictures import cli
 
 pytestmark = pytest.mark.internals
 
 
 def test_info(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["anyshard", "info"])
-    _cli.main()
+    cli.main()
     rows = {line[:21].strip(): line[21:] for line in capsys.readouterr().out.splitlines()}
     assert rows["torch built against"] == rows["torch running"] == torch.__version__
     assert rows["shared memory"] == "available"

@@ -14,7 +14,8 @@ from torch.distributed.tensor import placement_types as theirs
 import anyshard
 import gallery
 import jobs
-from anyshard import Layout, Partial, Replicate, Shard, _cli
+from anyshard import Layout, Partial, Replicate, Shard
+from anyshard._pictures import cli
 from layouts import held, layouts, numbered, ranks_of
 
 
@@ -165,7 +166,7 @@ def show(monkeypatch, capsys):
         options = ["--shape", shape, "--mesh", mesh, "--placements", placements, *map(str, more)]
         monkeypatch.setattr(sys, "argv", ["anyshard", "show", *options])
         try:
-            _cli.main()
+            cli.main()
         except SystemExit as stop:
             return stop.code, "".join(capsys.readouterr())
         return 0, capsys.readouterr().out

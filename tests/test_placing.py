@@ -14,7 +14,8 @@ from torch.testing import assert_close
 
 import anyshard
 import pool
-from anyshard import Layout, MismatchError, NoRuleError, Partial, Replicate, Shard, _private, comm
+from anyshard import Layout, MismatchError, NoRuleError, Partial, Replicate, Shard, comm
+from anyshard._torch.distributed import strided_shard_class
 from layouts import held, layouts, numbered, shapes
 from pool import TRANSPORTS, mesh_of, on_ranks
 from sharding import compare, random_placements, sharded
@@ -194,7 +195,7 @@ def test_repr_and_pictures_never_communicate(group):
 def test_dtensors_share_memory_and_gradients(group):
     mesh = mesh_of(group)
     kinds = [theirs.Replicate(), theirs.Shard(0), theirs.Shard(1)]
-    strided = [_private.strided_shard(1, 2), theirs.Shard(1)]
+    strided = [strided_shard_class()(1, split_factor=2), theirs.Shard(1)]
     full = numbered((5, 8)).double()
     for placements in [*itertools.product(kinds, kinds), strided]:
         dtensor = theirs.distribute_tensor(full, mesh, placements, src_data_rank=None)

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 import oracle
 from anyshard import Layout, Partial, Shard
-from anyshard._plan import Plan
+from anyshard._layouts.plan import Plan
 from layouts import held, layouts, numbered, ranks_of
 
 

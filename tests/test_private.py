@@ -3,15 +3,12 @@
 import pytest
 import torch
 
-from anyshard import Shard, _private
+from anyshard import Shard
+from anyshard._layouts.placements import read_placement
+from anyshard._torch import compiler, tensors
+from anyshard._torch.distributed import strided_shard_class
 
 pytestmark = pytest.mark.internals
-
-
-def test_assert_on_device():
-    _private.assert_on_device(torch.tensor(True), "unseen")
-    with pytest.raises(RuntimeError, match="seen"):
-        _private.assert_on_device(torch.tensor(False), "seen")
 
 
 class Marked(torch.Tensor):
@@ -22,54 +19,66 @@ class Marked(torch.Tensor):
 
 def test_torch_functions_can_be_turned_off():
     x = torch.ones(1).as_subclass(Marked)
-    assert _private.rules_are_on() and torch.neg(x) is torch.neg
-    assert _private.MODULE_CONVERSION_CHECK(x, x) is _private.MODULE_CONVERSION_CHECK
-    with _private.as_pieces():
-        assert not _private.rules_are_on() and torch.neg(x).item() == -1
+    assert tensors.rules_are_on() and torch.neg(x) is torch.neg
+    with tensors.as_pieces():
+        assert not tensors.rules_are_on() and torch.neg(x).item() == -1
 
 
-def test_a_write_changes_the_version():
-    x = torch.ones(2)
-    assert _private.version_of(x) < (x[1:].zero_(), _private.version_of(x))[1]
+@pytest.mark.parametrize("operator", tensors.OPERATOR_METHODS)
+def test_what_torch_calls_each_operator(operator):
+    x = torch.ones(1).as_subclass(Marked)
+    func = getattr(x, operator)(*[x] * (operator != "__neg__"))
+    assert func is getattr(torch.Tensor, tensors.OPERATOR_METHODS[operator])
 
 
 def test_backward_leaves_torch_functions_on():
     x, seen = torch.ones((), requires_grad=True), []
-    x.register_hook(lambda _: seen.append(_private.rules_are_on()))
+    x.register_hook(lambda _: seen.append(tensors.rules_are_on()))
     options = {"keep_graph": False, "create_graph": False, "allow_unreachable": False}
-    assert _private.run_backward([x * 3], [x.detach()], [x], **options, accumulate_grad=False) == (
+    assert tensors.run_backward([x * 3], [x.detach()], [x], **options, accumulate_grad=False) == (
         3,
     )
     assert seen == [True]
 
 
 def test_what_custom_functions_are_made_of():
-    class Custom(torch.autograd.Function):
-        pass
+    seen = []
 
-    assert _private.function_of(Custom._backward_cls) is Custom
-    assert issubclass(Custom._backward_cls, _private.CONTEXT)
+    class Custom(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            ctx.mark_dirty(y := x * 2)
+            seen.extend(field.__get__(ctx) for field in (tensors.TO_SAVE, tensors.DIRTY_TENSORS))
+            ctx.mark_dirty()
+            return y
+
+    x = torch.ones(1, requires_grad=True)
+    y = tensors.FUNCTION_APPLY(Custom, x)
+    assert type(y.grad_fn) is tensors.context_class(Custom)
+    assert seen == [(x,), (y,)]
 
 
 def test_strided_shards_and_the_optimizers_functions():
-    assert _private.read_placement(_private.strided_shard(1, 3)) == (Shard(1), 3)
-    assert torch._foreach_add_ in _private.functions_named("_foreach_")
+    assert read_placement(strided_shard_class()(1, split_factor=3)) == (Shard(1), 3)
+    assert "torch._foreach_add_" in tensors.FOREACH.split()
+    assert "torch._fused_adamw_" in tensors.FUSED_OPTIMIZERS.split()
 
 
 def test_what_torch_compile_is_told():
     seen = []
 
-    @_private.inline_only
+    @compiler.inline_only
     def inlined(x, leave):
         if leave and torch.compiler.is_compiling():
-            _private.leave_graph("asked to")
+            compiler.leave_graph("asked to")
         return x + torch.compiler.is_compiling()
 
-    @_private.never_compile
+    @compiler.never_compile
     def never(x):
         return x + torch.compiler.is_compiling()
 
-    @_private.constant_result
+    @compiler.constant_result
     def constant():
         seen.append(1)
         return 5
@@ -86,7 +95,7 @@ def test_what_torch_compile_is_told():
 def test_a_snapshot_keeps_its_values_and_shares_memory_until_a_write():
     x = torch.ones(3, requires_grad=True) * 2
     for source in (x, torch.frombuffer(bytearray(12), dtype=torch.float32).fill_(2)):
-        kept = _private.snapshot(source)
+        kept = tensors.snapshot(source)
         assert torch._C._is_cow_tensor(kept) == kept.requires_grad == (source is x)
         source.zero_()
         assert kept.tolist() == [2, 2, 2]

@@ -13,7 +13,8 @@ import torch.distributed.checkpoint as dcp
 
 import anyshard
 import jobs
-from anyshard import Shard, _cli
+from anyshard import Shard
+from anyshard._pictures import cli
 from pool import mesh_of, on_ranks
 from released import signatures, write_files
 
@@ -61,7 +62,7 @@ def test_released_signatures():
 def test_released_flags(monkeypatch, tmp_path):
     show = "show --shape 4,2 --mesh 2 --placements Shard(0) --view 8 --output".split()
     monkeypatch.setattr(sys, "argv", ["anyshard", *show, str(tmp_path / "layout.txt")])
-    _cli.main()
+    cli.main()
     assert "Viewed as (8,)" in (tmp_path / "layout.txt").read_text()
 
 

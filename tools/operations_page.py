@@ -1,8 +1,6 @@
 """Prints docs/operations.md from the rules: python tools/operations_page.py > docs/operations.md"""
 
-import importlib
-
-from anyshard._sharded.registry import NAMES
+from anyshard._sharded.table import listed_names
 
 INTRODUCTION = """\
 # Operations with a rule
@@ -15,10 +13,9 @@ Operators and the in-place forms of pointwise operations have rules too. This pa
 
 def page() -> str:
     lines = [INTRODUCTION, "| Kind | Operations |", "|---|---|"]
-    for kind, names in sorted(NAMES.items()):
-        summary = importlib.import_module(f"anyshard._sharded.rules.{kind}").__doc__
+    for kind, names in listed_names().items():
         short = {name.removeprefix("Tensor.").removeprefix("torch.") for name in names}
-        lines.append(f"| {summary} | {' '.join(f'`{name}`' for name in sorted(short))} |")
+        lines.append(f"| {kind.__doc__} | {' '.join(f'`{name}`' for name in sorted(short))} |")
     return "\n".join(lines) + "\n"
 
 

@@ -2,8 +2,8 @@
 
 #include <ATen/ATen.h>
 #include <ATen/SequenceNumber.h>
+#include <ATen/ThreadLocalState.h>
 
-#include "autograd/node.h"
 #include "comm/collectives.h"
 #include "comm/meeting.h"
 #include "layout/errors.h"
@@ -14,78 +14,78 @@ namespace {
 // A forward call as its backward sees it. Each adjoint is made of differentiable collectives, which
 // gives higher derivatives for free.
 struct Undo {
-  GroupPtr group;
+  Link link;
   CallId id;
-  std::string caller;
-  Collective forward;
-  Op op;
-  Grad grad;
-  int64_t root;
-  int64_t dim;
-  int64_t cat_dim;
-  Sizes sizes;
-  Sizes recv_sizes;
-  uint32_t origin;
-  std::vector<at::DimVector> input_shape = {};  // empty for None
+  SymCall forward;                      // without its tensor
+  std::optional<SymSizes> input_shape;  // none where this rank passed None
 
-  [[nodiscard]] at::Tensor call(Call call) const {
+  [[nodiscard]] at::Tensor call(const SymCall& back) const {
+    const bool is_local =
+        back.collective == Collective::Split || back.collective == Collective::SumGrad;
+    if (back.collective == Collective::SumGrad && !at::GradMode::is_enabled()) return back.x;
+    if (link.is_operator()) return call_operator_in_backward(link, back);
+    Call call = back.concrete(link);
     call.undoes = id;
-    call.caller = caller;
-    call.origin = origin;
-    return collective(group, std::move(call)).tensor;
+    call.trusted = is_local;
+    return collective(link.group, std::move(call)).tensor;
   }
 
-  [[nodiscard]] bool sums() const {
-    TORCH_CHECK(grad != Grad::Unsaid, "backward reached an ", collective_name(forward),
-                " that was called without `grad`. Every rank holds its result, so two gradients "
-                "are possible. Pass grad=\"sum\" if each rank has a loss of its own and the ranks' "
-                "gradients are to be added, or grad=\"local\" if all ranks compute the same loss "
-                "and each keeps its own gradient.");
-    return grad == Grad::Sum;
+  // Only an operator reads the shape of a result, and that always had an input. To a gather, a
+  // scalar is a vector of one.
+  [[nodiscard]] SymSizes own_shape() const {
+    return input_shape && !input_shape->empty() ? *input_shape : SymSizes{1};
   }
+
+  [[nodiscard]] bool is_root() const { return link.group->rank() == forward.root; }
 
   // Every rank used the whole, so a piece's gradient is the sum of their slices, or this rank's.
-  [[nodiscard]] at::Tensor piece_of(const at::Tensor& g, const Sizes& runs) const {
-    return call({.collective = sums() ? Collective::ReduceScatter : Collective::Split,
-                 .x = g,
-                 .dim = dim,
-                 .sizes = runs,
-                 .trusted = !sums()});
+  [[nodiscard]] at::Tensor piece_of(const at::Tensor& g, const SymSizes& runs,
+                                    const SymSizes& shape) const {
+    return call(
+        {.collective = forward.grad == Grad::Sum ? Collective::ReduceScatter : Collective::Split,
+         .x = g,
+         .shape = shape,
+         .dim = forward.dim,
+         .sizes = runs});
   }
 
   [[nodiscard]] at::Tensor whole_of(const at::Tensor& g, Grad how) const {
-    return call(
-        {.collective = Collective::AllGather, .x = g, .dim = dim, .sizes = sizes, .grad = how});
+    return call({.collective = Collective::AllGather,
+                 .x = g,
+                 .shape = own_shape(),
+                 .dim = forward.dim,
+                 .sizes = forward.sizes,
+                 .grad = how});
   }
 
-  [[nodiscard]] at::Tensor summed(const at::Tensor& g, Grad how) const {
-    return call({.collective = Collective::AllReduce, .x = g, .grad = how});
+  [[nodiscard]] at::Tensor same_shape(Collective which, const at::Tensor& g, Grad how) const {
+    return call({.collective = which, .x = g, .shape = g.sym_sizes().vec(), .grad = how});
   }
 
   // From the gradient of a reduction, and the reduction itself where `op` picks, to this rank's.
   [[nodiscard]] at::Tensor through_op(const at::Tensor& g, const at::Tensor& x,
                                       const at::Tensor& reduced) const {
-    if (op == Op::Sum) return g;
-    if (op == Op::Avg) return g / group->size();
+    if (forward.op == Op::Sum) return g;
+    if (forward.op == Op::Avg) return g / link.group->size();
     const at::Tensor wins = x.detach().eq(reduced.detach()) | x.detach().isnan();
-    const at::Tensor winners = summed(wins.to(at::kInt), Grad::Local);
-    return at::where(wins, g / winners, at::zeros({}, g.options()));
+    const at::Tensor winners = same_shape(Collective::AllReduce, wins.to(at::kInt), Grad::Local);
+    return at::where(wins, g / winners, 0);
   }
 
   [[nodiscard]] at::Tensor gradient(const Tensors& grads, const Tensors& saved) const {
     const at::Tensor& g = grads[0];
-    switch (forward) {
+    switch (forward.collective) {
       case Collective::AllGather:
-        return piece_of(g, sizes);
+        return piece_of(g, *forward.sizes, own_shape());
       case Collective::AllGatherList: {
         Tensors flat;
         for (const at::Tensor& each : grads) flat.push_back(each.flatten());
-        return piece_of(at::cat(flat), sizes);
+        return piece_of(at::cat(flat), *forward.sizes, {});
       }
       case Collective::Broadcast: {
-        Sizes runs(group->size());
-        runs[root] = g.numel();
-        return piece_of(g.flatten(), runs);
+        SymSizes runs(link.group->size(), 0);
+        runs[forward.root] = g.sym_numel();
+        return piece_of(g.flatten(), runs, {runs[link.group->rank()]});
       }
       case Collective::Split:
         return whole_of(g, Grad::Local);
@@ -95,47 +95,76 @@ struct Undo {
                           saved[1].defined() ? whole_of(saved[1].detach(), Grad::Sum) : saved[1]);
       }
       case Collective::AllReduce:
-        return through_op(sums()
-                              ? summed(g, Grad::Sum)
-                              : call({.collective = Collective::SumGrad, .x = g, .trusted = true}),
+        return through_op(forward.grad == Grad::Sum
+                              ? same_shape(Collective::AllReduce, g, Grad::Sum)
+                              : same_shape(Collective::SumGrad, g, Grad::Unsaid),
                           saved[0], saved[1]);
       case Collective::SumGrad:
-        return summed(g, Grad::Local);
+        return same_shape(Collective::AllReduce, g, Grad::Local);
       case Collective::AllToAll:
         return call({.collective = Collective::AllToAll,
                      .x = g,
-                     .dim = cat_dim,
-                     .cat_dim = dim,
-                     .sizes = recv_sizes,
-                     .recv_sizes = sizes});
+                     .shape = own_shape(),
+                     .dim = forward.cat_dim,
+                     .cat_dim = forward.dim,
+                     .sizes = forward.recv_sizes,
+                     .recv_sizes = forward.sizes});
       case Collective::Scatter:
-        return call(
-            {.collective = Collective::Gather, .x = g, .dim = dim, .root = root, .sizes = sizes});
-      case Collective::Gather:
-        return call(
-            {.collective = Collective::Scatter, .x = g, .dim = dim, .root = root, .sizes = sizes});
+      case Collective::Gather: {
+        const bool gathers = forward.collective == Collective::Scatter;
+        SymSizes shape = own_shape();
+        if (gathers && !is_root() && link.is_operator()) shape[forward.dim] = 0;
+        return call({.collective = gathers ? Collective::Gather : Collective::Scatter,
+                     .x = g,
+                     .shape = shape,
+                     .dim = forward.dim,
+                     .root = forward.root,
+                     .sizes = forward.sizes});
+      }
     }
     return {};
   }
 
   Tensors operator()(const Tensors& grads, const Tensors& saved) const {
+    using enum Collective;
+    const Collective which = forward.collective;
+    const bool all_hold_result =
+        which == AllGather || which == AllGatherList || which == AllReduce || which == Broadcast;
+    if (all_hold_result && forward.grad == Grad::Unsaid) {
+      if (!link.is_operator()) throw_unsaid_gradient(which);
+      return {unsaid_gradient(grads[0], *input_shape, which)};
+    }
     const at::Tensor g = gradient(grads, saved);
-    if (input_shape.empty()) return {at::Tensor()};
-    const at::IntArrayRef shape = input_shape[0];
-    if (g.numel() > 0) return {g.sizes() == shape ? g : g.reshape(shape)};
-    // An input that added nothing, of whatever shape. Its zeros still hang on `g`, so that a second
+    if (!input_shape) return {at::Tensor()};
+    const bool added_nothing = link.is_operator()
+                                   ? (which == Broadcast || which == Scatter) && !is_root()
+                                   : g.numel() == 0;
+    // Such an input may have any shape. Its zeros are still computed from `g`, so that a second
     // backward from them joins the other ranks'.
-    return {at::real(g.sum()).expand(shape)};
+    if (added_nothing) return {at::real(g.sum()).expand_symint(*input_shape)};
+    const bool fits = !link.is_operator() && g.sym_sizes().equals(*input_shape);
+    return {fits ? g : g.reshape_symint(*input_shape)};
   }
 };
+
+// `kept_input` has the values that the call's input had, for the adjoint of a maximum or minimum.
+Adjoint adjoint_of(Link link, CallId id, SymCall call, const at::Tensor& kept_input,
+                   const at::Tensor& result) {
+  std::optional<SymSizes> input_shape;
+  if (call.x.defined()) input_shape = call.x.sym_sizes().vec();
+  Tensors saved(2);
+  if (call.op == Op::Max || call.op == Op::Min) saved = {kept_input, result};
+  std::string name = text("anyshard::", collective_name(call.collective), "_backward");
+  call.x.reset();
+  link.settings.clear();
+  link.shared.clear();
+  return {std::move(name), Undo{std::move(link), id, std::move(call), std::move(input_shape)},
+          std::move(saved)};
+}
 
 void issue(Call& call) {
   call.grad_mode = at::GradMode::is_enabled() && !call.has_backward.has_value();
   call.traces = Trace::running();
-}
-
-std::string node_name(Collective collective) {
-  return text("anyshard::", collective_name(collective), "_backward");
 }
 
 // The part of a call that belongs to autograd. It runs on the caller's thread.
@@ -144,20 +173,28 @@ void finish(const GroupPtr& group, const Call& call, CallId id, std::optional<ui
   const at::AutoGradMode as_issued(call.grad_mode);
   if (result.needs_grad && call.grad_mode) {
     if (call.collective == Collective::SumGrad) {
-      // A trusted result is never written to, and as a view it would keep its own holder alive.
+      // Nothing writes to a trusted result, so it needs no guard against that. It must be no view:
+      // a ShardedTensor remembers its sum_grad, and a view would refer back to that tensor.
       result.tensor = call.trusted ? call.x.detach() : alias_for_node(call.x);
     }
-    Undo undo{group,          id,           call.caller,       call.collective,
-              call.op,        call.grad,    call.root,         result.dim,
-              result.cat_dim, result.sizes, result.recv_sizes, call.origin};
-    if (call.x.defined()) undo.input_shape.emplace_back(call.x.sizes());
-    Tensors saved(2);
-    if (call.op == Op::Max || call.op == Op::Min) {
-      const bool overwritten = call.out.defined() && call.out.is_alias_of(call.x);
-      saved = {overwritten ? call.x.detach().clone() : call.x, result.tensor};
-    }
+    const auto symbolic = [](const Sizes& sizes) { return SymSizes(sizes.begin(), sizes.end()); };
+    const bool overwritten = (call.op == Op::Max || call.op == Op::Min) && call.out.defined() &&
+                             call.out.is_alias_of(call.x);
+    Adjoint adjoint = adjoint_of({.group = group, .caller = call.caller, .origin = call.origin}, id,
+                                 {call.collective,
+                                  call.x,
+                                  {},
+                                  result.dim,
+                                  result.cat_dim,
+                                  call.root,
+                                  symbolic(result.sizes),
+                                  symbolic(result.recv_sizes),
+                                  call.op,
+                                  call.grad},
+                                 overwritten ? call.x.detach().clone() : call.x, result.tensor);
+    adjoint.sequence = sequence;
     record(call.x, result.list.empty() ? at::TensorList(result.tensor) : result.list,
-           {node_name(call.collective), std::move(undo), std::move(saved), sequence});
+           std::move(adjoint));
   }
   if (!call.out.defined()) return;
   if (!result.tensor.is_same(call.out)) {
@@ -168,6 +205,18 @@ void finish(const GroupPtr& group, const Call& call, CallId id, std::optional<ui
 }
 
 }  // namespace
+
+void throw_unsaid_gradient(Collective forward) {
+  TORCH_CHECK(false, "backward reached an ", collective_name(forward),
+              " that was called without `grad`. Every rank holds its result, so two gradients "
+              "are possible. Pass grad=\"sum\" if each rank has a loss of its own and the ranks' "
+              "gradients are to be added, or grad=\"local\" if all ranks compute the same loss "
+              "and each keeps its own gradient.");
+}
+
+void record_collective(const Link& link, const SymCall& call, const at::Tensor& result) {
+  record(call.x, result, adjoint_of(link, kSomeCall, call, call.x, result));
+}
 
 Result collective(const GroupPtr& group, Call call) {
   issue(call);
@@ -195,8 +244,12 @@ Pending::Pending(GroupPtr group, Call call)
       sequence_(at::sequence_number::get_and_increment()) {
   issue(call);
   call_ = std::make_shared<const Call>(std::move(call));
+  // The profiler listens to the threads that have the state of the one that started it.
+  const auto profiled = at::hasCallbacks() ? std::make_shared<at::ThreadLocalState>() : nullptr;
   auto task = std::make_shared<std::packaged_task<Result()>>(
-      [&group = *group_, call = call_, inference = c10::InferenceMode::is_enabled()] {
+      [&group = *group_, call = call_, inference = c10::InferenceMode::is_enabled(), profiled] {
+        std::optional<at::ThreadLocalStateGuard> as_profiled;
+        if (profiled) as_profiled.emplace(*profiled);
         const c10::InferenceMode as_issued(inference);
         return run(group, *call);
       });

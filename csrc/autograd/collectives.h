@@ -1,16 +1,18 @@
-// Differentiable collectives.
+// Differentiable collectives, each with its one adjoint.
 #pragma once
 
 #include <future>
 
-#include "comm/call.h"
-#include "comm/group.h"
+#include "autograd/collective_operators.h"
 
 namespace anyshard {
 
-using GroupPtr = std::shared_ptr<Group>;
-
 Result collective(const GroupPtr& group, Call call);
+
+// Gives the result of a collective's operator the history that `collective` gives its own.
+void record_collective(const Link& link, const SymCall& call, const at::Tensor& result);
+
+[[noreturn]] void throw_unsaid_gradient(Collective forward);
 
 // A collective that runs on the group's worker.
 class Pending {

@@ -2,7 +2,9 @@
 
 #include <ATen/ATen.h>
 
-#include "autograd/node.h"
+#include "autograd/collectives.h"
+#include "kernels/indices.h"
+#include "layout/errors.h"
 
 namespace anyshard {
 namespace {
@@ -37,59 +39,175 @@ LogProbs join_stats(const at::Tensor& stats, const at::Tensor& index, bool weigh
   return result;
 }
 
-}  // namespace
-
 // With z = u * scale and p = softmax(z), each output's derivative by z is a multiple of p, of
 // p log p or of the weight, or one at a picked class. row_gradient takes those four factors.
-at::Tensor log_probs_gradient(const GroupPtr& group, const at::Tensor& logits,
-                              const at::Tensor& index, const at::Tensor& weight,
-                              const RowOptions& options, const LogProbs& result,
-                              const Tensors& grads, bool in_place) {
-  const bool again = at::GradMode::is_enabled();
-  const at::Tensor log_sum =
-      again ? result.log_sum + (result.lse - result.lse.detach()) : result.log_sum;
-  const at::Tensor of_picks = grads[0].masked_fill(index < 0, 0);
+at::Tensor factors_of(const RowQuery& rows, const Tensors& kept, const Tensors& grads) {
+  const auto& [entropy, log_sum, weight_sum] = std::tie(kept[0], kept[2], kept[3]);
+  const at::Tensor of_picks = grads[0].masked_fill(rows.index < 0, 0);
   at::Tensor of_p = grads[1] - of_picks.sum(1);
-  if (options.entropy) of_p = of_p + grads[2] * (log_sum - result.entropy);
-  if (weight.defined()) of_p = of_p - grads[3] * result.weight_sum;
+  if (rows.settings.entropy) of_p = of_p + grads[2] * (log_sum - entropy);
+  if (rows.class_weight.defined()) of_p = of_p - grads[3] * weight_sum;
   const at::Tensor per_sum = (-log_sum).exp();
-  at::Tensor factors =
-      at::cat({at::stack({of_p * per_sum, -grads[2] * per_sum, grads[3]}, 1), of_picks}, 1);
-  if (again) {  // all ranks hold the factors, and each applies them to its own classes
-    factors = collective(group, {.collective = Collective::SumGrad, .x = factors, .trusted = true})
-                  .tensor;
-  }
-  factors = at::cat({result.max.unsqueeze(1), factors * options.scale}, 1);
-  return row_gradient(logits, index, weight, options, factors, in_place);
+  return at::cat({at::stack({of_p * per_sum, -grads[2] * per_sum, grads[3]}, 1), of_picks}, 1);
 }
 
-LogProbs sharded_log_probs(const GroupPtr& group, const at::Tensor& logits, const at::Tensor& index,
-                           const at::Tensor& weight, const RowOptions& options, Call meeting) {
+at::Tensor gradient_from(const at::Tensor& factors, const at::Tensor& max, const at::Tensor& logits,
+                         const RowQuery& rows, bool in_place) {
+  return row_gradient(logits, rows.index, rows.class_weight, rows.options(),
+                      at::cat({max.unsqueeze(1), factors * rows.settings.scale}, 1), in_place);
+}
+
+// For a second derivative. `log_sum` has no history of its own, and borrows that of `lse`.
+at::Tensor differentiable_logits_gradient(const GroupPtr& group, const at::Tensor& logits,
+                                          const RowQuery& rows, Tensors kept, const at::Tensor& lse,
+                                          const Tensors& grads) {
+  kept[2] = kept[2] + (lse - lse.detach());
+  // All ranks hold the factors, and each applies them to its own classes.
+  const Call shared{
+      .collective = Collective::SumGrad, .x = factors_of(rows, kept, grads), .trusted = true};
+  return gradient_from(collective(group, shared).tensor, kept[1], logits, rows, false);
+}
+
+const Operator& gradient_operator() {
+  static const Operator instance(
+      text("log_probs_gradient(Tensor logits, Tensor[] kept, Tensor[] grads, ", RowQuery::kSchema,
+           ") -> Tensor"),
+      [](const Values& v) {
+        return Values{logits_gradient(v[0].toTensor(), RowQuery::of_operator(v, 3),
+                                      v[1].toTensorVector(), v[2].toTensorVector(), false)
+                          .contiguous()};
+      });
+  return instance;
+}
+
+const Operator& log_probs_operator() {
+  const auto values_of = [](const LogProbs& results) {
+    Values values;
+    for (const at::Tensor& result : results.all()) values.emplace_back(result.contiguous());
+    return values;
+  };
+  static const Operator instance(
+      text("log_probs(Tensor logits, ", RowQuery::kSchema, ", ", Link::kSchema, ") -> (",
+           LogProbs::kSchema, ")"),
+      [=](const Values& v) {
+        const Link link = Link::of_operator(v);
+        const at::Tensor& logits = v[0].toTensor();
+        bool needs_grad = false;
+        return values_of(exchange_stats(link.group, link.call_for(logits), logits,
+                                        RowQuery::of_operator(v, 1), needs_grad));
+      },
+      [=](const Values& v) {
+        return values_of(
+            log_probs(Link::of_operator(v), v[0].toTensor(), RowQuery::of_operator(v, 1)));
+      });
+  return instance;
+}
+
+}  // namespace
+
+Tensors tensors_of(std::span<const c10::IValue> values) {
+  Tensors tensors;
+  for (const c10::IValue& value : values) tensors.push_back(value.toTensor());
+  return tensors;
+}
+
+RowQuery RowQuery::of_operator(const Values& arguments, size_t first) {
+  const auto v = std::span(arguments).subspan(first);
+  return {v[0].toTensor(),
+          optional_tensor(v[1]),
+          v[2].toSymInt(),
+          {0, v[3].toDouble(), v[4].toDouble(), v[5].toBool(), v[6].toBool()}};
+}
+
+RowOptions RowQuery::options() const {
+  RowOptions options = settings;
+  options.start = start.expect_int();
+  return options;
+}
+
+Values RowQuery::after(Values arguments) const {
+  arguments.insert(arguments.end(), {index, optional_value(class_weight), start, settings.softcap,
+                                     settings.scale, settings.entropy, settings.skip_ignored});
+  return arguments;
+}
+
+RowQuery RowQuery::with(at::Tensor new_index, at::Tensor new_class_weight) const {
+  return {std::move(new_index), std::move(new_class_weight), start, settings};
+}
+
+LogProbs LogProbs::of(std::span<const at::Tensor> all) {
+  return {all[0], all[1], all[2], all[3], all[4], all[5], all[6]};
+}
+
+at::Tensor logits_gradient(const at::Tensor& logits, const RowQuery& rows, const Tensors& kept,
+                           const Tensors& grads, bool in_place) {
+  return gradient_from(factors_of(rows, kept, grads), kept[1], logits, rows, in_place);
+}
+
+LogProbs exchange_stats(const GroupPtr& group, Call meeting, const at::Tensor& logits,
+                        const RowQuery& rows, bool& needs_grad) {
   meeting.collective = Collective::AllGather;
   meeting.sizes = Sizes(group->size(), 1);
   try {
     const at::NoGradGuard below_autograd;
-    meeting.x = row_stats(logits, index, weight, options).unsqueeze(0);
+    meeting.x = row_stats(logits, rows.index, rows.class_weight, rows.options()).unsqueeze(0);
   } catch (...) {
     meeting.problem = std::current_exception();
   }
-  // The flag only travels in the header: the gathered stats' own history is dropped.
-  if (wants_grad(logits) && !meeting.problem) meeting.x = meeting.x.detach().requires_grad_();
+  // This only sets the header's flag: the history of the gathered stats is dropped.
+  if (needs_grad && !meeting.problem) meeting.x = meeting.x.detach().requires_grad_();
   const Result gathered = collective(group, std::move(meeting));
-  LogProbs result = join_stats(gathered.tensor.detach(), index, weight.defined(), options);
-  if (gathered.needs_grad && at::GradMode::is_enabled()) {
-    const auto backward = [group, options](const Tensors& grads, const Tensors& saved) {
-      const LogProbs then{{}, saved[3], saved[4], {}, saved[5], saved[6], saved[7]};
-      return Tensors{
-          log_probs_gradient(group, saved[0], saved[1], saved[2], options, then, grads, false)};
-    };
-    record(logits, {result.picked, result.lse, result.entropy, result.weighted},
-           {"anyshard::log_probs_backward",
-            backward,
-            {logits, index, weight, result.lse, result.entropy, result.max, result.log_sum,
-             result.weight_sum}});
-  }
+  needs_grad = gathered.needs_grad && at::GradMode::is_enabled();
+  return join_stats(gathered.tensor.detach(), rows.index, rows.class_weight.defined(),
+                    rows.settings);
+}
+
+LogProbs log_probs(const Link& link, const at::Tensor& logits, const RowQuery& rows) {
+  bool needs_grad = wants_grad(logits);
+  LogProbs result =
+      link.is_operator()
+          ? LogProbs::of(
+                tensors_of(log_probs_operator().below_autograd(link.after(rows.after({logits})))))
+          : exchange_stats(link.group, link.call_for(logits), logits, rows, needs_grad);
+  if (!needs_grad) return result;
+  const auto backward = [group = link.group, bare = rows.with({}, {})](const Tensors& grads,
+                                                                       const Tensors& saved) {
+    const RowQuery rows = bare.with(saved[1], saved[2]);
+    const Tensors kept(saved.begin() + 4, saved.end());
+    if (at::GradMode::is_enabled()) {
+      return Tensors{differentiable_logits_gradient(group, saved[0], rows, kept, saved[3], grads)};
+    }
+    return tensors_of(gradient_operator()(rows.after({saved[0], kept, grads})));
+  };
+  Tensors saved = result.kept();
+  saved.insert(saved.begin(), {logits, rows.index, rows.class_weight, result.lse});
+  record(logits, result.differentiable(),
+         {"anyshard::log_probs_backward", backward, std::move(saved)});
   return result;
+}
+
+at::Tensor checked_index(const GroupPtr& group, const at::Tensor& index, int64_t classes,
+                         std::optional<int64_t> ignored, const std::string& what, bool may_wait) {
+  try {
+    check_range(index, classes, ignored, what, "a vocabulary", may_wait || is_checked(index));
+  } catch (...) {
+    collective(
+        group,
+        {.collective = Collective::AllReduce, .x = index, .problem = std::current_exception()});
+  }
+  return index;
+}
+
+void define_loss_operators() {
+  gradient_operator();
+  log_probs_operator();
+  static const Operator check(
+      "checked_index(Tensor index, SymInt classes, SymInt? ignored, str what, str group) -> Tensor",
+      [](const Values& v) {
+        return Values{checked_index(group_named(v[4].toStringRef()), v[0].toTensor(), v[1].toInt(),
+                                    v[2].toOptional<int64_t>(), v[3].toStringRef(), false)
+                          .clone(at::MemoryFormat::Contiguous)};
+      });
 }
 
 }  // namespace anyshard

@@ -1,58 +1,116 @@
 #include "autograd/masked_gather.h"
 
-#include "autograd/node.h"
+#include "autograd/operator.h"
 #include "kernels/masked_gather.h"
+#include "kernels/top_indices.h"
 
-namespace anyshard::differentiable {
+// Each lookup has a sum as its adjoint, and that has the lookup, which gives all higher
+// derivatives.
+namespace anyshard {
 namespace {
 
-// A linear map of one tensor, given an index.
-using LinearMap = std::function<at::Tensor(const at::Tensor& input, const at::Tensor& index)>;
+const Operator& gather_operator();
+const Operator& scatter_add_operator();
+const Operator& embedding_operator();
+const Operator& embedding_add_operator();
 
-// Applies `forward`. Its backward applies `adjoint`, whose backward applies `again`, and so on.
-at::Tensor apply_pair(const char* name, const at::Tensor& input, const at::Tensor& index,
-                      const LinearMap& forward, const LinearMap& adjoint, const LinearMap& again) {
-  at::Tensor result;
-  {
-    const at::NoGradGuard below_autograd;
-    result = forward(input, index);
-  }
-  if (wants_grad(input)) {
-    const auto backward = [=](const Tensors& grads, const Tensors& saved) {
-      return Tensors{apply_pair(name, grads[0], saved[0], adjoint, again, adjoint)};
-    };
-    record(input, result, {name, backward, {index}});
-  }
-  return result;
+// All four take a tensor to map and an index first. `rest` gives the adjoint's other arguments.
+Operator::Kernel with_adjoint(const char* name, const Operator& (*forward)(),
+                              const Operator& (*adjoint)(), Values (*rest)(const Values&)) {
+  return [=](const Values& arguments) {
+    Values results = forward().below_autograd(arguments);
+    if (wants_grad(arguments[0].toTensor())) {
+      const auto backward = [adjoint, others = rest(arguments)](const Tensors& grads,
+                                                                const Tensors& saved) {
+        Values back{grads[0], saved[0]};
+        back.insert(back.end(), others.begin(), others.end());
+        return Tensors{adjoint()(std::move(back))[0].toTensor()};
+      };
+      record(arguments[0].toTensor(), results[0].toTensor(),
+             {name, backward, {arguments[1].toTensor()}});
+    }
+    return results;
+  };
+}
+
+const Operator& gather_operator() {
+  static const Operator instance(
+      "masked_gather(Tensor shard, Tensor index, int dim, SymInt start) -> Tensor",
+      [](const Values& v) {
+        return Values{masked_gather(v[0].toTensor(), v[2].toInt(), v[1].toTensor(), v[3].toInt())
+                          .contiguous()};
+      },
+      with_adjoint(
+          "anyshard::masked_gather_backward", gather_operator, scatter_add_operator,
+          [](const Values& v) { return Values{v[2], v[3], v[0].toTensor().sym_sizes().vec()}; }));
+  return instance;
+}
+
+const Operator& scatter_add_operator() {
+  static const Operator instance(
+      "masked_scatter_add(Tensor values, Tensor index, int dim, SymInt start, SymInt[] shape)"
+      " -> Tensor",
+      [](const Values& v) {
+        const std::vector<c10::SymInt> shape = v[4].toSymIntVector();
+        return Values{masked_scatter_add(v[0].toTensor(), v[2].toInt(), v[1].toTensor(),
+                                         v[3].toInt(), C10_AS_INTARRAYREF_SLOW(shape))
+                          .contiguous()};
+      },
+      with_adjoint("anyshard::masked_scatter_add_backward", scatter_add_operator, gather_operator,
+                   [](const Values& v) { return Values{v[2], v[3]}; }));
+  return instance;
+}
+
+const Operator& embedding_operator() {
+  static const Operator instance(
+      "masked_embedding(Tensor weight, Tensor index, SymInt start, SymInt padding, "
+      "bool reads_padding) -> Tensor",
+      [](const Values& v) {
+        const int64_t skip = v[4].toBool() ? -1 : v[3].toInt();
+        return Values{
+            masked_embedding(v[1].toTensor(), v[0].toTensor(), v[2].toInt(), skip).contiguous()};
+      },
+      with_adjoint(
+          "anyshard::masked_embedding_backward", embedding_operator, embedding_add_operator,
+          [](const Values& v) { return Values{v[2], v[3], v[0].toTensor().sym_size(0)}; }));
+  return instance;
+}
+
+const Operator& embedding_add_operator() {
+  static const Operator instance(
+      "masked_embedding_add(Tensor values, Tensor index, SymInt start, SymInt padding, SymInt rows)"
+      " -> Tensor",
+      [](const Values& v) {
+        return Values{masked_embedding_add(v[1].toTensor(), v[0].toTensor(), v[2].toInt(),
+                                           v[3].toInt(), v[4].toInt())
+                          .contiguous()};
+      },
+      with_adjoint("anyshard::masked_embedding_add_backward", embedding_add_operator,
+                   embedding_operator, [](const Values& v) { return Values{v[2], v[3], false}; }));
+  return instance;
 }
 
 }  // namespace
 
-at::Tensor masked_gather(const at::Tensor& shard, int64_t dim, const at::Tensor& index,
-                         int64_t start) {
-  const LinearMap gather = [=](const at::Tensor& input, const at::Tensor& at) {
-    return anyshard::masked_gather(input, dim, at, start);
-  };
-  const LinearMap add = [=, shape = shard.sizes().vec()](const at::Tensor& g,
-                                                         const at::Tensor& at) {
-    return masked_scatter_add(g, dim, at, start, shape);
-  };
-  return apply_pair("anyshard::masked_gather_backward", shard, index, gather, add, gather);
+at::Tensor differentiable::masked_gather(const at::Tensor& shard, int64_t dim,
+                                         const at::Tensor& index, const c10::SymInt& start) {
+  return gather_operator()({shard, index, dim, start})[0].toTensor();
 }
 
-at::Tensor masked_embedding(const at::Tensor& index, const at::Tensor& weight, int64_t start,
-                            int64_t padding_index) {
-  const auto lookup = [=](int64_t skip) -> LinearMap {
-    return [=](const at::Tensor& input, const at::Tensor& at) {
-      return anyshard::masked_embedding(at, input, start, skip);
-    };
-  };
-  const int64_t rows = weight.dim() > 0 ? weight.size(0) : 0;
-  const LinearMap add = [=](const at::Tensor& g, const at::Tensor& at) {
-    return masked_embedding_add(at, g, start, padding_index, rows);
-  };
-  return apply_pair("anyshard::masked_embedding_backward", weight, index, lookup(-1), add,
-                    lookup(padding_index));
+at::Tensor differentiable::masked_embedding(const at::Tensor& index, const at::Tensor& weight,
+                                            const c10::SymInt& start,
+                                            const c10::SymInt& padding_index) {
+  return embedding_operator()({weight, index, start, padding_index, true})[0].toTensor();
 }
 
-}  // namespace anyshard::differentiable
+void define_lookup_operators() {
+  for (const auto define :
+       {gather_operator, scatter_add_operator, embedding_operator, embedding_add_operator}) {
+    define();
+  }
+  static const Operator top("top_indices(Tensor logits, SymInt k) -> Tensor", [](const Values& v) {
+    return Values{top_indices(v[0].toTensor(), v[1].toInt())};
+  });
+}
+
+}  // namespace anyshard

@@ -1,15 +1,21 @@
-// The differentiable forms of kernels/masked_gather.h.
+// The differentiable forms of kernels/masked_gather.h, and top_indices, as operators.
 #pragma once
 
 #include <ATen/core/Tensor.h>
 
-namespace anyshard::differentiable {
+namespace anyshard {
+
+namespace differentiable {
 
 at::Tensor masked_gather(const at::Tensor& shard, int64_t dim, const at::Tensor& index,
-                         int64_t start);
+                         const c10::SymInt& start);
 
 // The row at the global `padding_index` is read but gets no gradient; -1 for none.
-at::Tensor masked_embedding(const at::Tensor& index, const at::Tensor& weight, int64_t start,
-                            int64_t padding_index);
+at::Tensor masked_embedding(const at::Tensor& index, const at::Tensor& weight,
+                            const c10::SymInt& start, const c10::SymInt& padding_index);
 
-}  // namespace anyshard::differentiable
+}  // namespace differentiable
+
+void define_lookup_operators();
+
+}  // namespace anyshard

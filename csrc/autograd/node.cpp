@@ -41,7 +41,7 @@ class AdjointNode final : public autograd::Node {
     try {
       return backward_(grads, saved);
     } catch (...) {
-      rethrow_for_engine();
+      rethrow_for_torch();
       throw;
     }
   }
@@ -62,6 +62,8 @@ auto make_node(Arguments&&... arguments) {
                                  [](Node* node) { deleteNode(node); });
   }
 }
+
+Tensors pass_on(const Tensors& grads, const Tensors& /*saved*/) { return grads; }
 
 }  // namespace
 
@@ -93,11 +95,13 @@ at::Tensor alias_for_node(const at::Tensor& input) {
 at::Tensor without_base(const at::Tensor& input) {
   if (!input.is_view()) return input;
   at::Tensor result = input.detach();
-  if (wants_grad(input)) {
-    record(input, result, {"anyshard::alias_backward", [](const Tensors& grads, const Tensors&) {
-                             return grads;
-                           }});
-  }
+  if (wants_grad(input)) record(input, result, {"anyshard::alias_backward", pass_on});
+  return result;
+}
+
+at::Tensor with_gradient_of(const at::Tensor& value, const at::Tensor& carrier) {
+  at::Tensor result = value.detach().clone();
+  if (wants_grad(carrier)) record(carrier, result, {"anyshard::alias_backward", pass_on});
   return result;
 }
 

@@ -17,8 +17,8 @@ namespace anyshard {
 using Tensors = std::vector<at::Tensor>;
 
 // Rethrows the current exception in a form that keeps its Python class on the way through torch's
-// autograd engine. The bindings set it.
-inline void (*rethrow_for_engine)() = [] { throw; };
+// autograd engine or its dispatcher. The bindings set it.
+inline void (*rethrow_for_torch)() = [] { throw; };
 
 struct Adjoint {
   std::string name;
@@ -38,9 +38,13 @@ bool wants_grad(const at::Tensor& input);
 // A second tensor on the memory of `input`, to be given a history of its own.
 at::Tensor alias_for_node(const at::Tensor& input);
 
-// The memory, version and gradient of `input`, but no view to autograd. That restricts writes to a
-// view, which a caller who expects a new tensor must not meet. Nothing else may go on using
-// `input`.
+// `input`, as a tensor that autograd does not know to be a view. Autograd refuses some writes to
+// views, which would surprise a caller who expects a new tensor. Nothing else may go on using
+// `input`, since the two share their memory.
 at::Tensor without_base(const at::Tensor& input);
+
+// A copy of `value` whose gradient goes to `carrier`, which equals it but for rounding or a
+// constant.
+at::Tensor with_gradient_of(const at::Tensor& value, const at::Tensor& carrier);
 
 }  // namespace anyshard

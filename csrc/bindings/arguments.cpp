@@ -1,22 +1,16 @@
-#include <ATen/PythonTorchFunctionTLS.h>
-#include <torch/csrc/autograd/python_variable.h>
-
 #include "bindings/bindings.h"
 
 namespace anyshard::bindings {
-
-bool rules_are_on() {
-  return at::impl::PythonTorchFunctionTLS::get_disabled_state() == at::impl::ENABLED;
-}
 
 at::Tensor plain_tensor(py::handle object, const char* argument) {
   const char* type = Py_TYPE(object.ptr())->tp_name;
   TORCH_CHECK_TYPE(THPVariable_Check(object.ptr()), argument, " must be a tensor, not ", type);
   const at::Tensor& tensor = THPVariable_Unpack(object.ptr());
   if (!THPVariable_CheckExact(object.ptr())) {
-    TORCH_CHECK_TYPE(!rules_are_on() || !py::hasattr(py::type::handle_of(object), "to_local"),
-                     argument, " is a ", type, ", but this function takes plain tensors. Pass ",
-                     argument, ".to_local().");
+    TORCH_CHECK_TYPE(
+        !dispatch::rules_are_on() || !py::hasattr(py::type::handle_of(object), "to_local"),
+        argument, " is a ", type, ", but this function takes plain tensors. Pass ", argument,
+        ".to_local().");
     TORCH_CHECK_TYPE(!tensor.key_set().has(c10::DispatchKey::Python), argument, " is a ", type,
                      ", which wraps its data, but this function takes plain tensors");
   }
@@ -49,6 +43,11 @@ std::vector<int64_t> integers(py::handle object, const char* argument) {
     values.push_back(integer(item, argument));
   }
   return values;
+}
+
+std::optional<Sizes> sizes_from(py::handle object, const char* argument) {
+  if (object.is_none()) return std::nullopt;
+  return integers(object, argument);
 }
 
 }  // namespace anyshard::bindings

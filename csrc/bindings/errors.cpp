@@ -5,6 +5,7 @@
 #include "autograd/node.h"
 #include "bindings/bindings.h"
 #include "comm/group.h"
+#include "dispatch/origins.h"
 
 namespace anyshard::bindings {
 namespace {
@@ -27,7 +28,7 @@ void translate(std::exception_ptr error) {  // NOLINT(performance-unnecessary-va
   try {
     if (error) std::rethrow_exception(error);
   } catch (const OriginMismatch& e) {
-    forget_parameter_checksums();
+    dispatch::forget_parameter_checksums();
     set_error(ours("MismatchError"), e.what());
   } catch (const MismatchError& e) {
     set_error(ours("MismatchError"), e.what());
@@ -44,19 +45,13 @@ void translate(std::exception_ptr error) {  // NOLINT(performance-unnecessary-va
 
 }  // namespace
 
-void throw_python_error() {
-  python_error error;
-  error.persist();
-  throw std::move(error);
-}
-
 std::exception_ptr lasting_exception() {
   try {
     try {
       throw;
     } catch (py::error_already_set& error) {
       error.restore();
-      throw_python_error();
+      dispatch::throw_python_error();
     }
   } catch (...) {
     return std::current_exception();
@@ -75,10 +70,10 @@ void bind_errors(py::module_& /*module*/) {
       torch::translate_exception_to_python(error);
     }
   });
-  rethrow_for_engine = [] {
+  rethrow_for_torch = [] {
     const py::gil_scoped_acquire gil;
     translate(std::current_exception());
-    throw_python_error();
+    dispatch::throw_python_error();
   };
   main_thread =
       py::module_::import("threading").attr("main_thread")().attr("ident").cast<unsigned long>();

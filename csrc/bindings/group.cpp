@@ -38,9 +38,29 @@ Group::Connect connect_with(py::object rendezvous) {
   };
 }
 
+// Python's look-ups: by what a user passes as `group`, and by a process group's name.
+PyObject* find_given = nullptr;
+PyObject* find_named = nullptr;
+
 }  // namespace
 
+GroupPtr group_from(py::handle group) {
+  return dispatch::owned(PyObject_CallOneArg(find_given, group.ptr())).cast<GroupPtr>();
+}
+
 void bind_group(py::module_& module) {
+  module.def("find_groups_with", [](py::object given, py::object named) {
+    find_given = given.release().ptr();
+    find_named = named.release().ptr();
+    group_named = [](const std::string& name) {
+      const py::gil_scoped_acquire gil;
+      try {
+        return py::handle(find_named)(name).cast<GroupPtr>();
+      } catch (...) {
+        std::rethrow_exception(lasting_exception());
+      }
+    };
+  });
   py::class_<Segment, std::shared_ptr<Segment>>(module, "Segment")
       .def_static("create",
                   [](const std::string& label, int64_t ranks) {

@@ -2,8 +2,7 @@
 #include "autograd/node.h"
 #include "bindings/bindings.h"
 #include "kernels/dispatch.h"
-#include "kernels/masked_gather.h"
-#include "kernels/output.h"
+#include "kernels/indices.h"
 #include "kernels/top_indices.h"
 
 namespace anyshard::bindings {
@@ -26,13 +25,16 @@ void bind_kernels(py::module_& module) {
                const py::gil_scoped_release without_gil;
                return differentiable::masked_embedding(at, table, first, padding_index);
              });
-  module.def("masked_scatter_add", masked_scatter_add, WithoutGil());
-  module.def("masked_embedding_add", masked_embedding_add, WithoutGil());
   module.def("top_indices", top_indices, WithoutGil());
-  module.def("new_output", [](const at::Tensor& like, at::IntArrayRef shape) {
-    return new_output(shape, like.scalar_type(), like.device());
-  });
+  module.def("checksum", checksum_of, WithoutGil());
+  module.def(
+      "check_range",
+      [](const at::Tensor& index, int64_t length) {
+        check_range(index, length, std::nullopt, "index", "a length", is_checked(index));
+      },
+      WithoutGil());
   module.def("without_base", without_base);
+  module.def("with_gradient_of", with_gradient_of);
   module.def("built_with_cuda", built_with_cuda);
   module.def("check_plain", [](py::handle x, const char* argument) { plain_tensor(x, argument); });
   module.def("vector_instructions", [] { return vector_kernels().name; });

@@ -1,12 +1,21 @@
+#include "autograd/collective_operators.h"
+#include "autograd/head.h"
+#include "autograd/masked_gather.h"
 #include "bindings/bindings.h"
 
 PYBIND11_MODULE(_C, module) {
+  anyshard::define_collective_operators();
+  anyshard::define_lookup_operators();
+  anyshard::define_loss_operators();
+  anyshard::define_head_operators();
+
   using namespace anyshard::bindings;
   bind_errors(module);
   bind_group(module);
   bind_collectives(module);
+  bind_devices(module);
   bind_kernels(module);
+  bind_vocab(module);
   bind_layout(module);
-  bind_origins(module);
-  bind_intercept(module);
+  bind_sharded(module);
 }

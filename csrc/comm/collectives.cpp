@@ -2,6 +2,7 @@
 
 #include "comm/agreement.h"
 #include "comm/meeting.h"
+#include "comm/profiling.h"
 #include "kernels/reduce.h"
 #include "layout/errors.h"
 #include "layout/gather_plan.h"
@@ -334,6 +335,7 @@ Result run(Group& group, const Call& call) {
                               scatter,    gather,          broadcast,  split,          sum_grad};
   group.check_usable();
   const at::NoGradGuard below_autograd;
+  const ProfiledCall profiled(call, group.size());
   Meeting meeting(group, call);
   try {
     if (call.problem) std::rethrow_exception(call.problem);

@@ -4,6 +4,8 @@
 #include <array>
 #include <cstring>
 
+#include "layout/errors.h"
+
 namespace anyshard {
 namespace {
 
@@ -44,6 +46,25 @@ const char* collective_name(Collective collective) {
                              "all_to_all", "scatter",         "gather",     "broadcast",
                              "split",      "sum_grad"};
   return names.at(static_cast<size_t>(collective));
+}
+
+const char* grad_name(Grad grad) {
+  return std::array{"None", "sum", "local"}.at(static_cast<size_t>(grad));
+}
+
+Grad grad_named(std::string_view word) {
+  for (const Grad grad : {Grad::Sum, Grad::Local}) {
+    if (word == grad_name(grad)) return grad;
+  }
+  throw std::invalid_argument(text(R"(grad must be "sum", "local" or None, not ')", word, "'"));
+}
+
+Op op_named(std::string_view word) {
+  for (const Op op : {Op::Sum, Op::Avg, Op::Max, Op::Min}) {
+    if (word == op_name(op)) return op;
+  }
+  throw std::invalid_argument(
+      text(R"(op must be "sum", "avg", "max", "min" or the same ReduceOp, not ')", word, "'"));
 }
 
 int64_t Header::capacity(int64_t ranks) {

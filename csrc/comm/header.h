@@ -25,6 +25,11 @@ const char* collective_name(Collective collective);
 
 // The `grad` argument.
 enum class Grad : uint8_t { Unsaid, Sum, Local };
+const char* grad_name(Grad grad);
+
+// From the words that users pass. They throw std::invalid_argument for any other.
+Grad grad_named(std::string_view word);
+Op op_named(std::string_view word);
 
 // Names a forward call alike on every rank. 0 is no call.
 using CallId = uint64_t;

@@ -4,6 +4,7 @@
 
 #include "comm/agreement.h"
 #include "comm/c10d/movement.h"
+#include "comm/profiling.h"
 #include "kernels/checksum.h"
 #include "kernels/copy.h"
 #include "kernels/dispatch.h"
@@ -211,6 +212,12 @@ at::Tensor Meeting::output(at::IntArrayRef shape) {
 
 void Meeting::deliver(const Send& send, const Receive& receive) {
   stage_ = Stage::Moving;
+  int64_t bytes = 0;
+  for (int64_t peer = 0; peer < ranks(); ++peer) {
+    if (peer != rank()) bytes += receive.piece(peer).size();
+  }
+  received_bytes_ += bytes;
+  const ProfiledTransfer profiled(bytes);
   const at::Tensor& result = *receive.piece(rank()).tensor;
   if (ranks() == 1) {
     copy(receive.piece(0), send.piece(0));
@@ -220,9 +227,6 @@ void Meeting::deliver(const Send& send, const Receive& receive) {
     // For NCCL, waiting orders the current stream after the work and does not block the host.
     move_payload(*group_.backend(result.device().type()), send, receive,
                  {c10d::kUnsetTimeout, [](c10d::Work& work) { work.wait(); }});
-  }
-  for (int64_t peer = 0; peer < ranks(); ++peer) {
-    if (peer != rank()) received_bytes_ += receive.piece(peer).size();
   }
 }
 

@@ -20,4 +20,8 @@ inline uint64_t checksum(const void* data, size_t bytes, uint64_t seed = 0) {
   return state;
 }
 
+inline uint64_t mixed(uint64_t digest, uint64_t value) {
+  return checksum(&value, sizeof(value), digest);
+}
+
 }  // namespace anyshard

@@ -3,9 +3,11 @@
 from anyshard import _build_check  # noqa: F401  # isort: skip  # must run before _C is loaded
 from anyshard import comm, devices, ops, vocab
 from anyshard._errors import MismatchError, NoRuleError, PeerError, ViewError
-from anyshard._layout import Layout
+from anyshard._layouts.layout import Layout
+from anyshard._layouts.placements import Partial, Replicate, Shard
 from anyshard._pictures import plot, visualize
-from anyshard._placements import Partial, Replicate, Shard
+from anyshard._ranks.spawn import spawn
+from anyshard._ranks.trace import trace
 from anyshard._sharded import (
     ShardedTensor,
     distribute,
@@ -16,8 +18,6 @@ from anyshard._sharded import (
     register_rule,
     shard_module,
 )
-from anyshard._spawn import spawn
-from anyshard._trace import trace
 
 __version__ = "0.1.0"
 

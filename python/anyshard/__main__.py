@@ -1,6 +1,6 @@
 """The command line: python -m anyshard."""
 
-from anyshard._cli import main
+from anyshard._pictures.cli import main
 
 if __name__ == "__main__":
     main()

@@ -15,10 +15,11 @@ from __future__ import annotations
 
 import typing as _t
 
-from anyshard import _C, _private, _rendezvous
-from anyshard._groups import native as _native
-from anyshard._operators.library import compiling as _compiling
-from anyshard._operators.tracing import call as _traced
+from anyshard import _C
+from anyshard._ranks import calls as _calls
+from anyshard._ranks import rendezvous as _rendezvous
+from anyshard._ranks.groups import native as _native
+from anyshard._torch.compiler import never_compile as _never_compile
 
 if _t.TYPE_CHECKING:
     from collections.abc import Sequence
@@ -26,8 +27,12 @@ if _t.TYPE_CHECKING:
     from torch import Tensor
     from torch.distributed import ReduceOp
 
-    from anyshard._groups import GroupLike
+    from anyshard._ranks.groups import GroupLike
 
+    _Yes = _t.Literal[True]
+    _No = _t.Literal[False]
+    _Sizes = Sequence[int] | None
+    _Sized = tuple[Tensor, list[int]]
     _Grad = _t.Literal["sum", "local"] | None
     _Op = _t.Literal["sum", "avg", "max", "min"] | ReduceOp | ReduceOp.RedOpType
 
@@ -46,6 +51,31 @@ __all__ = [
 ]
 
 
+@_t.overload
+def all_gather(
+    x: Tensor | None, dim: int = ..., *, sizes: _Sizes = ..., grad: _Grad = ...,
+    group: GroupLike = ..., out: Tensor | None = ..., return_sizes: _No = ..., async_op: _No = ...,
+) -> Tensor: ...  # fmt: skip
+@_t.overload
+def all_gather(
+    x: Tensor | None, dim: int = ..., *, sizes: _Sizes = ..., grad: _Grad = ...,
+    group: GroupLike = ..., out: Tensor | None = ..., return_sizes: _No = ..., async_op: _Yes,
+) -> _C.Handle[Tensor]: ...  # fmt: skip
+@_t.overload
+def all_gather(
+    x: Tensor | None, dim: int = ..., *, sizes: _Sizes = ..., grad: _Grad = ...,
+    group: GroupLike = ..., out: Tensor | None = ..., return_sizes: _Yes, async_op: _No = ...,
+) -> _Sized: ...  # fmt: skip
+@_t.overload
+def all_gather(
+    x: Tensor | None, dim: int = ..., *, sizes: _Sizes = ..., grad: _Grad = ...,
+    group: GroupLike = ..., out: Tensor | None = ..., return_sizes: _Yes, async_op: _Yes,
+) -> _C.Handle[_Sized]: ...  # fmt: skip
+@_t.overload
+def all_gather(
+    x: Tensor | None, dim: int = ..., *, sizes: _Sizes = ..., grad: _Grad = ...,
+    group: GroupLike = ..., out: Tensor | None = ..., return_sizes: bool = ..., async_op: bool = ...,
+) -> _t.Any: ...  # fmt: skip
 def all_gather(
     x: Tensor | None,
     dim: int = 0,
@@ -63,20 +93,30 @@ def all_gather(
     may hold several runs a rank, dealt to the ranks in turn. Returns the whole tensor, or with
     `return_sizes` also its sizes, or with `async_op` a handle whose `wait()` returns that.
     """
-    if _compiling():
-        return _traced(
-            all_gather, x, dim=dim, sizes=sizes, return_sizes=return_sizes, grad=grad, group=group,
-            out=out, async_op=async_op,
-        )  # fmt: skip
-    return _C.all_gather(_native(group), x, dim, sizes, grad, out, return_sizes, async_op)
+    return _calls.all_gather(group, x, dim, sizes, grad, out, return_sizes, async_op)
 
 
-@_private.never_compile
+@_never_compile
 def all_gather_list(x: Tensor, *, grad: _Grad = None, group: GroupLike = None) -> list[Tensor]:
     """Gives every rank's tensor, in rank order. Their shapes may differ in any way."""
-    return _C.all_gather_list(_native(group), x, grad)
+    return _C.all_gather_list(group, x, grad)
 
 
+@_t.overload
+def all_reduce(
+    x: Tensor, op: _Op = ..., *, grad: _Grad = ...,
+    group: GroupLike = ..., out: Tensor | None = ..., async_op: _No = ...,
+) -> Tensor: ...  # fmt: skip
+@_t.overload
+def all_reduce(
+    x: Tensor, op: _Op = ..., *, grad: _Grad = ...,
+    group: GroupLike = ..., out: Tensor | None = ..., async_op: _Yes,
+) -> _C.Handle[Tensor]: ...  # fmt: skip
+@_t.overload
+def all_reduce(
+    x: Tensor, op: _Op = ..., *, grad: _Grad = ...,
+    group: GroupLike = ..., out: Tensor | None = ..., async_op: bool = ...,
+) -> _t.Any: ...  # fmt: skip
 def all_reduce(
     x: Tensor,
     op: _Op = "sum",
@@ -90,11 +130,24 @@ def all_reduce(
 
     NaN propagates through every `op`. `"max"` and `"min"` share the gradient among the winners.
     """
-    if _compiling():
-        return _traced(all_reduce, x, op=op, grad=grad, group=group, out=out, async_op=async_op)
-    return _C.all_reduce(_native(group), x, op, grad, out, async_op)
+    return _calls.all_reduce(group, x, op, grad, out, async_op)
 
 
+@_t.overload
+def reduce_scatter(
+    x: Tensor, dim: int = ..., *, sizes: _Sizes = ..., op: _Op = ...,
+    group: GroupLike = ..., out: Tensor | None = ..., async_op: _No = ...,
+) -> Tensor: ...  # fmt: skip
+@_t.overload
+def reduce_scatter(
+    x: Tensor, dim: int = ..., *, sizes: _Sizes = ..., op: _Op = ...,
+    group: GroupLike = ..., out: Tensor | None = ..., async_op: _Yes,
+) -> _C.Handle[Tensor]: ...  # fmt: skip
+@_t.overload
+def reduce_scatter(
+    x: Tensor, dim: int = ..., *, sizes: _Sizes = ..., op: _Op = ...,
+    group: GroupLike = ..., out: Tensor | None = ..., async_op: bool = ...,
+) -> _t.Any: ...  # fmt: skip
 def reduce_scatter(
     x: Tensor,
     dim: int = 0,
@@ -109,13 +162,39 @@ def reduce_scatter(
 
     Without `sizes` the pieces are those of `torch.chunk`, with empty ones at the end.
     """
-    if _compiling():
-        return _traced(
-            reduce_scatter, x, dim=dim, sizes=sizes, op=op, group=group, out=out, async_op=async_op,
-        )  # fmt: skip
-    return _C.reduce_scatter(_native(group), x, dim, sizes, op, out, async_op)
+    return _calls.reduce_scatter(group, x, dim, sizes, op, out, async_op)
 
 
+@_t.overload
+def all_to_all(
+    x: Tensor, dim: int = ..., cat_dim: int | None = ..., *, sizes: _Sizes = ...,
+    recv_sizes: _Sizes = ..., group: GroupLike = ..., out: Tensor | None = ...,
+    return_sizes: _No = ..., async_op: _No = ...,
+) -> Tensor: ...  # fmt: skip
+@_t.overload
+def all_to_all(
+    x: Tensor, dim: int = ..., cat_dim: int | None = ..., *, sizes: _Sizes = ...,
+    recv_sizes: _Sizes = ..., group: GroupLike = ..., out: Tensor | None = ...,
+    return_sizes: _No = ..., async_op: _Yes,
+) -> _C.Handle[Tensor]: ...  # fmt: skip
+@_t.overload
+def all_to_all(
+    x: Tensor, dim: int = ..., cat_dim: int | None = ..., *, sizes: _Sizes = ...,
+    recv_sizes: _Sizes = ..., group: GroupLike = ..., out: Tensor | None = ...,
+    return_sizes: _Yes, async_op: _No = ...,
+) -> _Sized: ...  # fmt: skip
+@_t.overload
+def all_to_all(
+    x: Tensor, dim: int = ..., cat_dim: int | None = ..., *, sizes: _Sizes = ...,
+    recv_sizes: _Sizes = ..., group: GroupLike = ..., out: Tensor | None = ...,
+    return_sizes: _Yes, async_op: _Yes,
+) -> _C.Handle[_Sized]: ...  # fmt: skip
+@_t.overload
+def all_to_all(
+    x: Tensor, dim: int = ..., cat_dim: int | None = ..., *, sizes: _Sizes = ...,
+    recv_sizes: _Sizes = ..., group: GroupLike = ..., out: Tensor | None = ...,
+    return_sizes: bool = ..., async_op: bool = ...,
+) -> _t.Any: ...  # fmt: skip
 def all_to_all(
     x: Tensor,
     dim: int = 0,
@@ -133,14 +212,7 @@ def all_to_all(
     `cat_dim` is `dim` by default. `recv_sizes` and the sizes that `return_sizes` gives are the
     lengths along `cat_dim` of what each rank sends this one.
     """
-    if _compiling():
-        return _traced(
-            all_to_all, x, dim=dim, cat_dim=cat_dim, sizes=sizes, recv_sizes=recv_sizes,
-            return_sizes=return_sizes, group=group, out=out, async_op=async_op,
-        )  # fmt: skip
-    return _C.all_to_all(
-        _native(group), x, dim, cat_dim, sizes, recv_sizes, out, return_sizes, async_op
-    )
+    return _calls.all_to_all(group, x, dim, cat_dim, sizes, recv_sizes, out, return_sizes, async_op)
 
 
 def scatter(
@@ -152,9 +224,7 @@ def scatter(
     group: GroupLike = None,
 ) -> Tensor:
     """Cuts the source's `x` along `dim`, and gives each rank its piece. Other ranks pass `None`."""
-    if _compiling():
-        return _traced(scatter, x, dim=dim, sizes=sizes, group_src=group_src, group=group)
-    return _C.scatter(_native(group), x, dim, sizes, group_src)
+    return _calls.scatter(group, x, dim, sizes, group_src)
 
 
 def gather(
@@ -169,37 +239,29 @@ def gather(
 
     The others get a tensor of length 0 along `dim`, and must call backward through it too.
     """
-    if _compiling():
-        return _traced(gather, x, dim=dim, sizes=sizes, group_dst=group_dst, group=group)
-    return _C.gather(_native(group), x, dim, sizes, group_dst)
+    return _calls.gather(group, x, dim, sizes, group_dst)
 
 
 def broadcast(
     x: Tensor | None, *, group_src: int = 0, grad: _Grad = None, group: GroupLike = None
 ) -> Tensor:
     """Gives every rank a copy of the source's `x`. Other ranks pass `None`."""
-    if _compiling():
-        return _traced(broadcast, x, group_src=group_src, grad=grad, group=group)
-    return _C.broadcast(_native(group), x, group_src, grad)
+    return _calls.broadcast(group, x, group_src, grad)
 
 
 def split(
     x: Tensor, dim: int = 0, *, sizes: Sequence[int] | None = None, group: GroupLike = None
 ) -> Tensor:
     """Takes this rank's piece of a tensor that all ranks hold. Backward all-gathers."""
-    if _compiling():
-        return _traced(split, x, dim=dim, sizes=sizes, group=group)
-    return _C.split(_native(group), x, dim, sizes, False)
+    return _calls.split(group, x, dim, sizes, False)
 
 
 def sum_grad(x: Tensor, *, group: GroupLike = None) -> Tensor:
     """The identity, whose backward all-reduces. For a replicated input to a sharded weight."""
-    if _compiling():
-        return _traced(sum_grad, x, group=group)
-    return _C.sum_grad(_native(group), x, False)
+    return _calls.sum_grad(group, x, False)
 
 
-@_private.never_compile
+@_never_compile
 def transport(group: GroupLike = None) -> str:
     """`"shm"` or `"c10d"`. If the group has made no call yet, every rank must call this."""
     native = _native(group)

@@ -7,7 +7,8 @@ import warnings as _warnings
 
 import torch as _torch
 
-from anyshard import _C, _private
+from anyshard import _C
+from anyshard._torch.compiler import never_compile as _never_compile
 
 if _t.TYPE_CHECKING:
     from collections.abc import Iterable, Sequence
@@ -19,7 +20,7 @@ if _t.TYPE_CHECKING:
 __all__ = ["gather", "scatter"]
 
 
-@_private.never_compile
+@_never_compile
 def scatter(
     x: Tensor,
     devices: Iterable[_Device],
@@ -46,7 +47,7 @@ def scatter(
     return tuple(_C.devices_scatter(x, targets, sizes, dim, list(streams or ())))
 
 
-@_private.never_compile
+@_never_compile
 def gather(tensors: Iterable[Tensor], device: _Device, *, dim: int = 0) -> Tensor:
     """Joins tensors from any devices along `dim`, on `device`. Scalars give a vector."""
     pieces = list(tensors)

@@ -3,23 +3,34 @@
 The table or head is `(local_vocab, hidden)` and `logits` is `(..., local_vocab)`, in rank order.
 Everything else, results included, is global and the same on all ranks. `sizes` lists each rank's
 `local_vocab`; left out, it is discovered.
+
+The table, head or logits may also be a `ShardedTensor`, in any layout. It knows its sizes and its
+ranks, so `sizes` and `group` are then not read, and the results are `ShardedTensor`s.
 """
 
 from __future__ import annotations
 
 import typing as _t
 
-from anyshard._operators.library import whole_or_eager as _whole_or_eager
+from torch.overrides import handle_torch_function as _handle
+from torch.overrides import has_torch_function_unary as _has_rule
+
+from anyshard._ranks.calls import whole_or_eager as _whole_or_eager
 from anyshard._vocab import lookups as _lookups
 from anyshard._vocab import losses as _losses
-from anyshard._vocab import sources as _sources
+from anyshard._vocab.scores import Scores as _Scores
+from anyshard._vocab.vocabulary import Pieces as _Pieces
 
 if _t.TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Callable, Sequence
 
     from torch import Tensor
 
-    from anyshard._groups import GroupLike
+    from anyshard._ranks.groups import GroupLike
+
+    _Yes = _t.Literal[True]
+    _No = _t.Literal[False]
+    _Sizes = Sequence[int] | None
 
 __all__ = [
     "cross_entropy",
@@ -29,6 +40,14 @@ __all__ = [
     "log_probs",
     "topk",
 ]
+
+
+_R = _t.TypeVar("_R")
+
+
+def _by_rule(function: Callable[..., _R], shard: Tensor, *args: _t.Any, **kwargs: _t.Any) -> _R:
+    """As torch's own functions do, hands the call to the `__torch_function__` of `shard`."""
+    return _handle(function, (shard,), *args, **kwargs)  # type: ignore[no-any-return]
 
 
 @_whole_or_eager
@@ -41,7 +60,11 @@ def embedding(
     group: GroupLike = None,
 ) -> Tensor:
     """`F.embedding` on a table whose rows are sharded. One all-reduce, and none in backward."""
-    return _lookups.embedding(index, weight, padding_idx, sizes, group)
+    if _has_rule(weight):
+        options = {"padding_idx": padding_idx, "sizes": sizes, "group": group}
+        return _by_rule(embedding, weight, index, weight, **options)
+    vocabulary = _Pieces("vocab.embedding", weight, sizes, group)
+    return _lookups.embedding(vocabulary, index, weight, padding_idx)
 
 
 @_whole_or_eager
@@ -62,12 +85,47 @@ def cross_entropy(
     One collective forward and none in backward. `softcap=c` uses `c * tanh(logits / c)`. The loss
     of half-precision logits is float32.
     """
-    return _losses.cross_entropy(
-        "vocab.cross_entropy", _sources.Logits(logits), target, weight, ignore_index, reduction,
-        label_smoothing, softcap, sizes, group,
-    )  # fmt: skip
+    options: dict[str, _t.Any] = {
+        "weight": weight, "ignore_index": ignore_index, "reduction": reduction,
+        "label_smoothing": label_smoothing, "softcap": softcap,
+    }  # fmt: skip
+    if _has_rule(logits):
+        options |= {"sizes": sizes, "group": group}
+        return _by_rule(cross_entropy, logits, logits, target, **options)
+    vocabulary = _Pieces("vocab.cross_entropy", logits, sizes, group)
+    return _losses.cross_entropy(vocabulary, _Scores(logits), target, **options)
 
 
+@_t.overload
+def log_probs(
+    logits: Tensor, index: Tensor, *,
+    temperature: float = ..., softcap: float | None = ..., ignore_index: int = ...,
+    return_entropy: _No = ..., return_lse: _No = ..., sizes: _Sizes = ..., group: GroupLike = ...,
+) -> Tensor: ...  # fmt: skip
+@_t.overload
+def log_probs(
+    logits: Tensor, index: Tensor, *,
+    temperature: float = ..., softcap: float | None = ..., ignore_index: int = ...,
+    return_entropy: _Yes, return_lse: _No = ..., sizes: _Sizes = ..., group: GroupLike = ...,
+) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+@_t.overload
+def log_probs(
+    logits: Tensor, index: Tensor, *,
+    temperature: float = ..., softcap: float | None = ..., ignore_index: int = ...,
+    return_entropy: _No = ..., return_lse: _Yes, sizes: _Sizes = ..., group: GroupLike = ...,
+) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+@_t.overload
+def log_probs(
+    logits: Tensor, index: Tensor, *,
+    temperature: float = ..., softcap: float | None = ..., ignore_index: int = ...,
+    return_entropy: _Yes, return_lse: _Yes, sizes: _Sizes = ..., group: GroupLike = ...,
+) -> tuple[Tensor, Tensor, Tensor]: ...  # fmt: skip
+@_t.overload
+def log_probs(
+    logits: Tensor, index: Tensor, *,
+    temperature: float = ..., softcap: float | None = ..., ignore_index: int = ...,
+    return_entropy: bool = ..., return_lse: bool = ..., sizes: _Sizes = ..., group: GroupLike = ...,
+) -> _t.Any: ...  # fmt: skip
 @_whole_or_eager
 def log_probs(
     logits: Tensor,
@@ -86,10 +144,15 @@ def log_probs(
     An ignored index gives 0. `softcap` applies before `temperature`. With `return_entropy` or
     `return_lse` the result is a tuple, in that order, and the extras are differentiable too.
     """
-    return _losses.log_probs(
-        "vocab.log_probs", _sources.Logits(logits), index, temperature, softcap, ignore_index,
-        return_entropy, return_lse, sizes, group,
-    )  # fmt: skip
+    options: dict[str, _t.Any] = {
+        "temperature": temperature, "softcap": softcap, "ignore_index": ignore_index,
+        "return_entropy": return_entropy, "return_lse": return_lse,
+    }  # fmt: skip
+    if _has_rule(logits):
+        options |= {"sizes": sizes, "group": group}
+        return _by_rule(log_probs, logits, logits, index, **options)
+    vocabulary = _Pieces("vocab.log_probs", logits, sizes, group)
+    return _losses.log_probs(vocabulary, _Scores(logits), index, **options)
 
 
 @_whole_or_eager
@@ -101,7 +164,9 @@ def topk(
     One collective, with `sizes` or without. Among equal values the lowest index comes first, and
     NaN is the greatest. The values are differentiable.
     """
-    return _lookups.topk(logits, k, sizes, group)
+    if _has_rule(logits):
+        return _by_rule(topk, logits, logits, k, sizes=sizes, group=group)
+    return _lookups.topk(_Pieces("vocab.topk", logits, sizes, group), logits, k)
 
 
 @_whole_or_eager
@@ -124,12 +189,51 @@ def linear_cross_entropy(
     The logits never exist whole. The gradient of `input` is summed over the ranks here, so `input`
     must not go through `comm.sum_grad` as well.
     """
+    options: dict[str, _t.Any] = {
+        "weight": weight, "ignore_index": ignore_index, "reduction": reduction,
+        "label_smoothing": label_smoothing, "softcap": softcap,
+    }  # fmt: skip
+    if _has_rule(linear_weight):
+        options |= {"sizes": sizes, "group": group, "linear_bias": linear_bias}
+        return _by_rule(
+            linear_cross_entropy, linear_weight, input, linear_weight, target, **options
+        )
+    vocabulary = _Pieces("vocab.linear_cross_entropy", linear_weight, sizes, group)
     return _losses.cross_entropy(
-        "vocab.linear_cross_entropy", _sources.Linear(input, linear_weight, linear_bias), target,
-        weight, ignore_index, reduction, label_smoothing, softcap, sizes, group,
-    )  # fmt: skip
+        vocabulary, _Scores(input, linear_weight, linear_bias), target, **options
+    )
 
 
+@_t.overload
+def linear_log_probs(
+    input: Tensor, linear_weight: Tensor, index: Tensor, *, linear_bias: Tensor | None = ...,
+    temperature: float = ..., softcap: float | None = ..., ignore_index: int = ...,
+    return_entropy: _No = ..., return_lse: _No = ..., sizes: _Sizes = ..., group: GroupLike = ...,
+) -> Tensor: ...  # fmt: skip
+@_t.overload
+def linear_log_probs(
+    input: Tensor, linear_weight: Tensor, index: Tensor, *, linear_bias: Tensor | None = ...,
+    temperature: float = ..., softcap: float | None = ..., ignore_index: int = ...,
+    return_entropy: _Yes, return_lse: _No = ..., sizes: _Sizes = ..., group: GroupLike = ...,
+) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+@_t.overload
+def linear_log_probs(
+    input: Tensor, linear_weight: Tensor, index: Tensor, *, linear_bias: Tensor | None = ...,
+    temperature: float = ..., softcap: float | None = ..., ignore_index: int = ...,
+    return_entropy: _No = ..., return_lse: _Yes, sizes: _Sizes = ..., group: GroupLike = ...,
+) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+@_t.overload
+def linear_log_probs(
+    input: Tensor, linear_weight: Tensor, index: Tensor, *, linear_bias: Tensor | None = ...,
+    temperature: float = ..., softcap: float | None = ..., ignore_index: int = ...,
+    return_entropy: _Yes, return_lse: _Yes, sizes: _Sizes = ..., group: GroupLike = ...,
+) -> tuple[Tensor, Tensor, Tensor]: ...  # fmt: skip
+@_t.overload
+def linear_log_probs(
+    input: Tensor, linear_weight: Tensor, index: Tensor, *, linear_bias: Tensor | None = ...,
+    temperature: float = ..., softcap: float | None = ..., ignore_index: int = ...,
+    return_entropy: bool = ..., return_lse: bool = ..., sizes: _Sizes = ..., group: GroupLike = ...,
+) -> _t.Any: ...  # fmt: skip
 @_whole_or_eager
 def linear_log_probs(
     input: Tensor,
@@ -146,7 +250,14 @@ def linear_log_probs(
     group: GroupLike = None,
 ) -> _t.Any:
     """`log_probs` of `F.linear(input, linear_weight, linear_bias)`, as `linear_cross_entropy`."""
+    options: dict[str, _t.Any] = {
+        "temperature": temperature, "softcap": softcap, "ignore_index": ignore_index,
+        "return_entropy": return_entropy, "return_lse": return_lse,
+    }  # fmt: skip
+    if _has_rule(linear_weight):
+        options |= {"sizes": sizes, "group": group, "linear_bias": linear_bias}
+        return _by_rule(linear_log_probs, linear_weight, input, linear_weight, index, **options)
+    vocabulary = _Pieces("vocab.linear_log_probs", linear_weight, sizes, group)
     return _losses.log_probs(
-        "vocab.linear_log_probs", _sources.Linear(input, linear_weight, linear_bias), index,
-        temperature, softcap, ignore_index, return_entropy, return_lse, sizes, group,
-    )  # fmt: skip
+        vocabulary, _Scores(input, linear_weight, linear_bias), index, **options
+    )

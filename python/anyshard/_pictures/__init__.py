@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, TextIO
 
 import torch.distributed as dist
 
+from anyshard._layouts.layout import Layout
 from anyshard._pictures.subject import subject_of
 
 if TYPE_CHECKING:
@@ -36,3 +37,6 @@ def to_html(x: object) -> str:
     from anyshard._pictures import terminal
 
     return terminal.to_html([subject_of(x)])
+
+
+Layout._repr_html_ = to_html  # type: ignore[attr-defined]  # notebooks look for this method

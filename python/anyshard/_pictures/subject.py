@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from anyshard._layout import Layout
-from anyshard._placements import Partial
+from anyshard._layouts.layout import Layout
+from anyshard._layouts.placements import Partial
 
 MOST_PANELS = 4
 MOST_LISTED = 16  # ranks, or ranges of them

@@ -10,38 +10,28 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from anyshard import _C, _private, _private_hooks
+from anyshard import _C
 from anyshard._errors import NoRuleError
-from anyshard._private import as_pieces, never_compile
 from anyshard._sharded import copies, gradients, state, storage
 from anyshard._sharded.mesh import on_first_mesh
-from anyshard._sharded.registry import ALWAYS, Function
+from anyshard._sharded.step import Function
 from anyshard._sharded.tensor import ShardedTensor, sharded_in
+from anyshard._torch import hooks, tensors
+from anyshard._torch.compiler import never_compile
+from anyshard._torch.tensors import as_pieces
 
 _USE_THE_WHOLE = "Pass full_tensor() for the whole tensor, or to_local() for this rank's piece."
 _FOR_COLLECTIVES = (
     "It spans the ranks already: item() and full_tensor() give its value on each, and redistribute "
     "moves it. To send this rank's piece, pass to_local()."
 )
-_COLLECTIVES = """
+COLLECTIVES = """
     all_gather all_gather_coalesced all_gather_into_tensor all_gather_single all_reduce
     all_reduce_coalesced all_to_all all_to_all_single broadcast gather irecv isend recv reduce
     reduce_scatter reduce_scatter_single reduce_scatter_tensor scatter send
 """.split()
-_GROUP_METHODS = (
-    "all",
-    "_all",
-    "reduce",
-    "_reduce",
-    "broadcast",
-    "gather",
-    "scatter",
-    "send",
-    "recv",
-)
 
 
 def _all_whole(*values: Any) -> bool:
@@ -79,7 +69,7 @@ def _convert(copy: bool | None, keeps_history: bool, /, *args: Any, **kwargs: An
 def _new_tensor(like: Tensor, data: Any, **kwargs: Any) -> Any:
     if type(like) is ShardedTensor or type(data) is not ShardedTensor or _all_whole(data):
         return NotImplemented
-    return ALWAYS[Tensor.new_tensor](Tensor.new_tensor, like, data, **kwargs)
+    return _C.dispatch(Tensor.new_tensor, like, data, **kwargs)
 
 
 @never_compile
@@ -89,9 +79,9 @@ def _set_plain_grad(x: Tensor, grad: ShardedTensor) -> None:
 
 @never_compile
 def _whole_for_number(x: ShardedTensor) -> Tensor | None:
-    """Within a rule a ShardedTensor is its piece, but a term of a sum is never the number meant."""
+    """Within a step a ShardedTensor is its piece, but a term of a sum is never the number meant."""
     spec = x._spec
-    if _private.rules_are_on():
+    if tensors.rules_are_on():
         needed = not spec.replicated or x._copy is not None
     else:
         needed = spec.partial and not spec.shape
@@ -99,7 +89,7 @@ def _whole_for_number(x: ShardedTensor) -> Tensor | None:
         return x.full_tensor() if needed else None
 
 
-def _collective(func: Function, *args: Any, **kwargs: Any) -> Any:
+def collective(func: Function, *args: Any, **kwargs: Any) -> Any:
     _refusal(f"torch.distributed.{func.__name__}", _FOR_COLLECTIVES)(*args, **kwargs)
     with as_pieces():
         return func(*args, **kwargs)
@@ -112,7 +102,7 @@ def intercept(function: Any, handler: Callable[..., Any]) -> None:
 
 
 def _intercept_all() -> None:
-    _C.watch(ShardedTensor, _whole_for_number)
+    _C.intercept_numbers(_whole_for_number)
     intercept(torch.tensor, functools.partial(_convert, True, False))
     intercept(torch.as_tensor, functools.partial(_convert, None, True))
     intercept(torch.asarray, functools.partial(_convert, None, True))
@@ -121,27 +111,20 @@ def _intercept_all() -> None:
     intercept(
         Tensor.data, _refusal("a plain tensor's .data", "To shard a module, use shard_module.")
     )
-    public: list[Any] = [
-        Tensor,
-        Tensor.new,
-        Tensor.set_,
-        Tensor.as_subclass,
-        torch.autograd.Variable,
-    ]
+    public: list[Any] = [Tensor, torch.autograd.Variable]
+    public += [Tensor.new, Tensor.set_, Tensor.as_subclass]
     public += [
         getattr(torch, f"sparse_{kind}_tensor") for kind in "coo csr csc bsr bsc compressed".split()
     ]
-    readers = {reader.__name__: reader for reader in public} | _private_hooks.readers_of_memory()
+    readers = {reader.__name__: reader for reader in public} | hooks.readers_of_memory()
     for name, reader in readers.items():
         intercept(reader, _refusal(name))
-    for name, method in (*vars(dist.ProcessGroup).items(), *vars(_private_hooks.BACKEND).items()):
-        if name.startswith(_GROUP_METHODS):
-            intercept(method, _refusal(f"ProcessGroup.{name}", _FOR_COLLECTIVES))
-    _private_hooks.before_seeding_backward(gradients.plain_seeds)
-    _private_hooks.stage_for_checkpoints(ShardedTensor, storage.staged)
-    _private_hooks.before_writing_safetensors(storage.check_one_chunk_each)
-    _private_hooks.before_gathering_state(state.gathered)
+    for name, method in hooks.methods_of_groups():
+        intercept(method, _refusal(f"ProcessGroup.{name}", _FOR_COLLECTIVES))
+    hooks.before_seeding_backward(gradients.plain_seeds)
+    hooks.stage_for_checkpoints(ShardedTensor, storage.staged)
+    hooks.before_writing_safetensors(storage.check_one_chunk_each)
+    hooks.before_gathering_state(state.gathered)
 
 
-ALWAYS.update({getattr(dist, name): _collective for name in _COLLECTIVES if hasattr(dist, name)})
 on_first_mesh.append(_intercept_all)

@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from anyshard import _C
+
 _T = TypeVar("_T")
 
 _caches: list[Any] = []
@@ -15,5 +17,6 @@ def cached(function: Callable[..., _T]) -> Callable[..., _T]:
 
 
 def clear() -> None:
+    _C.forget_steps()
     for cache in _caches:
         cache.cache_clear()

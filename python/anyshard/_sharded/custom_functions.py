@@ -1,126 +1,106 @@
 """Gives the backward of a custom `autograd.Function` labelled gradients.
 
 `Function.apply` bypasses `__torch_function__`, so its backward would get bare pieces, and then
-`g - g.mean()` would be silently wrong. These wrappers change nothing for a call that has no
-ShardedTensor among its inputs or results.
+`g - g.mean()` would be silently wrong. After a call that took or gave a ShardedTensor, that call's
+`ctx` becomes a `_Labelling` one. No other call or context, and no Function's class, is changed.
 """
 
-import functools
 import inspect
 import threading
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from anyshard import _private
-from anyshard._private import as_pieces
-from anyshard._sharded.gradients import labelled, piece_of, spec_or_none
+from anyshard import _C
+from anyshard._sharded.gradients import labelled, piece_of
 from anyshard._sharded.mesh import on_first_mesh
-from anyshard._sharded.registry import Function
 from anyshard._sharded.spec import Spec
-from anyshard._sharded.tensor import ShardedTensor, alias, label
+from anyshard._sharded.tensor import ShardedTensor, alias, label, spec_or_none
+from anyshard._torch import tensors
+from anyshard._torch.compiler import hide_from_dynamo, never_compile
 
-_starting = threading.local()  # .ctx, from when `apply` makes it until it calls `forward`
-
-
-def _start(ctx: Any) -> None:
-    """`apply` itself cannot be wrapped: it is native, and programs keep it bound under a name."""
-    function = _private.function_of(ctx)
-    if not getattr(function.forward, "_notes_specs", False):
-        given = inspect.getattr_static(function, "forward")
-        if isinstance(given, classmethod):
-            function.forward = classmethod(_noting_specs(given.__func__))
-        else:
-            function.forward = staticmethod(_noting_specs(function.forward))
-    _starting.ctx = ctx
+_Specs = list[Spec | None]
+_writing = threading.local()  # .ctx, from its mark_dirty until its apply has returned
 
 
-def _noting_specs(forward: Function) -> Function:
-    # cloudpickle copies this along with a class from a user's script, so it names no global that
-    # cannot be pickled.
-    @functools.wraps(forward)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling():
-            return forward(*args, **kwargs)
-        ctx = _take_context()
-        result = forward(*args, **kwargs)
-        _note_specs(ctx, (*args, *kwargs.values()), result)
-        return result
-
-    wrapper._notes_specs = True  # type: ignore[attr-defined]
-    return _private.inline_only(wrapper, recursive=False)
+def _each(convert: Callable[[Any, Any], Any], values: Any, specs: _Specs) -> tuple[Any, ...]:
+    values = values if isinstance(values, tuple | list) else (values,)
+    return tuple(map(convert, values, specs + [None] * len(values)))
 
 
-@_private.inline_only
-def _take_context() -> Any:
-    return vars(_starting).pop("ctx", None)
+def _relabelled(x: Any, spec: Spec | None) -> Any:
+    with tensors.as_pieces():  # a saved result comes back as a new tensor
+        return x if spec is None or type(x) is ShardedTensor else label(alias(x), spec)
 
 
-@_private.inline_only
-def _note_specs(ctx: Any, given: tuple[Any, ...], result: Any) -> None:
-    outputs = result if isinstance(result, tuple) else (result,)
-    if ctx and ShardedTensor in map(type, (*given, *outputs)) and _private.rules_are_on():
-        inputs = given[len(given) - len(ctx.needs_input_grad) :]
-        ctx._input_specs = [spec_or_none(x) for x in inputs]
-        ctx._tensor_specs = [spec_or_none(x) for x in inputs if isinstance(x, Tensor)]
-        ctx._output_specs = [spec_or_none(y) for y in outputs]
+class _Labelling:
+    """Comes before the context's own class. The engine calls `apply` or `apply_boxed`."""
 
+    __slots__ = ()
 
-def _each(
-    convert: Callable[[Any, Any], Any], values: Any, specs: list[Spec | None]
-) -> tuple[Any, ...]:
-    padded = specs + [None] * len(values)
-    return tuple(convert(value, spec) for value, spec in zip(values, padded, strict=False))
+    def apply(self: Any, *grads: Any) -> Any:
+        result = super().apply(*_each(labelled, grads, self._output_specs))  # type: ignore[misc]
+        return _each(piece_of, result, self._input_specs)
 
+    def apply_boxed(self: Any, grads: list[Any]) -> Any:
+        grads[:] = _each(labelled, grads, self._output_specs)
+        return _each(piece_of, super().apply_boxed(grads), self._input_specs)  # type: ignore[misc]
 
-def _wrap_contexts() -> None:
-    context = _private.CONTEXT
-    save, saved, add_hook = context.save_for_backward, context.saved_tensors, context.register_hook
+    @property
+    def saved_tensors(self) -> Any:
+        return _each(_relabelled, super().saved_tensors, getattr(self, "_saved_specs", []))  # type: ignore[misc]
 
-    def labelling(backward: Function, boxed: bool) -> Function:
-        @functools.wraps(backward)
-        def wrapper(ctx: Any, *grads: Any) -> Any:
-            if not hasattr(ctx, "_output_specs"):
-                return backward(ctx, *grads)
-            grads = _each(labelled, grads[0] if boxed else grads, ctx._output_specs)
-            result = backward(ctx, list(grads)) if boxed else backward(ctx, *grads)
-            return _each(piece_of, result if type(result) is tuple else (result,), ctx._input_specs)
-
-        return wrapper
-
-    def save_for_backward(ctx: Any, *tensors: Any) -> None:
-        if ShardedTensor in map(type, tensors):
-            ctx._saved_specs = [spec_or_none(x) for x in tensors]
-        save(ctx, *tensors)
-
-    def relabelled(x: Any, spec: Spec | None) -> Any:
-        with as_pieces():  # a saved result comes back as a new tensor
-            return x if spec is None or type(x) is ShardedTensor else label(alias(x), spec)
-
-    def saved_tensors(ctx: Any) -> Any:
-        specs = getattr(ctx, "_saved_specs", None)
-        return _each(relabelled, saved.__get__(ctx), specs) if specs else saved.__get__(ctx)
-
-    def register_hook(ctx: Any, hook: Function) -> Any:  # a module's backward hooks come this way
-        if not hasattr(ctx, "_output_specs"):
-            return add_hook(ctx, hook)
-        ins, outs = ctx._tensor_specs, ctx._output_specs
+    def register_hook(self: Any, hook: Any) -> Any:  # a module's backward hooks come this way
+        ins, outs = self._tensor_specs, self._output_specs
 
         def labelled_hook(grad_inputs: Any, grad_outputs: Any) -> Any:
             result = hook(_each(labelled, grad_inputs, ins), _each(labelled, grad_outputs, outs))
             return result and _each(piece_of, result, ins)
 
-        return add_hook(ctx, labelled_hook)
-
-    context.__init__ = _private.inline_only(_start)
-    context.apply = labelling(context.apply, boxed=False)
-    if hasattr(context, "apply_boxed"):  # torch 2.11 has none
-        context.apply_boxed = labelling(context.apply_boxed, boxed=True)
-    context.save_for_backward = save_for_backward
-    context.saved_tensors = property(saved_tensors)
-    context.register_hook = register_hook
+        return super().register_hook(labelled_hook)  # type: ignore[misc]
 
 
-on_first_mesh += [_wrap_contexts, lambda: _private.hide_from_dynamo(ShardedTensor)]
+@never_compile
+def _after_apply(function: Any, args: tuple[Any, ...], kwargs: Any, result: Any) -> None:
+    kind, outputs = (
+        tensors.context_class(function),
+        result if isinstance(result, tuple) else [result],
+    )
+    # After a write to a view, the result's grad_fn is a node that wraps the context.
+    nodes = vars(_writing).pop("ctx", None), *(getattr(y, "grad_fn", None) for y in outputs)
+    ctx: Any = next((node for node in nodes if type(node) is kind), None)
+    if ctx is None:  # nothing needs a gradient
+        return
+    if kwargs:
+        names = list(inspect.signature(function.forward).parameters)
+        first = min(names.index(name) for name in kwargs if name in names)
+        args += tuple(map(kwargs.get, names[first : first + len(ctx.needs_input_grad) - len(args)]))
+    ctx._input_specs = [spec_or_none(x) for x in args]
+    ctx._tensor_specs = [spec_or_none(x) for x in args if isinstance(x, Tensor)]
+    ctx._output_specs = [spec_or_none(y) for y in outputs]
+    if "_labelling" not in vars(kind):
+        kind._labelling = type(kind.__name__, (_Labelling, kind), {})
+    ctx.__class__ = kind._labelling
+
+
+@never_compile
+def _note_saved(ctx: Any, saved: tuple[Any, ...]) -> Any:
+    ctx._saved_specs = [spec_or_none(x) for x in saved]
+    return NotImplemented
+
+
+@never_compile
+def _note_writing(ctx: Any, _: object) -> Any:
+    _writing.ctx = ctx
+    return NotImplemented
+
+
+def _watch() -> None:
+    _C.watch_results(tensors.FUNCTION_APPLY, _after_apply)
+    _C.intercept(tensors.TO_SAVE, _note_saved)
+    _C.intercept(tensors.DIRTY_TENSORS, _note_writing)
+    hide_from_dynamo(ShardedTensor)
+
+
+on_first_mesh.append(_watch)

@@ -8,11 +8,13 @@ from typing import Any
 
 import torch.distributed as dist
 
-from anyshard import _C, _private, _private_hooks
-from anyshard._groups import native
+from anyshard import _C
+from anyshard._ranks.groups import native
 from anyshard._sharded.bypasses import intercept
 from anyshard._sharded.mesh import on_first_mesh
 from anyshard._sharded.tensor import ShardedTensor, sharded_in
+from anyshard._torch import hooks
+from anyshard._torch.compiler import never_compile
 
 
 def _which_piece(x: ShardedTensor) -> int:
@@ -23,12 +25,12 @@ def _which_piece(x: ShardedTensor) -> int:
     return zlib.crc32(repr(described).encode())
 
 
-@_private.never_compile
+@never_compile
 def _require_same_pieces(*args: Any, **kwargs: Any) -> Any:
     given = *args, *kwargs.values()
     group, tensors = next(x for x in given if isinstance(x, dist.ProcessGroup)), sharded_in(given)
     pieces = [_which_piece(x) for x in tensors]
-    rows = _C.share(native(group), pieces, ("DistributedDataParallel", "", 0))
+    rows = _C.share(native(group), pieces, "DistributedDataParallel", "")
     ranks = dist.get_process_group_ranks(group)
     for x, column in zip(tensors, zip(*rows, strict=True), strict=True):
         if others := [
@@ -45,7 +47,7 @@ def _require_same_pieces(*args: Any, **kwargs: Any) -> Any:
 
 
 def _refuse_fsdp(parameters: Any) -> None:
-    if sharded_in(parameters):
+    if sharded_in(list(parameters)):
         raise RuntimeError(
             "FSDP cannot shard a parameter that is a ShardedTensor already. Pass those as "
             "ignored_params, or shard them along one more mesh dimension with shard_module."
@@ -53,9 +55,9 @@ def _refuse_fsdp(parameters: Any) -> None:
 
 
 def _intercept() -> None:
-    for function in _private_hooks.ddp_functions():
+    for function in hooks.ddp_functions():
         intercept(function, _require_same_pieces)
-    _private_hooks.before_fsdp_takes(_refuse_fsdp)
+    hooks.before_fsdp_takes(_refuse_fsdp)
 
 
 on_first_mesh.append(_intercept)

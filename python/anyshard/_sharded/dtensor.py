@@ -4,18 +4,20 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from anyshard import _private
-from anyshard._layout import Cut, _resolve
+from anyshard._layouts.layout import Cut, _resolve
 from anyshard._sharded import placing
 from anyshard._sharded.mesh import mesh_of
+from anyshard._sharded.rules.moves import reduced
 from anyshard._sharded.spec import Spec
 from anyshard._sharded.tensor import ShardedTensor, alias, label
+from anyshard._torch.compiler import never_compile
+from anyshard._torch.distributed import strided_shard_class
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
 
-@_private.never_compile
+@never_compile
 def from_dtensor(dtensor: DTensor) -> ShardedTensor:
     """The same tensor, with no copy. DTensor's own kinds of `Partial` are reduced first."""
     from torch.distributed.tensor import DTensor, Partial, Replicate
@@ -50,7 +52,7 @@ def to_dtensor(x: ShardedTensor) -> DTensor:
 
     spec = x._spec
     if x.requires_grad and spec.of_gradient().partial:  # DTensor takes any partial's for a sum's
-        return to_dtensor(placing.reduced(x))
+        return to_dtensor(reduced(x))
     return DTensor.from_local(
         x.to_local(grad="local"),
         x.device_mesh,
@@ -68,7 +70,8 @@ def _their_placement(spec: Spec, m: int) -> Any:
         return Replicate() if part is None else Partial(part)
     rounds = part.runs.repeat * len(part.runs.sizes()) // ranks
     for factor in dict.fromkeys([1, rounds, *range(2, min(rounds, 64) + 2)]):
-        placement = Shard(part.dim) if factor == 1 else _private.strided_shard(part.dim, factor)
+        strided = strided_shard_class()(part.dim, split_factor=factor)
+        placement = Shard(part.dim) if factor == 1 else strided
         if _resolve(placement, spec.shape, ranks, spec.parts[:m]) == part:
             return placement
     wanted = [

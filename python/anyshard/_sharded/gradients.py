@@ -7,16 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyshard import _C, _private
-from anyshard._private import as_pieces
-from anyshard._sharded import copies, moving, placing, replicas
-from anyshard._sharded.registry import ALWAYS, Function, no_rule, rule
+from anyshard import _C
+from anyshard._sharded import copies, pieces, replicas
+from anyshard._sharded.registry import no_rule
+from anyshard._sharded.rules.moves import reduced
 from anyshard._sharded.spec import Spec
-from anyshard._sharded.tensor import ShardedTensor, alias, label, spec_in
-
-
-def spec_or_none(x: Any) -> Spec | None:
-    return x._spec if type(x) is ShardedTensor else None
+from anyshard._sharded.step import Function
+from anyshard._sharded.tensor import ShardedTensor, alias, label, spec_in, spec_or_none
+from anyshard._torch import tensors
+from anyshard._torch.tensors import as_pieces
 
 
 def labelled(grad: Any, spec: Spec | None) -> Any:
@@ -25,15 +24,16 @@ def labelled(grad: Any, spec: Spec | None) -> Any:
         return grad
     with as_pieces():
         if grad.requires_grad and _sums(spec):
-            # A gradient's own gradient lies as the tensor does, and that is in terms.
+            # In a second backward, what comes back for this gradient is whole on every rank. The
+            # tensor is a partial sum, so only the first rank may pass that on.
             first = all(spec.mesh.coordinates[m] == 0 for m in _sums(spec))
-            grad = moving.Linear.apply(
+            grad = pieces.AdjointPair.apply(
                 grad, Tensor.clone, Tensor.clone if first else torch.zeros_like
             )
         return label(alias(grad.contiguous()), spec.of_gradient())
 
 
-def _of(x: Any, grad: Any) -> Any:
+def _with_origin(x: Any, grad: Any) -> Any:
     """Gives the gradient of `x` an origin that follows from that of `x`, and differs from it."""
     if type(grad) is ShardedTensor:
         grad._origin = x._origin ^ 0xFFFFFFFF
@@ -58,26 +58,28 @@ def piece_of(grad: Any, spec: Spec | None) -> Any:
     if _C.checks_every_call():
         replicas.compare("backward", [grad], given.mesh)
     with as_pieces():
-        return alias(moving.sum_grad(moving.move(grad, given, wanted), wanted, _sums(spec)))
+        return alias(pieces.sum_grad(pieces.redistribute(grad, given, wanted), wanted, _sums(spec)))
 
 
 def plain_seeds(grads: Sequence[Any]) -> list[Any]:
     """For a backward from plain tensors, which finds no rule however sharded its gradients are."""
-    return [piece_of(grad, None) for grad in grads] if _private.rules_are_on() else list(grads)
+    return [piece_of(grad, None) for grad in grads] if tensors.rules_are_on() else list(grads)
 
 
-@rule("Tensor.grad Tensor._grad", ALWAYS, listed=False)
-def _get_grad(func: Function, x: ShardedTensor) -> Any:
+def get_grad(func: Function, x: ShardedTensor) -> Any:
     with as_pieces():
         grad = func(x)
         if grad is None or type(grad) is ShardedTensor:
             return grad
-        # It is the gradient itself, since an optimizer writes to it, so it keeps its strides.
+        # An optimizer writes to the gradient, so that itself is labelled, and not an alias. It has
+        # the strides of x.
         spec = x._spec.of_gradient()
-        return _of(x, label(grad, spec.viewed(spec.shape, spec.parts, x._spec.global_strides())))
+        return _with_origin(
+            x, label(grad, spec.viewed(spec.shape, spec.parts, x._spec.global_strides()))
+        )
 
 
-def _set_grad(func: Function, x: Any, grad: Any) -> None:
+def set_grad(func: Function, x: Any, grad: Any) -> None:
     spec = spec_or_none(x)
     if spec is None or spec_or_none(grad) is not spec.of_gradient():
         grad = piece_of(grad, spec)
@@ -85,11 +87,7 @@ def _set_grad(func: Function, x: Any, grad: Any) -> None:
         func(x, grad)
 
 
-ALWAYS[Tensor.grad.__set__] = ALWAYS[Tensor._grad.__set__] = _set_grad  # type: ignore[union-attr]
-
-
-@rule("Tensor.register_hook", ALWAYS, listed=False)
-def _register_hook(func: Function, x: ShardedTensor, hook: Callable[[Any], Any]) -> Any:
+def register_hook(func: Function, x: ShardedTensor, hook: Callable[[Any], Any]) -> Any:
     spec = x._spec
     with as_pieces():
         return func(x, lambda grad: piece_of(hook(labelled(grad, spec)), spec))
@@ -109,7 +107,7 @@ def _backward(
         outputs, [None] * len(outputs) if grads is None else _as_tuple(grads), strict=True
     ):
         if type(y) is ShardedTensor and y._spec.of_gradient().partial:
-            y = placing.reduced(y)  # how its terms share the gradient depends on their values
+            y = reduced(y)  # how its terms share the gradient depends on their values
         if grad is None:
             if math.prod(y.shape) != 1 or not y.is_floating_point():
                 raise RuntimeError("grad can be implicitly created only for real scalar outputs")
@@ -118,28 +116,19 @@ def _backward(
         seeds.append(piece_of(grad, spec_or_none(y)))
     keep_graph = options["create_graph"] if retain_graph is None else retain_graph
     inputs = () if inputs is None else _as_tuple(inputs)
-    return _private.run_backward(roots, seeds, inputs, keep_graph=keep_graph, **options)
+    return tensors.run_backward(roots, seeds, inputs, keep_graph=keep_graph, **options)
 
 
-@rule("Tensor.backward autograd.backward", ALWAYS, listed=False)
-def _accumulate(
-    func: Function, tensors: Any, gradient: Any = None, retain_graph: bool | None = None,
+def backward(
+    func: Function, outputs: Any, gradient: Any = None, retain_graph: bool | None = None,
     create_graph: bool = False, inputs: Any = None, grad_tensors: Any = None,
 ) -> None:  # fmt: skip
     grads = grad_tensors if gradient is None else gradient
-    _backward(
-        tensors,
-        grads,
-        inputs,
-        retain_graph,
-        create_graph=create_graph,
-        allow_unreachable=True,
-        accumulate_grad=True,
-    )
+    options = {"create_graph": create_graph, "allow_unreachable": True, "accumulate_grad": True}
+    _backward(outputs, grads, inputs, retain_graph, **options)
 
 
-@rule("autograd.grad", ALWAYS, listed=False)
-def _grad(func: Function, outputs: Any, inputs: Any, **given: Any) -> tuple[Any, ...]:
+def grad(func: Function, outputs: Any, inputs: Any, **given: Any) -> tuple[Any, ...]:
     if given["is_grads_batched"]:
         no_rule(func, "for batched gradients")
     grads = _backward(
@@ -150,6 +139,6 @@ def _grad(func: Function, outputs: Any, inputs: Any, **given: Any) -> tuple[Any,
     return tuple(
         torch.zeros_like(x, requires_grad=given["create_graph"])
         if grad is None and given["materialize_grads"]
-        else _of(x, labelled(grad, spec_or_none(x)))
+        else _with_origin(x, labelled(grad, spec_or_none(x)))
         for grad, x in zip(grads, inputs, strict=True)
     )

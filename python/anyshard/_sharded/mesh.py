@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from anyshard import _C
-from anyshard._groups import native
+from anyshard._ranks.groups import native
 from anyshard._sharded import caches
 
 # Work that waits until a program has a ShardedTensor, so that importing anyshard changes nothing.
@@ -21,20 +21,20 @@ _spanning = weakref.WeakKeyDictionary()
 
 
 class Mesh:
-    def __init__(self, device_mesh: DeviceMesh) -> None:
-        coordinates = device_mesh.get_coordinate()
-        if coordinates is None:
-            raise ValueError(f"rank {dist.get_rank()} is not in this DeviceMesh")
+    """A rule reads only the shape and this rank's coordinates, so it can be tested without ranks."""
+
+    def __init__(self, shape: Sequence[int], coordinates: Sequence[int]) -> None:
+        self.shape, self.coordinates = tuple(shape), tuple(coordinates)
+        self.whole: tuple[None, ...] = (None,) * len(self.shape)
+
+    def join(self, device_mesh: DeviceMesh) -> None:
         self.device_mesh = device_mesh
-        self.shape: tuple[int, ...] = tuple(device_mesh.shape)
-        self.coordinates = tuple(coordinates)
         self.ranks: tuple[int, ...] = tuple(device_mesh.mesh.flatten().tolist())
         self.position = self.ranks.index(dist.get_rank())
         # A group numbers its ranks in ascending order, whatever their order in the mesh.
         self.ascending = list(self.ranks) == sorted(self.ranks)
         self.process_groups = device_mesh.get_all_groups()
         self.groups = [native(group) for group in self.process_groups]
-        self.whole: tuple[None, ...] = (None,) * len(self.shape)
         self.world = weakref.ref(dist.group.WORLD)
         self._made = 0
 
@@ -82,7 +82,10 @@ def mesh_of(device_mesh: DeviceMesh) -> Mesh:
         raise TypeError(f"device_mesh must be a DeviceMesh, not {type(device_mesh).__name__}")
     while on_first_mesh:
         on_first_mesh.pop()()
-    mesh = Mesh(device_mesh)
+    if (coordinates := device_mesh.get_coordinate()) is None:
+        raise ValueError(f"rank {dist.get_rank()} is not in this DeviceMesh")
+    mesh = Mesh(device_mesh.shape, coordinates)
+    mesh.join(device_mesh)
     same = (m for m in live_meshes() if m.device_mesh == device_mesh and m.groups == mesh.groups)
     _by_id[id(device_mesh)] = mesh = next(same, mesh)
     weakref.finalize(device_mesh, _by_id.pop, id(device_mesh), None)

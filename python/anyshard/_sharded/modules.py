@@ -10,10 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from anyshard._placements import Replicate
+from anyshard._layouts.placements import Replicate
 from anyshard._sharded import placing
 from anyshard._sharded.mesh import Mesh, mesh_of
+from anyshard._sharded.rules.moves import to_spec
 from anyshard._sharded.tensor import ShardedTensor
+from anyshard._torch.compiler import never_compile
 
 _M = TypeVar("_M", bound=nn.Module)
 _Plan = Mapping[str, Sequence[Any]]
@@ -92,6 +94,7 @@ def _sharded(tensor: Tensor, mesh: Mesh, placements: Sequence[Any] | None) -> Te
     )
 
 
+@never_compile
 def _place_output(
     mesh: Mesh, placements: Sequence[Any], module: nn.Module, _: Any, result: Any
 ) -> Any:
@@ -102,4 +105,4 @@ def _place_output(
             f"outputs places a tensor, or the first of a tuple, but {type(module).__name__} "
             f"returned a {type(result).__name__}"
         )
-    return placing.moved(result, placing.spec_for(mesh, result.shape, placements))
+    return to_spec(result, placing.spec_for(mesh, result.shape, placements))

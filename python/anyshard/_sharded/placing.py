@@ -12,25 +12,26 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from anyshard import _C
 from anyshard._errors import MismatchError
-from anyshard._layout import Cut, Layout, Part
-from anyshard._placements import Placement, Shard
-from anyshard._private import as_pieces, never_compile, read_placement
-from anyshard._sharded import copies, fallback, moving, replicas
+from anyshard._layouts.layout import Cut, Layout, Part
+from anyshard._layouts.placements import Shard, read_placement
+from anyshard._sharded import copies, pieces, replicas
 from anyshard._sharded.caches import cached
 from anyshard._sharded.mesh import Mesh, mesh_of
 from anyshard._sharded.registry import name_of
+from anyshard._sharded.rules.moves import to_spec
 from anyshard._sharded.spec import Ints, Spec, spec_of
+from anyshard._sharded.step import Function, Kind, Operand, Step, at
 from anyshard._sharded.tensor import (
     Grad,
     ShardedTensor,
     alias,
     label,
-    label_new,
     mesh_among,
     sharded_in,
     spec_in,
-    tensors_in,
 )
+from anyshard._torch.compiler import never_compile
+from anyshard._torch.tensors import as_pieces
 
 
 def spec_for(mesh: Mesh, shape: Sequence[int], placements: Any) -> Spec:
@@ -70,12 +71,12 @@ def distribute(
             # Backward treats `full` as replicated, so only the forward values come from elsewhere.
             piece, origin = _from_owner(full.detach(), owner, target), mesh.new_origin()
             if full.requires_grad:
-                piece = moving.StandIn.apply(piece, moving.move(full, whole, target))
+                piece = _C.with_gradient_of(piece, pieces.redistribute(full, whole, target))
         else:
-            piece = moving.move(full, whole, target)
+            piece = pieces.redistribute(full, whole, target)
             if piece.is_meta or piece.untyped_storage() is full.untyped_storage():
                 piece = piece.clone(memory_format=torch.contiguous_format)
-        result = label_new(piece, target)
+        result = label(_C.without_base(piece.contiguous()), target)
     result._origin = origin
     return result
 
@@ -83,15 +84,15 @@ def distribute(
 def _from_owner(full: Tensor, owner: list[int], target: Spec) -> Tensor:
     mesh, shape = target.mesh, (1, *target.shape)
     held = [
-        _C.Runs([int(i == at) for i in range(n)], 1, n)
-        for at, n in zip(owner, mesh.shape, strict=True)
+        _C.Runs([int(i == own) for i in range(n)], 1, n)
+        for own, n in zip(owner, mesh.shape, strict=True)
     ]
     source = spec_of(mesh, shape, tuple(Cut(0, runs) for runs in held))
     # A partial sum is whole on the first rank, which need not be the owner.
     cuts = [Cut(part.dim + 1, part.runs) if type(part) is Cut else None for part in target.parts]
     piece = full[None][: source.local_shape()[0]]
-    piece = moving.carry(piece, source, source.with_parts(cuts), "distribute")[0].detach()
-    return moving.move(piece, target.reduced(), target)
+    piece = pieces.exchange(piece, source, source.with_parts(cuts), "distribute")[0].detach()
+    return pieces.redistribute(piece, target.reduced(), target)
 
 
 @never_compile
@@ -106,7 +107,7 @@ def from_local(local: Tensor, device_mesh: DeviceMesh, placements: Sequence[Any]
     except Exception as error:
         _C.refuse(group, error, None)
     wants = local.requires_grad and torch.is_grad_enabled()
-    rows = _C.share(group, (wants, *local.shape), ("from_local", settings, 0))
+    rows = _C.share(group, (wants, *local.shape), "from_local", settings)
     if not mesh.ascending:
         rows = [row for _, row in sorted(zip(positions, rows, strict=True))]
     spec = _discovered(mesh, placements, tuple([row[1:] for row in rows]))
@@ -138,7 +139,7 @@ def _discovered(mesh: Mesh, placements: tuple[Any, ...], shapes: tuple[Ints, ...
             cut = Cut(dim, _C.Runs(sizes, 1, len(sizes)))
             return spec_of(mesh, (*before, sum(sizes), *after), (cut,))
 
-    ours = [p if isinstance(p, Placement) else read_placement(p)[0] for p in placements]
+    ours = [read_placement(p)[0] for p in placements]
     by_place = dict(zip(itertools.product(*map(range, mesh.shape)), shapes, strict=True))
     shape, ragged = list(first), list(placements)
     for dim in range(len(first)):
@@ -178,8 +179,7 @@ def _discovered(mesh: Mesh, placements: tuple[Any, ...], shapes: tuple[Ints, ...
 @cached
 def _only_dim(placements: tuple[Any, ...]) -> int | None:
     """The dim of the usual case, `[Shard(dim)]`."""
-    only = placements[0]
-    only, factor = (only, 1) if isinstance(only, Placement) else read_placement(only)
+    only, factor = read_placement(placements[0])
     if len(placements) > 1 or factor > 1 or not isinstance(only, Shard):
         return None
     return only.dim if only == Shard(only.dim) else None
@@ -192,45 +192,23 @@ def redistribute(x: ShardedTensor, device_mesh: Any, placements: Any) -> Sharded
         raise TypeError("redistribute needs placements")
     if device_mesh is not None and mesh_of(device_mesh) is not x._spec.mesh:
         raise ValueError("redistribute stays on one mesh. Use full_tensor, then distribute.")
-    return moved(x, spec_for(x._spec.mesh, x._spec.shape, placements))
+    return to_spec(x, spec_for(x._spec.mesh, x._spec.shape, placements))  # type: ignore[no-any-return]
 
 
-@never_compile
-def moved(x: Tensor, target: Spec) -> ShardedTensor:
-    source = spec_in(x, target.mesh)
-    if type(x) is ShardedTensor and source.parts == target.parts:
-        return x
-    return _C.operate(_move, moved, (x, source, target), {})  # type: ignore[no-any-return]
-
-
-def _move(func: object, args: Sequence[Any], kwargs: object) -> ShardedTensor:
-    x, source, target = args
-    with as_pieces():
-        piece = moving.move(x, source, target)
-        if piece.untyped_storage() is x.untyped_storage():  # a write must not change what x means
-            piece = piece.clone(memory_format=torch.contiguous_format)
-        return label_new(piece, target)
-
-
-def reduced(x: ShardedTensor) -> ShardedTensor:
-    return moved(x, x._spec.reduced()) if x._spec.partial else x
-
-
-@never_compile
 def to_local(x: ShardedTensor, grad: Grad) -> Tensor:
     copies.refresh(x)
     with as_pieces():
-        return _leave(alias(x), x._spec, grad, "to_local")
+        return _as_plain(x, x._spec, grad, "to_local")
 
 
-def full_tensor(x: ShardedTensor, grad: Grad) -> Tensor:
-    whole = x._spec.with_parts(x._spec.mesh.whole)
-    with as_pieces():
-        piece = moving.move(x, x._spec, whole)
-        return _leave(alias(x) if piece is x else piece, whole, grad, "full_tensor")
+def full_tensor(func: Function, x: Operand, grad: Grad) -> Step:
+    whole = x.spec.with_parts(x.mesh.whole)
+    placed = [at(x, whole, is_fresh=True)]
+    return Step(Kind.PLAIN, None, _as_plain, (whole, grad, "full_tensor"), placed)
 
 
-def _leave(piece: Tensor, spec: Spec, grad: Grad, name: str) -> Tensor:
+def _as_plain(piece: Tensor, spec: Spec, grad: Grad, name: str) -> Tensor:
+    piece = alias(piece) if type(piece) is ShardedTensor else piece
     if grad not in (None, "sum", "local"):
         raise ValueError(f'grad must be "sum", "local" or None, not {grad!r}')
     if grad == "local" or not (piece.requires_grad and torch.is_grad_enabled()):
@@ -271,12 +249,12 @@ def local_map(fn: Callable[..., Any], out_placements: Sequence[Any] | None) -> C
     @never_compile
     @functools.wraps(fn)
     def mapped(*args: Any, **kwargs: Any) -> Any:
-        operands = sharded_in((*args, *kwargs.values()))
+        operands = sharded_in((args, kwargs))
         if not operands:
             return fn(*args, **kwargs)
         mesh = mesh_among(operands)
         if _C.checks_every_call():
-            replicas.compare(f"local_map({name_of(fn)})", tensors_in((*args, *kwargs.values())))
+            replicas.compare(f"local_map({name_of(fn)})", _C.tensors_in((args, kwargs)))
         parts: list[tuple[Part, ...]] = [spec_in(x, mesh).parts for x in operands]
         varies = [m for m, along in enumerate(zip(*parts, strict=True)) if any(along)]
 
@@ -293,9 +271,11 @@ def local_map(fn: Callable[..., Any], out_placements: Sequence[Any] | None) -> C
             if count == 1 or not result.requires_grad:
                 return result
             with as_pieces():
-                return label(moving.StandIn.apply(result.detach(), result / count), result._spec)
+                return label(_C.with_gradient_of(result, result / count), result._spec)
 
-        result = fn(*fallback.map_tensors(args, piece_of), **fallback.map_tensors(kwargs, piece_of))
+        given = args, kwargs
+        args, kwargs = _C.substituted(given, list(map(piece_of, _C.tensors_in(given))))
+        result = fn(*args, **kwargs)
         if not several:
             return joined(result, out_placements)
         results = result if isinstance(result, tuple | list) else (result,)

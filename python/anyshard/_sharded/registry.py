@@ -1,53 +1,66 @@
-"""The tables of rules. A rule is called as `rule(func, *args, **kwargs)`."""
+"""The table of rules, as the executor reads it. table.py has its rows."""
 
+import enum
+import functools
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 import torch.nn.functional as F
 
+from anyshard import _C
 from anyshard._errors import NoRuleError
+from anyshard._sharded.step import Function, Step
 
-Function = Callable[..., Any]
 _F = TypeVar("_F", bound=Function)
 
-# Rules that see the local pieces. With only replicated operands, none is needed.
-ON_PIECES: dict[Function, Function] = {}
-# Rules written in other operations on whole ShardedTensors. The same goes for these.
-COMPOSITE: dict[Function, Function] = {}
-# Rules that run whatever the operands are, on whole ShardedTensors.
-ALWAYS: dict[Function, Function] = {}
-# The names that each module of rules has registered, for the docs.
-NAMES: dict[str, list[str]] = {}
+
+class Way(enum.IntEnum):
+    """csrc/dispatch/executor.cpp has the same list."""
+
+    STEP = 0  # the rule is a pure function that gives a Step
+    AS_PIECE = 1  # the piece has the answer, as for `dtype`
+    DIRECT = 2  # `function(func, *args, **kwargs)` stands in for the call, whatever its operands
+
+
+class Rule(NamedTuple):
+    way: Way
+    function: Any = None
+    # Otherwise a call whose operands are all replicated runs as it is, and needs no rule.
+    always: bool = False
+    # If not, the first operand may be a buffer that is not filled yet, and differ between ranks.
+    reads_first: bool = True
+
+
+RULES: dict[Function, Rule] = {}
 
 
 def functions_of(name: str) -> list[Function]:
-    """The function, the method and the property called `name`, where each exists."""
+    """The function, the method and the property called `name`, where each exists.
+
+    A name that ends in "=" is the property's setter.
+    """
     space, _, name = name.rpartition(".")
     spaces = {"": (torch, torch.Tensor, F), "F": (F,), "Tensor": (torch.Tensor,), "torch": (torch,)}
     found = []
     for owner in spaces.get(space) or [getattr(torch.nn if space == "init" else torch, space)]:
-        member = getattr(owner, name, None)
+        member: Any = getattr(owner, name.rstrip("="), None)
         if owner is torch.Tensor and hasattr(member, "__set__"):
-            found.append(member.__get__)  # type: ignore[union-attr]
+            found.append(member.__set__ if name.endswith("=") else member.__get__)
         elif callable(member):
             found.append(member)
     return found
 
 
-def rule(
-    names: str, table: dict[Function, Function] = ON_PIECES, *, listed: bool = True
-) -> Callable[[_F], _F]:
-    def register(body: _F) -> _F:
-        for name in names.split():
-            functions = functions_of(name)
-            assert functions, f"torch has no {name}"
-            table.update(dict.fromkeys(functions, body))
-            if listed and not name.rpartition(".")[2].startswith("_"):
-                NAMES.setdefault(body.__module__.rpartition(".")[2], []).append(name)
-        return body
+def operation(rule: Callable[..., Step]) -> Function:
+    """Makes an operation of anyshard's own from its rule, for composites to call."""
 
-    return register
+    @functools.wraps(rule)
+    def function(*args: Any) -> Any:
+        return _C.dispatch(function, *args)
+
+    RULES[function] = Rule(Way.STEP, lambda _, *args: rule(*args), always=True)
+    return function
 
 
 def register_rule(*functions: Function) -> Callable[[_F], _F]:
@@ -60,7 +73,8 @@ def register_rule(*functions: Function) -> Callable[[_F], _F]:
         raise TypeError("register_rule takes the functions to stand in for, as in torch.cumsum")
 
     def register(body: _F) -> _F:
-        ALWAYS.update(dict.fromkeys(functions, lambda _, *args, **kwargs: body(*args, **kwargs)))
+        rule = Rule(Way.DIRECT, lambda _, *args, **kwargs: body(*args, **kwargs))
+        RULES.update(dict.fromkeys(functions, rule))
         return body
 
     return register
@@ -69,6 +83,16 @@ def register_rule(*functions: Function) -> Callable[[_F], _F]:
 def name_of(func: Function) -> str:
     name = getattr(func, "__name__", type(func).__name__)
     return str(func.__self__.__name__ if name == "__get__" else name)  # type: ignore[attr-defined]
+
+
+_IN_PLACE_OPERATORS = {
+    f"__i{name}__"
+    for name in "add sub mul div truediv floordiv mod pow and or xor lshift rshift".split()
+} | {"__setitem__"}
+
+
+def is_in_place(name: str) -> bool:
+    return name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
 
 
 def no_rule(func: Function, when: str = "") -> NoReturn:

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from anyshard import _C
 from anyshard._errors import MismatchError
-from anyshard._private import as_pieces
 from anyshard._sharded.mesh import Mesh
 from anyshard._sharded.spec import Spec
 from anyshard._sharded.tensor import ShardedTensor, mesh_among, spec_in
+from anyshard._torch.tensors import as_pieces
 
 
 def compare(
@@ -35,7 +35,7 @@ def compare(
     if not checked:
         return
     group, positions = mesh.everyone
-    rows = _C.share(group, sums, (f"ANYSHARD_CHECK of {name}", "", 0))
+    rows = _C.share(group, sums, f"ANYSHARD_CHECK of {name}", "")
     for (what, spec), column in zip(checked, zip(*rows, strict=True), strict=True):
         _require_equal(what, spec, dict(zip(positions, column, strict=True)))
 

@@ -1,17 +1,20 @@
 """The global facts about a sharded tensor. Every decision rests on these alone."""
 
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 
 from anyshard import _C
-from anyshard._layout import Cut, Layout, Part
+from anyshard._layouts.layout import Cut, Layout, Part
 from anyshard._sharded.caches import cached
 from anyshard._sharded.mesh import Mesh
 
 Ints = tuple[int, ...]
 Parts = tuple[Part, ...]
+HALVES = torch.float16, torch.bfloat16
 
 
 class Spec:
@@ -75,6 +78,10 @@ class Spec:
     def with_parts(self, parts: Sequence[Part]) -> "Spec":
         return spec_of(self.mesh, self.shape, tuple(parts))
 
+    def dense(self, shape: Ints | None = None) -> "Spec":
+        """Of a new tensor that is cut as this one is."""
+        return spec_of(self.mesh, self.shape if shape is None else shape, self.parts)
+
     def reduced(self) -> "Spec":
         return self.with_parts([None if isinstance(part, str) else part for part in self.parts])
 
@@ -105,11 +112,27 @@ def spec_of(mesh: Mesh, shape: Ints, parts: Parts) -> Spec:
     return _interned(mesh, shape, parts, None, "", ())
 
 
-def replicated_like(mesh: Mesh, tensor: torch.Tensor) -> Spec:
-    strided = tensor.layout == torch.strided and not tensor.is_contiguous()
-    return _interned(
-        mesh, tuple(tensor.shape), mesh.whole, tensor.stride() if strided else None, "", ()
-    )
+def spec_on(mesh: Mesh, own: Spec | None, kind: type, shape: Ints) -> Spec:
+    """A plain tensor counts as replicated, and so does a replicated scalar of any mesh."""
+    if own is None and hasattr(kind, "to_local"):
+        raise TypeError("a DTensor met a ShardedTensor. Convert it with anyshard.from_dtensor.")
+    if own is not None and own.mesh is mesh:
+        return own
+    if own is not None and (own.shape or not own.replicated):
+        raise ValueError(
+            f"the operands are on different meshes: {mesh.device_mesh} and {own.mesh.device_mesh}"
+        )
+    return spec_of(mesh, shape, mesh.whole)
+
+
+def mesh_of_specs(specs: Iterable[Spec | None]) -> Any:
+    """The mesh of a call, or None if no operand has one."""
+    found = None
+    for spec in filter(None, specs):
+        if spec.shape or not spec.replicated:
+            return spec.mesh
+        found = found or spec.mesh
+    return found
 
 
 def contiguous_strides(shape: Sequence[int]) -> Ints:
@@ -122,10 +145,10 @@ def moved_dims(parts: Parts, new_dim: Sequence[int] | dict[int, int]) -> Parts:
 
 def wrap_dim(dim: int, ndim: int) -> int:
     """As torch does, a scalar has a dim 0 here."""
-    size = max(ndim, 1)
+    dim, size = operator.index(dim), max(ndim, 1)
     if not -size <= dim < size:
         raise IndexError(
             f"Dimension out of range (expected to be in range of [{-size}, {size - 1}], "
             f"but got {dim})"
         )
-    return int(dim) % size
+    return dim % size

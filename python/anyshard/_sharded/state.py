@@ -10,11 +10,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from anyshard import _C
-from anyshard._layout import Cut
-from anyshard._placements import integer
-from anyshard._private import as_pieces, never_compile
-from anyshard._sharded import placing
+from anyshard._layouts.layout import Cut
+from anyshard._layouts.placements import integer
+from anyshard._sharded.rules.moves import to_spec
 from anyshard._sharded.tensor import ShardedTensor
+from anyshard._torch.compiler import never_compile
+from anyshard._torch.tensors import as_pieces
 
 
 @never_compile
@@ -85,7 +86,7 @@ class _Gathering:
             entry = f"{name!a} of {self._counts[x._spec.mesh]} ShardedTensors"
             settings = f"({entry}, shape {tuple(x.shape)}, group_dst={self._destination!r})"
             place = self._place_of(x, x._spec.shape, x._spec.parts, x.stride())
-            rows = _C.share(x._spec.mesh.everyone[0], [place], ("full_state_dict", settings, 0))
+            rows = _C.share(x._spec.mesh.everyone[0], [place], "full_state_dict", settings)
             key: object = x._spec.mesh, *rows
             self.check_destination()
         elif hasattr(x, "to_local") or x.layout != torch.strided:  # a DTensor, or a sparse tensor
@@ -112,7 +113,7 @@ class _Gathering:
                 Cut(0, _C.Runs([len(x) * (i == at) for i in range(n)], 1, n))
                 for at, n in zip(owner, spec.mesh.shape, strict=True)
             ]
-            whole = placing.moved(x, spec.with_parts(parts)).to_local()
+            whole: Tensor = to_spec(x, spec.with_parts(parts)).to_local()
         else:
             whole = x.full_tensor() if hasattr(x, "to_local") else x
         if not self.is_wanted_here:

@@ -12,13 +12,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from anyshard import _C
-from anyshard._layout import Cut
-from anyshard._private import as_pieces
+from anyshard._layouts.layout import Cut
 from anyshard._sharded import copies
 from anyshard._sharded.caches import cached
 from anyshard._sharded.mesh import live_meshes, mesh_of
 from anyshard._sharded.spec import Ints, Spec, spec_of
 from anyshard._sharded.tensor import ShardedTensor, label
+from anyshard._torch.tensors import as_pieces
 
 _OURS = "_spec", "_memo", "_origin", "_copy"
 
@@ -139,7 +139,7 @@ def staged(x: ShardedTensor, stage: Callable[[Tensor], Tensor]) -> ShardedTensor
     """The snapshot that `async_save` takes. `stage` copies a plain tensor to the CPU."""
     copies.refresh(x)
     with as_pieces():
-        return label(stage(x.detach().contiguous()), x._spec.with_parts(x._spec.parts))
+        return label(stage(x.detach().contiguous()), x._spec.dense())
 
 
 def check_one_chunk_each(names: Sequence[str]) -> None:

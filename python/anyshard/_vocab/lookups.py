@@ -1,75 +1,91 @@
 """The embedding, and the greatest logits."""
 
 import math
-from collections.abc import Sequence
 from operator import index as as_int
 
 import torch
 from torch import Tensor
 
-from anyshard import _C
-from anyshard._groups import GroupLike
-from anyshard._operators import lookups
-from anyshard._operators.library import check_plain, compiling
-from anyshard._vocab.sources import check_scores
-from anyshard._vocab.vocabulary import Vocabulary, as_index
+from anyshard._ranks import calls
+from anyshard._vocab.scores import check_scores
+from anyshard._vocab.vocabulary import Pieces, as_index
 
 
-def embedding(
-    index: Tensor,
-    weight: Tensor,
-    padding: int | None,
-    sizes: Sequence[int] | None,
-    group: GroupLike,
-) -> Tensor:
-    vocabulary = Vocabulary("vocab.embedding", weight, sizes, group)
+def embedding(vocabulary: Pieces, index: Tensor, weight: Tensor, padding: int | None) -> Tensor:
     with vocabulary:
-        check_plain(weight, "weight")
+        calls.check_plain(weight, "weight")
         if weight.dim() != 2:
             raise RuntimeError(f"'weight' must be 2-D, but has shape {tuple(weight.shape)}")
-        index = as_index(index, "index", weight)
+        index = as_index(vocabulary, index, "index", weight)
         padding = None if padding is None else as_int(padding)
-    vocabulary.locate(weight.shape[0], f"padding_idx={padding}", index)
+    classes = vocabulary.locate(weight.shape[0], f"padding_idx={padding}", index)
     index = vocabulary.in_range("index", index)
     with vocabulary:
-        if padding is not None and not -vocabulary.total <= padding < vocabulary.total:
-            raise IndexError(
-                f"padding_idx {padding} is out of bounds for a vocabulary of {vocabulary.total}"
-            )
-        skipped = -1 if padding is None else padding % vocabulary.total
-        lookup = lookups.masked_embedding if compiling() else _C.masked_embedding
-        rows = lookup(index, weight, vocabulary.start, skipped)
-    return vocabulary.collective("all_reduce", rows, rows.shape)[0]
+        rows = calls.masked_embedding(
+            index, weight, vocabulary.start, padding_row(padding, classes)
+        )
+    return calls.linked_all_reduce(vocabulary.link, rows)
 
 
-def topk(
-    logits: Tensor, k: int, sizes: Sequence[int] | None, group: GroupLike
-) -> tuple[Tensor, Tensor]:
-    vocabulary = Vocabulary("vocab.topk", logits, sizes, group)
+def padding_row(padding_idx: int | None, classes: int) -> int:
+    """As the kernel takes it: counted from the start, and -1 for none."""
+    if padding_idx is None:
+        return -1
+    if not -classes <= padding_idx < classes:
+        raise IndexError(
+            f"padding_idx {padding_idx} is out of bounds for a vocabulary of {classes}"
+        )
+    return padding_idx % classes
+
+
+def check_k(k: int, classes: int) -> None:
+    if k > classes:
+        raise RuntimeError(f"k is {k}, but the vocabulary has only {classes} classes")
+
+
+def topk(vocabulary: Pieces, logits: Tensor, k: int) -> tuple[Tensor, Tensor]:
     with vocabulary:
-        check_scores(logits, "logits")
-        k, rows, width = as_int(k), logits.shape[:-1], logits.shape[-1]
+        check_scores(logits, "logits", vocabulary.check_tensor)
+        k = as_int(k)
+    values, indices = best_of_all(vocabulary, logits, k)
+    check_k(k, values.shape[-1])
+    return values, indices
+
+
+def best_of_all(
+    vocabulary: Pieces, x: Tensor, k: int, largest: bool = True, labels: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """The best `k` of the ranks' values along the last dimension, or all if they are fewer.
+
+    `labels` has each value's global index, where the ranks' pieces do not simply follow each other.
+    """
+    rows, width = x.shape[:-1], x.shape[-1]
+    with vocabulary:
         if k < 0:
             raise RuntimeError(f"k must not be negative, but is {k}")
-        best = lookups.top_indices if compiling() else _C.top_indices
-        own = best(logits.detach(), min(k, width))
-        # float64 holds every logit and every index exactly, so that one message carries it all.
-        fields = own.new_full((1,), width), logits.gather(-1, own), own
-        message = torch.cat([field.double().flatten() for field in fields])
-    widths = vocabulary.agree(width, f"{logits.dtype}, k={k}", own.new_empty((*rows, 0)))
+        if largest and x.is_floating_point():
+            own = calls.top_indices(x.detach(), min(k, width))
+        else:
+            own = x.detach().topk(min(k, width), largest=largest).indices
+        # This dtype holds every value and every index exactly, so that one message carries it all.
+        wide = torch.float64 if x.is_floating_point() else torch.int64
+        named = own if labels is None else labels.gather(-1, own)
+        fields = own.new_full((1,), width), x.gather(-1, own), named
+        message = torch.cat([field.to(wide).flatten() for field in fields])
+    widths = vocabulary.agree(width, f"{x.dtype}, k={k}", own.new_empty((*rows, 0)))
+    widths = [width] if vocabulary.ranks == 1 else widths
     lengths = widths and [1 + 2 * math.prod(rows) * min(k, n) for n in widths]
-    joined, lengths = vocabulary.collective("all_gather", message, [sum(lengths or ())], lengths)
+    joined, lengths = calls.linked_all_gather(vocabulary.link, message, lengths)
     messages = joined.split(lengths)
     widths = widths or [int(each[0].detach()) for each in messages]
-    if k > sum(widths):
-        raise RuntimeError(f"k is {k}, but the vocabulary has only {sum(widths)} classes")
 
-    values, indices = [], []
-    for rank, each in enumerate(messages):
-        both = each[1:].view(2, *rows, min(k, widths[rank]))
-        values.append(both[0])
-        indices.append(both[1].detach().long() + sum(widths[:rank]))
-    # The candidates are in the order of their indices, which a stable sort keeps among equals.
-    candidates = torch.cat(values, -1)
-    order = candidates.detach().argsort(dim=-1, descending=True, stable=True)[..., :k]
-    return candidates.gather(-1, order).to(logits.dtype), torch.cat(indices, -1).gather(-1, order)
+    parts = [each[1:].view(2, *rows, min(k, n)) for each, n in zip(messages, widths, strict=True)]
+    starts = [sum(widths[:rank]) if labels is None else 0 for rank in range(len(widths))]
+    values = torch.cat([part[0] for part in parts], -1)
+    indices = torch.cat([p[1].detach().long() + n for p, n in zip(parts, starts, strict=True)], -1)
+    # Among equals the lowest index is to win: a stable sort does that once they are in its order.
+    if labels is not None:
+        indices, order = indices.sort(-1)
+        values = values.gather(-1, order)
+    order = values.detach().argsort(dim=-1, descending=largest, stable=True)[..., :k]
+    return values.gather(-1, order).to(x.dtype), indices.gather(-1, order)

@@ -3,78 +3,87 @@
 import zlib
 from collections.abc import Sequence
 from operator import index as as_int
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from anyshard import _C, _groups, _private
 from anyshard._errors import MismatchError
-from anyshard._operators import callers, collectives, losses
-from anyshard._operators.library import check_plain, compiling
+from anyshard._ranks import calls
+from anyshard._ranks.traced import Link, Rows
+from anyshard._torch import compiler
+from anyshard._vocab.scores import Options, Scores
 
 
-class Vocabulary:
-    """Within `with vocabulary:`, an error reaches every rank."""
+class Vocabulary(Protocol):
+    """What a loss needs to know of where the classes are. `Pieces` serves plain tensors, and
+    _sharded/rules/vocabulary.py serves ShardedTensors. Indices and class weights are global."""
 
-    sizes: list[int]
+    def __enter__(self) -> None:
+        """An error within the block reaches every rank."""
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None: ...
+
+    def check_tensor(self, x: Any, name: str) -> None: ...
+
+    def locate(self, width: int, settings: str, *shared: Tensor | None) -> int:
+        """Gives the number of classes. The ranks are to agree on `settings` and on `shared`."""
+
+    def in_range(self, what: str, index: Tensor, ignored: int | None = None) -> Tensor: ...
+
+    def log_probs(
+        self, scores: Scores, index: Tensor, class_weight: Tensor | None, options: Options
+    ) -> Sequence[Tensor]: ...
+
+    def total(
+        self, scores: Scores, index: Tensor, class_weight: Tensor | None, options: Options,
+        factors: Sequence[Tensor],
+    ) -> Tensor: ...  # fmt: skip
+
+
+class Pieces:
+    """A vocabulary of which each rank of a group has the next stretch, in a plain tensor."""
+
+    link: Link
     start: int
-    total: int
-    caller: callers.Caller  # for `_C`, when eager
-    meeting: tuple[str, str, str, list[Tensor]]  # for an operator, when compiled
+    width: int
+    classes: int
 
-    def __init__(
-        self, name: str, shard: Tensor, sizes: Sequence[int] | None, group: _groups.GroupLike
-    ) -> None:
-        self._name, self._shard, self._given = name, shard, sizes
+    def __init__(self, name: str, shard: Tensor, sizes: Sequence[int] | None, group: Any) -> None:
+        self._name, self._shard, self._given, self._group = name, shard, sizes, group
         self._discovers_next = sizes is None
-        if compiling():
-            self._key, self.rank, self.ranks = _groups.describe(group)
-            if sizes is None and self.ranks > 1:
-                _private.leave_graph(f"anyshard.{name} needs `sizes` to be compiled")
-        else:
-            self.group = _groups.native(group)
-            self.rank, self.ranks = self.group.rank, self.group.size
-            self._may_wait = sizes is None or callers.is_checked(shard)
+        self.rank, self.ranks = calls.place_in(group)
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        if kind is None or not issubclass(kind, Exception):
-            return
-        if compiling():
-            _private.leave_graph(f"anyshard.{self._name} got an invalid argument")
-        assert error is not None
-        _C.refuse(self.group, error, None if self._discovers_next else self._shard)
+        if kind is not None and issubclass(kind, Exception):
+            calls.refuse(self._group, error, None if self._discovers_next else self._shard)
+
+    def check_tensor(self, x: Any, name: str) -> None:
+        calls.check_plain(x, name)
 
     def agree(self, width: int, settings: str, *shared: Tensor | None) -> list[int] | None:
-        """The ranks are to agree on `settings` and on `shared`. Gives the sizes, if known."""
-        tensors = [tensor for tensor in shared if tensor is not None]
+        """As `locate`, but it exchanges nothing. Gives the sizes, if they were given."""
         with self:
-            sizes = self._checked_sizes(width)
+            sizes = None if self._given is None else self._checked_sizes(self._given, width)
             if sizes is not None and self.ranks > 1:
                 listed = str(tuple(sizes))
                 if len(listed) > 200:  # a header's text is bounded
                     listed = f"{listed[:200]}... (digest {_digest(listed)})"
                 settings += f", sizes={listed}"
-            if compiling():
-                self.meeting = self._key, self._name, settings, tensors
-            else:
-                self.caller = callers.caller_of(self._name, settings, tensors, self._may_wait)
+        self.link = self._group, self._name, settings, [x for x in shared if x is not None]
         return sizes
 
-    def locate(self, width: int, settings: str, *shared: Tensor | None) -> None:
-        """As `agree`, and finds this rank's range."""
-        sizes = self.agree(width, settings, *shared)
-        self.sizes = sizes or _C.discover_sizes(self.group, width, self.caller)
+    def locate(self, width: int, settings: str, *shared: Tensor | None) -> int:
+        sizes = self.agree(width, settings, *shared) or calls.discover_sizes(self.link, width)
         self._discovers_next = False
-        self.start, self.total = sum(self.sizes[: self.rank]), sum(self.sizes)
+        self.start, self.width, self.classes = sum(sizes[: self.rank]), width, sum(sizes)
+        return self.classes
 
-    def _checked_sizes(self, width: int) -> list[int] | None:
-        if self._given is None:
-            return [width] if compiling() else None
-        sizes = [as_int(size) for size in self._given]
+    def _checked_sizes(self, given: Sequence[int], width: int) -> list[int]:
+        sizes = [as_int(size) for size in given]
         if len(sizes) != self.ranks or min(sizes) < 0:
             raise ValueError(
                 f"sizes must give each of the {self.ranks} ranks a length of 0 or more, "
@@ -88,33 +97,39 @@ class Vocabulary:
         return sizes
 
     def in_range(self, what: str, index: Tensor, ignored: int | None = None) -> Tensor:
-        if compiling():
-            return losses.checked_index(index, self.total, ignored, what, self._key)  # type: ignore[no-any-return]
-        with self:
-            losses.check_range(index, self.total, ignored, what, self._may_wait)
-        return index
+        has_waited = self._given is None  # to discover the sizes, so it may wait again
+        return calls.checked_index(self._group, index, self.classes, ignored, what, has_waited)
 
-    def collective(
-        self, name: str, x: Tensor, shape: Sequence[int], sizes: list[int] | None = None
-    ) -> tuple[Tensor, Any]:
-        """Along dimension 0, for a loss that all ranks compute. Also gives the sizes."""
-        grad = None if name == "sum_grad" else "local"
-        if not compiling():
-            return _C.collective(
-                self.group, name, x, (0, 0, 0), sizes, None, "sum", grad, self.caller, None
-            )
-        phase = collectives.phase_of(x)
-        call = collectives.Call(shape, 0, 0, 0, sizes, None, "sum", grad, phase, *self.meeting)
-        return collectives.OPERATORS[name](x, *call), sizes
+    def log_probs(
+        self, scores: Scores, index: Tensor, class_weight: Tensor | None, options: Options
+    ) -> Sequence[Tensor]:
+        return self._summing(scores).log_probs(self.link, self._rows(index, class_weight, options))
+
+    def total(
+        self, scores: Scores, index: Tensor, class_weight: Tensor | None, options: Options,
+        factors: Sequence[Tensor],
+    ) -> Tensor:  # fmt: skip
+        rows = self._rows(index, class_weight, options)
+        return self._summing(scores).total(self.link, rows, factors)
+
+    def _rows(self, index: Tensor, class_weight: Tensor | None, options: Options) -> Rows:
+        own = None if class_weight is None else class_weight.narrow(0, self.start, self.width)
+        return index, own, self.start, *options
+
+    def _summing(self, scores: Scores) -> Scores:
+        """Every rank's logits depend on a head's input, so its gradient is their sum."""
+        if not scores.is_head:
+            return scores
+        return Scores(calls.linked_sum_grad(self.link, scores.tensors[0]), *scores.tensors[1:])
 
 
-@_private.constant_result
+@compiler.constant_result
 def _digest(text: str) -> str:
     return f"{zlib.crc32(text.encode()):x}"
 
 
-def as_index(index: Tensor, name: str, shard: Tensor) -> Tensor:
-    check_plain(index, name)
+def as_index(vocabulary: Vocabulary, index: Tensor, name: str, shard: Tensor) -> Tensor:
+    vocabulary.check_tensor(index, name)
     if index.dtype not in (torch.int64, torch.int32, torch.uint8):
         raise RuntimeError(f"{name} must hold indices, as int64 or int32, but is {index.dtype}")
     if index.device != shard.device:

@@ -1,76 +1,82 @@
 """Casts, copies, and new tensors like an old one."""
 
+import functools
 import operator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from anyshard._private import as_pieces
-from anyshard._sharded import moving, precision
-from anyshard._sharded.registry import ALWAYS, Function, rule
-from anyshard._sharded.spec import replicated_like
-from anyshard._sharded.tensor import ShardedTensor, label, label_new, label_view
+from anyshard._sharded.rules import fallback
+from anyshard._sharded.rules.moves import in_terms, reduced
+from anyshard._sharded.spec import spec_of
+from anyshard._sharded.step import Function, Kind, Operand, Step, at, composite
+from anyshard._sharded.tensor import ShardedTensor
 
 
-@rule("detach Tensor.data", ALWAYS)
-def _detach(func: Function, input: ShardedTensor) -> ShardedTensor:
-    with as_pieces():
-        return label_view(func(input), input._spec, input)
+def detach(func: Function, input: Operand) -> Step:
+    return Step(Kind.VIEW, input.spec)
 
 
-@rule("clone")
-def _clone(func: Function, input: ShardedTensor, *, memory_format: Any = None) -> ShardedTensor:
-    spec = input._spec
-    return label(input.clone(memory_format=torch.contiguous_format), spec.with_parts(spec.parts))
+def clone(func: Function, input: Operand, *, memory_format: Any = None) -> Step:
+    strided = functools.partial(Tensor.clone, memory_format=torch.contiguous_format)
+    return Step(Kind.NEW, input.spec.dense(), strided if input.spec.strides else Tensor.clone, ())
 
 
-@rule("Tensor.contiguous")
-def _contiguous(func: Function, x: ShardedTensor, memory_format: Any = None) -> ShardedTensor:
-    return x if x._spec.strides is None else _clone(func, x)
+def contiguous(func: Function, x: Operand, **options: Any) -> Step:
+    if x.spec.replicated and not x.is_copy:  # a copy's piece need not have the strides of its spec
+        return fallback.on_replicas(func, (x,), options, [x])
+    return clone(func, x) if x.spec.strides else Step(Kind.COMPOSITE, None, lambda x: x, ())
 
 
-_CASTS = "to type type_as cpu cuda float double half bfloat16 long int short char byte bool cfloat"
+def _is_narrower(dtype: torch.dtype, than: torch.dtype) -> bool:
+    new, old = torch.finfo(dtype), torch.finfo(than)
+    return new.max < old.max or new.eps > old.eps
 
 
-@rule(" ".join(f"Tensor.{name}" for name in f"{_CASTS} cdouble".split()))
-def _cast(func: Function, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    piece = func(x, *args, **kwargs)
-    if piece is x or type(x) is not ShardedTensor or not isinstance(piece, Tensor):
-        return piece
-    spec = x._spec
-    if spec.partial and piece.dtype != x.dtype:
-        if not (piece.dtype.is_floating_point and x.dtype.is_floating_point):
-            spec = spec.reduced()
-            piece = func(moving.move(x, x._spec, spec), *args, **kwargs)
-        elif precision.is_narrower(piece.dtype, x.dtype):
-            piece = func(precision.settled(x, spec), *args, **kwargs)
-    return label_new(piece, spec.with_parts(spec.parts))
+def cast(func: Function, x: Operand, *args: Any, **kwargs: Any) -> Step:
+    spec = x.own_spec
+    if spec is None:
+        return Step(Kind.PLAIN)
+    if spec.partial:
+
+        def empty(y: Any) -> Any:
+            return torch.empty(0, dtype=y.dtype, device=y.device) if type(y) is Operand else y
+
+        result = func(*map(empty, (x, *args)), **{key: empty(y) for key, y in kwargs.items()})
+        dtype = getattr(result, "dtype", x.dtype)  # x.type() gives a name
+        if dtype != x.dtype and not (dtype.is_floating_point and x.dtype.is_floating_point):
+            return Step(Kind.NEW, spec.reduced(), placed=[at(x, spec.reduced())])
+        if dtype != x.dtype and _is_narrower(dtype, x.dtype):
+            return composite(lambda f, x, *a, **k: in_terms(f(reduced(x), *a, **k), spec))
+    return Step(Kind.NEW, spec.dense())
 
 
-@rule("empty_like zeros_like ones_like full_like")
-def like(func: Function, input: ShardedTensor, *args: Any, **kwargs: Any) -> ShardedTensor:
-    kwargs["memory_format"] = torch.contiguous_format
-    return label(func(input, *args, **kwargs), input._spec.reduced())
+def like(func: Function, input: Operand, *args: Any, **kwargs: Any) -> Step:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return func(*args, **kwargs | {"memory_format": torch.contiguous_format})
+
+    return Step(Kind.NEW, input.spec.reduced(), call)
 
 
-@rule("new_empty new_zeros new_ones new_full")
-def _new(func: Function, x: ShardedTensor, *args: Any, **kwargs: Any) -> ShardedTensor:
+def new(func: Function, x: Operand, *args: Any, **kwargs: Any) -> Step:
     """A tensor of x's own shape is sharded as x is, and any other is replicated."""
-    count = (
-        1 if func is Tensor.new_full or not args or isinstance(args[0], list | tuple) else len(args)
+    in_one = func is Tensor.new_full or not args or isinstance(args[0], list | tuple)
+    count = 0 if "size" in kwargs else 1 if in_one else len(args)
+    size = kwargs.get("size", args[:count])
+    size = tuple(
+        map(operator.index, size[0] if size and isinstance(size[0], list | tuple) else size)
     )
-    size = kwargs.pop("size") if "size" in kwargs else args[:count]
-    size = tuple(size[0]) if size and isinstance(size[0], list | tuple) else tuple(size)
-    size = tuple(map(operator.index, size))
-    if size == x._spec.shape:
-        return label(func(x, x.shape, *args[count:], **kwargs), x._spec.reduced())
-    piece = func(x, size, *args[count:], **kwargs)
-    return label(piece, replicated_like(x._spec.mesh, piece))
+    spec = x.spec.reduced() if size == x.shape else spec_of(x.mesh, size, x.mesh.whole)
+    local_shape = spec.local_shape() if size == x.shape else size
+
+    def call(piece: Tensor, *args: Any, size: Any = None, **kwargs: Any) -> Any:
+        return func(piece, local_shape, *args[count:], **kwargs)
+
+    return Step(Kind.NEW, spec, call)
 
 
-@rule("new_tensor", ALWAYS)
-def _new_tensor(func: Function, x: Tensor, data: Any, **kwargs: Any) -> Tensor:
+def new_tensor(func: Function, x: Tensor, data: Any, **kwargs: Any) -> Tensor:
     options: dict[str, Any] = {"dtype": x.dtype, "device": x.device}
     options |= {name: value for name, value in kwargs.items() if value is not None}
     if type(data) is not ShardedTensor:

@@ -1,20 +1,31 @@
 """Slices, integers and None, for reading and for writing."""
 
+import functools
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from anyshard._layout import Cut
-from anyshard._private import as_pieces
-from anyshard._sharded import copies, writes
+from anyshard._layouts.layout import Cut
 from anyshard._sharded.caches import cached
-from anyshard._sharded.registry import COMPOSITE, Function, no_rule, rule
+from anyshard._sharded.registry import no_rule, operation
+from anyshard._sharded.rules import views
+from anyshard._sharded.rules.moves import as_new
 from anyshard._sharded.spec import Spec, wrap_dim
-from anyshard._sharded.tensor import ShardedTensor, label_view, sharded_in
+from anyshard._sharded.step import (
+    Function,
+    Kind,
+    Operand,
+    Step,
+    composite,
+    operands_in,
+    view,
+    write,
+)
+from anyshard._sharded.tensor import ShardedTensor
 
 
 @cached
@@ -51,38 +62,55 @@ def _positions(base: Spec, part: Spec, dim: int, span: range, device: torch.devi
     return torch.searchsorted(base.indices(dim, device), wanted)
 
 
-def sliced(x: ShardedTensor, dim: int, span: range) -> ShardedTensor:
-    spec, local = _slice_of(x._spec, dim, span)
-    with as_pieces():
-        if local is not None:
-            return label_view(x[(slice(None),) * dim + (local,)], spec, x)
-        positions = _positions(x._spec, spec, dim, span, x.device)
-        return copies.copy_of(x, lambda piece: piece.index_select(dim, positions), spec)
+def _slicing(x: Operand, dim: int, start: int, stop: int, step: int = 1) -> Step:
+    base, span = x.spec, range(start, stop, step)
+    spec, local = _slice_of(base, dim, span)
+    if local is not None:
+        return view(spec, Tensor.__getitem__, (slice(None),) * dim + (local,))
+
+    def call(piece: Tensor) -> Tensor:
+        return piece.index_select(dim, _positions(base, spec, dim, span, piece.device))
+
+    return Step(Kind.COPY, spec, call)
+
+
+_sliced = operation(_slicing)
+
+
+@operation
+def _put_back(x: Operand, part: Operand, dim: int, start: int, stop: int, step: int) -> Step:
+    """Writes `part`, which lies as that slice of `x` does, to `x`."""
+    specs, span = (x.spec, part.spec), range(start, stop, step)
+
+    def call(piece: Tensor, values: Tensor, *_: int) -> Tensor:
+        return piece.index_copy_(dim, _positions(*specs, dim, span, piece.device), values)
+
+    return write(x, call=call)
 
 
 def _is_integer(item: Any) -> bool:
-    if isinstance(item, Tensor):
-        return item.dim() == 0 and item.dtype in (torch.int64, torch.int32)
+    if isinstance(item, Tensor | Operand):
+        return item.ndim == 0 and item.dtype in (torch.int64, torch.int32)
     return (
         hasattr(item, "__index__") and not isinstance(item, bool) and not getattr(item, "ndim", 0)
     )
 
 
-def _spelled_out(func: Function, x: Tensor, index: Any) -> list[Any]:
+def _spelled_out(func: Function, spec: Spec | None, index: Any) -> list[Any]:
     """One int or range for each dimension, and None for each new one."""
     items = list(index) if isinstance(index, tuple) else [index]
-    if type(x) is not ShardedTensor or not all(
+    if spec is None or not all(
         item is None or item is ... or isinstance(item, slice) or _is_integer(item)
         for item in items
     ):
         no_rule(func, "for these indices (it has for slices, integers and None)")
-    spare = x.dim() - sum(item is not None and item is not ... for item in items)
+    spare = len(spec.shape) - sum(item is not None and item is not ... for item in items)
     if spare < 0 or sum(item is ... for item in items) > 1:
-        raise IndexError(f"too many indices for tensor of dimension {x.dim()}")
+        raise IndexError(f"too many indices for tensor of dimension {len(spec.shape)}")
     at = next((i for i, item in enumerate(items) if item is ...), len(items))
     items[at : at + 1] = [slice(None)] * spare
     positions = (i for i, item in enumerate(items) if item is not None)
-    for dim, (i, length) in enumerate(zip(positions, x._spec.shape, strict=True)):
+    for dim, (i, length) in enumerate(zip(positions, spec.shape, strict=True)):
         if isinstance(items[i], slice):
             items[i] = range(length)[items[i]]
             if items[i].step < 0:
@@ -96,71 +124,80 @@ def _spelled_out(func: Function, x: Tensor, index: Any) -> list[Any]:
     return items
 
 
-def _region(x: Any, items: list[Any]) -> tuple[Any, list[int]]:
-    """The indexed part, with the dimensions that integers pick still there, and which they are."""
-    picked = []
+def _region(x: Any, items: list[Any]) -> Any:
+    """The indexed part, with the dimensions that integers pick still there."""
     for dim, item in enumerate(items):
         if item is None:
             x = x.unsqueeze(dim)
         elif isinstance(item, int):
-            x = sliced(x, dim, range(item, item + 1))
-            picked.append(dim)
+            x = _sliced(x, dim, item, item + 1)
         elif len(item) != x._spec.shape[dim]:
-            x = sliced(x, dim, item)
-    return x, picked
+            x = _sliced(x, dim, item.start, item.stop, item.step)
+    return x
 
 
-def _write(x: ShardedTensor, items: list[Any], write: Callable[[Tensor], Any]) -> None:
-    """Calls `write` on the indexed part, as `_region` gives it, so that the write reaches `x`."""
+def _write(x: ShardedTensor, items: list[Any], change: Callable[[Tensor], Any]) -> None:
+    """Calls `change` on the indexed part, as `_region` gives it, so that the write reaches `x`."""
     dims = [i for i, item in enumerate(items) if item is not None]
     for dim, i in enumerate(dims):
         span = items[i]
         if isinstance(span, range) and _slice_of(x._spec, dim, span)[1] is None:
             # This step gives a copy. So write to a clone of it, and put that back.
-            part: Any = sliced(x, dim, span).clone()
-            _write(part, [*items[:i], range(len(span)), *items[i + 1 :]], write)
-            writes.announce(x)
-            with as_pieces():
-                x.index_copy_(dim, _positions(x._spec, part._spec, dim, span, x.device), part)
+            part = _sliced(x, dim, span.start, span.stop, span.step).clone()
+            _write(part, [*items[:i], range(len(span)), *items[i + 1 :]], change)
+            _put_back(x, part, dim, span.start, span.stop, span.step)
             return
-    region = _region(x, items)[0]
-    # Torch takes a view whose base has just gained a history for a leaf, until it is viewed again.
-    write(x.squeeze([]) if region is x else region)
+    region = _region(x, items)
+    # If x is a view whose base has just gained a history, torch still takes it for a leaf, and
+    # refuses the write. A new view of x has that history.
+    change(x.squeeze([]) if region is x else region)
 
 
-def _lookup(index: Any) -> tuple[int, Tensor] | None:
-    """The dim and the indices of `x[:, indices]`."""
+def _lookup_dim(index: Any) -> int | None:
+    """The dim of `x[:, indices]`, or None for any other kind of index."""
     *before, last = index if isinstance(index, tuple) and index else (index,)
-    if isinstance(last, list) and all(type(i) is int for i in last):
-        last = torch.tensor(last, dtype=torch.int64)
-    if (
-        not isinstance(last, Tensor)
-        or last.dim() == 0
-        or last.dtype not in (torch.int64, torch.int32)
-    ):
+    is_vector = type(last) is Operand and last.ndim > 0 and last.dtype in (torch.int64, torch.int32)
+    if not (is_vector or (isinstance(last, list) and all(type(i) is int for i in last))):
         return None
     if len(before) == 1 and before[0] is ...:
-        return -1, last
-    return (
-        (len(before), last)
-        if all(isinstance(s, slice) and s == slice(None) for s in before)
-        else None
+        return -1
+    return len(before) if all(isinstance(s, slice) and s == slice(None) for s in before) else None
+
+
+def _look_up(dim: int, func: Function, x: Tensor, index: Any) -> Any:
+    indices = index[-1] if isinstance(index, tuple) else index
+    indices = torch.tensor(indices, dtype=torch.int64) if isinstance(indices, list) else indices
+    indices = indices.to(x.device)
+    picked = x.index_select(
+        dim, torch.where(indices < 0, indices + x.shape[dim], indices).flatten()
     )
+    return as_new(picked.reshape(*x.shape[:dim], *indices.shape, *x.shape[dim + 1 :]))
 
 
-@rule("Tensor.__getitem__", COMPOSITE)
-def _get(func: Function, x: Any, index: Any) -> Any:
-    if lookup := _lookup(index):
-        dim, indices = wrap_dim(lookup[0], x.dim()), lookup[1].to(x.device)
-        flat = torch.where(indices < 0, indices + x.shape[dim], indices).flatten()
-        picked = x.index_select(dim, flat)
-        return copies.as_result(picked.reshape(*x.shape[:dim], *indices.shape, *x.shape[dim + 1 :]))
-    region, dims = _region(x, _spelled_out(func, x, index))
-    return region.squeeze(dims) if dims or region is x else region
+def get(func: Function, x: Operand, index: Any) -> Step:
+    if (dim := _lookup_dim(index)) is not None:
+        return composite(functools.partial(_look_up, wrap_dim(dim, x.ndim)))
+    spec, items = x.spec, _spelled_out(func, x.own_spec, index)
+    picked = [dim for dim, item in enumerate(items) if isinstance(item, int)]
+    local: list[Any] = []
+    for dim, item in enumerate(items):
+        where: Any = None if item is None else slice(None)
+        if item is None:
+            spec = views.unsqueezed(spec, dim)
+        elif dim in picked or len(item) != spec.shape[dim]:
+            spec, where = _slice_of(spec, dim, range(item, item + 1) if dim in picked else item)
+            if where is None:
+                break
+        local.append(where.start if dim in picked else where)
+    else:
+        spec, needs_copy = views.squeezed(spec, picked) if picked else (spec, None)
+        if not needs_copy:
+            return view(spec, Tensor.__getitem__, tuple(local))
+    # A part of the way is a copy, so this goes one dimension at a time.
+    return Step(Kind.COMPOSITE, None, lambda x: _region(x, items).squeeze(picked), ())
 
 
-@rule("Tensor.__setitem__", COMPOSITE)
-def _set(func: Function, x: Any, index: Any, value: Any) -> None:
+def assign(func: Function, x: Any, index: Any, value: Any) -> None:
     if isinstance(index, Tensor) and index.dtype == torch.bool and index.dim() <= x.dim():
         if isinstance(value, Tensor) and value.dim() > 0:
             no_rule(func, "for a mask and more than one value")
@@ -181,9 +218,9 @@ def _set(func: Function, x: Any, index: Any, value: Any) -> None:
             mask[rows] = True
             region.masked_fill_(mask[(..., *[None] * (region.dim() - at - 1))], value)
 
-        _write(x, _spelled_out(func, x, tuple(items)), fill_rows)
+        _write(x, _spelled_out(func, x._spec, tuple(items)), fill_rows)
         return
-    items = _spelled_out(func, x, index)
+    items = _spelled_out(func, x._spec, index)
     picked = [dim for dim, item in enumerate(items) if isinstance(item, int)]
     if not isinstance(value, Tensor):
         value = torch.tensor(value, dtype=x.dtype, device=x.device)
@@ -198,36 +235,31 @@ def _set(func: Function, x: Any, index: Any, value: Any) -> None:
     _write(x, items, lambda region: region.copy_(value))
 
 
-@rule("narrow", COMPOSITE)
-def _narrow(func: Function, input: ShardedTensor, dim: int, start: int, length: int) -> Tensor:
-    dim, start, length = wrap_dim(dim, input.dim()), operator.index(start), operator.index(length)
+def narrow(func: Function, input: Operand, dim: int, start: int, length: int) -> Step:
+    dim, start, length = wrap_dim(dim, input.ndim), operator.index(start), operator.index(length)
     size = input.shape[dim]
     first = start + size if start < 0 else start
     if first < 0 or length < 0 or first + length > size:
         raise RuntimeError(f"start ({start}) + length ({length}) exceeds dimension size ({size})")
-    return sliced(input, dim, range(first, first + length))
+    return _slicing(input, dim, first, first + length)
 
 
-@rule("select", COMPOSITE)
-def _select(func: Function, input: Tensor, dim: int, index: int) -> Tensor:
+def select(func: Function, input: Tensor, dim: int, index: int) -> Tensor:
     return input[(slice(None),) * wrap_dim(dim, input.dim()) + (index,)]
 
 
-@rule("unbind", COMPOSITE)
-def _unbind(func: Function, input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
+def unbind(func: Function, input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
     return tuple(input.select(dim, i) for i in range(input.size(dim)))
 
 
-@rule("split split_with_sizes chunk tensor_split", COMPOSITE)
-def _split(func: Function, input: ShardedTensor, *args: Any, **kwargs: Any) -> Sequence[Tensor]:
-    if sharded_in((*args, *kwargs.values())):
-        no_rule(func, "for sizes in a ShardedTensor")
-    dim = wrap_dim(kwargs.get("dim", args[1] if len(args) > 1 else 0), input.dim())
-    probes = func(torch.empty(input.shape, device="meta"), *args, **kwargs)
-    sizes = [probe.shape[dim] for probe in probes]
+def split(func: Function, input: Operand, *args: Any, **kwargs: Any) -> Step:
+    for given in operands_in(*args, *kwargs.values()):
+        if given.own_spec:
+            no_rule(func, "for sizes in a ShardedTensor")
+        given.ask_for_value(Tensor.tolist)
+    dim = wrap_dim(kwargs.get("dim", args[1] if len(args) > 1 else 0), input.ndim)
+    sizes = [part.shape[dim] for part in func(input.probe(), *args, **kwargs)]
     if sum(sizes) != input.shape[dim]:
         no_rule(func, "for parts that overlap")
-    ends = itertools.accumulate(sizes)
-    return tuple(
-        sliced(input, dim, range(end - n, end)) for n, end in zip(sizes, ends, strict=True)
-    )
+    spans = list(itertools.pairwise([0, *itertools.accumulate(sizes)]))
+    return Step(Kind.COMPOSITE, None, lambda x: tuple(_sliced(x, dim, *s) for s in spans), ())

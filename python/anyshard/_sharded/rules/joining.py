@@ -3,31 +3,25 @@
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from anyshard import _C
-from anyshard._layout import Cut, Part
-from anyshard._sharded import moving
-from anyshard._sharded.caches import cached
-from anyshard._sharded.registry import COMPOSITE, Function, rule
+from anyshard._layouts.layout import Cut, Part
 from anyshard._sharded.spec import Spec, spec_of, wrap_dim
-from anyshard._sharded.tensor import label_new, mesh_among, shape_of, spec_in
+from anyshard._sharded.step import Function, Kind, Operand, Step, at, composite
 
 
-@cached
-def _decide(specs: tuple[Spec, ...], dim: int, linear: bool) -> tuple[list[Spec], Spec]:
+def _joined(specs: list[Spec], dim: int, linear: bool) -> tuple[list[Spec], Spec]:
     first = specs[0]
-    if (
-        len({(len(s.shape), s.shape[:dim], s.shape[dim + 1 :]) for s in specs}) > 1
-        or not first.shape
-    ):
+    others = {(len(s.shape), s.shape[:dim], s.shape[dim + 1 :]) for s in specs}
+    if len(others) > 1 or not first.shape:
         shapes = " and ".join(str(spec.shape) for spec in specs)
         raise RuntimeError(f"cat along dim {dim} cannot join shapes {shapes}")
-    columns: list[
-        list[Part]
-    ] = []  # for each mesh dimension: the operands' parts, then the result's
+    # For each mesh dimension: the operands' parts, then the result's.
+    columns: list[list[Part]] = []
     for m, ranks in enumerate(first.mesh.shape):
         parts = [spec.parts[m] for spec in specs]
         cuts = [
@@ -52,36 +46,30 @@ def _decide(specs: tuple[Spec, ...], dim: int, linear: bool) -> tuple[list[Spec]
     return placed, spec_of(first.mesh, shape, output)
 
 
-@rule("cat concat concatenate")
-def _cat(
-    func: Function, tensors: Sequence[Tensor], dim: int = 0, *, axis: int | None = None
-) -> Tensor:
-    mesh = mesh_among(tensors)
+def cat(func: Function, tensors: Sequence[Operand], dim: int = 0, *, axis: Any = None) -> Step:
     dtype = functools.reduce(torch.promote_types, (x.dtype for x in tensors))
+    ndim = next((x.ndim for x in tensors if x.ndim != 1), 1)
+    dim = wrap_dim(dim if axis is None else axis, ndim)
     # An empty vector joins tensors of any shape, and the result needs a gradient if it does.
-    if longer := [shape for shape in map(shape_of, tensors) if len(shape) != 1]:
-        along = wrap_dim(dim if axis is None else axis, len(longer[0]))
-        shape = [0 if d == along else length for d, length in enumerate(longer[0])]
-        tensors = [
-            x if shape_of(x) != (0,) else x.reshape(shape)
-            for x in tensors
-            if shape_of(x) != (0,) or x.requires_grad
-        ]
-    specs = tuple([spec_in(x, mesh) for x in tensors])
-    dim = wrap_dim(dim if axis is None else axis, len(specs[0].shape))
-    targets, output = _decide(specs, dim, all(x.dtype == dtype for x in tensors))
-    pieces = [moving.place(*operand, ()) for operand in zip(tensors, specs, targets, strict=True)]
+    kept = [x for x in tensors if x.shape != (0,) or ndim == 1]
+    if any(x.requires_grad and x not in kept for x in tensors):
+        shape = [0 if d == dim else length for d, length in enumerate(kept[0].shape)]
+        return composite(functools.partial(_with_empty_vectors_as, shape))
+    targets, output = _joined([x.spec for x in kept], dim, all(x.dtype == dtype for x in kept))
+    step = Step(Kind.NEW, output, placed=list(map(at, kept, targets)))
+    if ndim > 1:
+        return step
     # torch.cat leaves an empty vector out of the graph, and its rank out of the backward pass.
-    joined = (
-        torch.cat([piece[None] for piece in pieces], dim + 1)[0]
-        if len(output.shape) == 1
-        else torch.cat(pieces, dim)
-    )
-    return label_new(joined.to(dtype), output)
+    return step._replace(call=lambda *xs: torch.cat([x[None] for x in xs], 1)[0], arguments=())
 
 
-@rule("stack", COMPOSITE)
-def _stack(func: Function, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+def _with_empty_vectors_as(
+    shape: Any, func: Function, tensors: Any, *args: Any, **kwargs: Any
+) -> Any:
+    return func([x.reshape(shape) if x.shape == (0,) else x for x in tensors], *args, **kwargs)
+
+
+def stack(func: Function, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     if len({x.shape for x in tensors}) > 1:
         raise RuntimeError(f"stack needs one shape, but got {[tuple(x.shape) for x in tensors]}")
     return torch.cat([x.unsqueeze(dim) for x in tensors], dim)

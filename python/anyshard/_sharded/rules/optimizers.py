@@ -5,17 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyshard import _private
-from anyshard._sharded import writes
-from anyshard._sharded.registry import ALWAYS, Function, name_of, no_rule
-from anyshard._sharded.tensor import ShardedTensor
+from anyshard._sharded.registry import name_of, no_rule
+from anyshard._sharded.step import Function, Kind, Operand, Step, check_writable
+from anyshard._torch.tensors import FOREACH_PREFIX
 
 _OTHER_NAMES = {"maximum_": "clamp_min_", "minimum_": "clamp_max_"}
 
 
-def _foreach(func: Function, *args: Any, **kwargs: Any) -> Any:
+def foreach(func: Function, *args: Any, **kwargs: Any) -> Any:
     """One call for each entry, so that the entries may be plain or on different meshes."""
-    name = name_of(func).removeprefix("_foreach_")
+    name = name_of(func).removeprefix(FOREACH_PREFIX)
     count = len(next(x for x in args if isinstance(x, list | tuple)))
     if name.startswith("addc") and len(args) > 3:
         scalars = args[3].tolist() if isinstance(args[3], Tensor) else args[3]
@@ -33,24 +32,17 @@ def _foreach(func: Function, *args: Any, **kwargs: Any) -> Any:
     return args[0] if name.endswith("_") else results
 
 
-def _fused(func: Function, params: list[Tensor], *args: Any, **kwargs: Any) -> Any:
+def fused(func: Function, params: list[Operand], *args: Any, **kwargs: Any) -> Step:
     """A parameter's gradient and state lie as it does, so the step is a local one."""
 
-    def place(x: Tensor) -> Any:
-        if type(x) is not ShardedTensor or x._spec.replicated:
-            return x.shape
-        return x._spec.mesh, x._spec.shape, x._spec.parts
+    def place(x: Operand) -> Any:
+        spec = x.own_spec
+        return (x.shape, spec.mesh, spec.parts) if spec and not spec.replicated else x.shape
 
     for others in (x for x in args if isinstance(x, list | tuple) and x):
         for param, other in zip(params, others, strict=True):
-            writes.announce(param)
-            partial = type(param) is ShardedTensor and param._spec.partial
-            if partial or (other.dim() > 0 and place(other) != place(param)):
+            check_writable(param)
+            partial = param.own_spec and param.own_spec.partial
+            if partial or (other.ndim > 0 and place(other) != place(param)):
                 no_rule(func, "for a Partial, or for state that is not sharded as its parameter is")
-    with _private.as_pieces():
-        return func(params, *args, **kwargs)
-
-
-ALWAYS.update(dict.fromkeys(_private.functions_named("_foreach_"), _foreach))
-for _kind in ("adam", "sgd", "adagrad"):
-    ALWAYS.update(dict.fromkeys(_private.functions_named(f"_fused_{_kind}"), _fused))
+    return Step(Kind.PLAIN, written=tuple(x.index for x in params))

@@ -1,0 +1,35 @@
+#include "autograd/link.h"
+
+#include "comm/meeting.h"
+#include "kernels/indices.h"
+#include "layout/errors.h"
+#include "layout/wording.h"
+
+namespace anyshard {
+
+bool is_checked(const at::Tensor& x) { return !x.defined() || x.is_cpu() || checks_every_call(); }
+
+Link Link::of_operator(const Values& arguments) {
+  const auto own = std::span(arguments).last(4);
+  const std::string& name = own[0].toStringRef();
+  return {group_named(name), name, own[1].toStringRef(), own[2].toStringRef(),
+          own[3].toTensorVector()};
+}
+
+Values Link::after(Values arguments) const {
+  arguments.insert(arguments.end(), {*group_name, caller, settings, shared});
+  return arguments;
+}
+
+Call Link::call_for(const at::Tensor& x) const {
+  Call call{.caller = caller, .settings = settings, .origin = origin};
+  std::string shapes;
+  for (const at::Tensor& tensor : shared) {
+    if (is_checked(x) && !tensor.is_meta()) call.checksum = checksum_of(tensor, call.checksum);
+    shapes += (shapes.empty() ? "" : ", ") + tuple_text(tensor.sizes().vec());
+  }
+  if (!shared.empty()) call.settings = text("(shapes ", shapes, "; ", settings, ")");
+  return call;
+}
+
+}  // namespace anyshard

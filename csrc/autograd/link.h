@@ -1,0 +1,38 @@
+// Whom a function that is built on collectives meets, and what they must agree on.
+#pragma once
+
+#include "autograd/operator.h"
+#include "comm/call.h"
+#include "comm/group.h"
+
+namespace anyshard {
+
+using GroupPtr = std::shared_ptr<Group>;
+
+// Finds a process group by its name, which is how an operator gets it. The bindings set it.
+inline GroupPtr (*group_named)(const std::string& name) = nullptr;
+
+struct Link {
+  // The last arguments of each operator that communicates.
+  static constexpr const char* kSchema = "str group, str caller, str settings, Tensor[] shared";
+  static Link of_operator(const Values& arguments);
+
+  GroupPtr group;
+  // Only where the call came through an operator. Its tensors may then have no data.
+  std::optional<std::string> group_name = {};
+  std::string caller = {};
+  std::string settings = {};
+  Tensors shared = {};  // indices and class weights, whose shapes and checksum are compared
+  uint32_t origin = 0;
+
+  [[nodiscard]] bool is_operator() const { return group_name.has_value(); }
+  [[nodiscard]] Values after(Values arguments) const;
+
+  // A call whose header has all of the above. `x` tells the device that the call is on.
+  [[nodiscard]] Call call_for(const at::Tensor& x) const;
+};
+
+// Whether a call on `x` that has nothing to discover may make the host wait, in order to check.
+bool is_checked(const at::Tensor& x);
+
+}  // namespace anyshard

@@ -1,0 +1,41 @@
+// The events that torch.profiler shows. Each lasts as long as its object, and has its numbers as
+// keyword inputs, which the profiler keeps under record_shapes=True.
+#pragma once
+
+#include <ATen/record_function.h>
+
+#include "comm/call.h"
+
+namespace anyshard {
+
+// "anyshard:all_reduce" and its like, as c10d has "gloo:all_reduce". It includes the wait for the
+// other ranks.
+class ProfiledCall {
+ public:
+  ProfiledCall(const Call& call, int64_t ranks) {
+    if (!event_.isActive() || call.trusted) return;
+    const std::unordered_map<std::string, c10::IValue> numbers{
+        {"bytes", call.x.defined() ? call.x.numel() * call.x.element_size() : 0}, {"ranks", ranks}};
+    const std::vector<c10::IValue> inputs{call.x};
+    const std::string name = std::string("anyshard:") + collective_name(call.collective);
+    event_.before(name, &inputs, &numbers);
+  }
+
+ private:
+  at::RecordFunction event_{at::RecordScope::FUNCTION};
+};
+
+// Within a call, once the headers have told how much arrives.
+class ProfiledTransfer {
+ public:
+  explicit ProfiledTransfer(int64_t received_bytes) {
+    if (!event_.isActive()) return;
+    const std::unordered_map<std::string, c10::IValue> numbers{{"received_bytes", received_bytes}};
+    event_.before("anyshard:transfer", &numbers);
+  }
+
+ private:
+  at::RecordFunction event_{at::RecordScope::FUNCTION};
+};
+
+}  // namespace anyshard

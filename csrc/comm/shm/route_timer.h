@@ -1,0 +1,87 @@
+// Times the calls that could take either route, and keeps a RouteChoice for each kind and size.
+// Every rank posts its times for a call with the next greeting, and the slowest rank's count.
+#pragma once
+
+#include <bit>
+#include <utility>
+
+#include "comm/shm/route_choice.h"
+#include "comm/shm/slot.h"
+#include "kernels/cpu/copy_cpu.h"
+
+namespace anyshard::shm {
+
+// Below these sizes a system call costs more than a copy, and above them the board wins by
+// streaming.
+constexpr int64_t kLeastDirect = int64_t{64} << 10;
+constexpr int64_t kMostDirect = cpu::kStreamFrom - 1;
+
+class RouteTimer {
+ public:
+  explicit RouteTimer(int64_t ranks) : ranks_(ranks) {}
+
+  // The longest piece of all ranks decides, and at the greeting a rank knows only its own. Where
+  // that is as long as last time, the longest of all is likely to be too.
+  [[nodiscard]] bool prefers_direct(const Send& send, int64_t own_longest) {
+    const size_t own = choice_for(send, own_longest);
+    return choices_[std::exchange(own_choice_, own) == own ? choice_ : own].direct();
+  }
+
+  void start_call(std::byte* slot) {
+    if (timed_) store(slot + times_at(ranks_), times_);
+    times_ = {};
+  }
+
+  // Once every rank's greeting is on the board.
+  void learn_from_last_call(const Board& board) {
+    if (!std::exchange(timed_, false)) return;
+    Times slowest{};
+    for (int64_t peer = 0; peer < ranks_; ++peer) {
+      const auto times = load<Times>(board.slot(peer) + times_at(ranks_));
+      slowest = {std::max(slowest[0], times[0]), std::max(slowest[1], times[1])};
+    }
+    choices_[choice_].record(timed_direct_, slowest[0] + slowest[1]);
+  }
+
+  template <class Work>
+  void time_packing(Work work) {
+    times_[0] = seconds_of(work);
+  }
+
+  template <class Work>
+  void time_delivery(const Send& send, int64_t longest, bool direct, Work work) {
+    times_[1] = seconds_of(work);
+    for (float& time : times_) time /= static_cast<float>(longest);
+    choice_ = choice_for(send, longest);
+    timed_ = true;
+    timed_direct_ = direct;
+  }
+
+ private:
+  using Times = std::array<float, 2>;  // in the greeting, and in the delivery
+
+  // One for each kind of call and power of two.
+  static size_t choice_for(const Send& send, int64_t bytes) {
+    static_assert(kMostDirect < kLeastDirect << 7);
+    const auto size =
+        static_cast<size_t>(std::bit_width(static_cast<uint64_t>(bytes / kLeastDirect)));
+    return (size * 4) + (send.to == Send::kAll ? 0 : 2) + (send.reduced ? 1 : 0);
+  }
+
+  template <class Work>
+  static float seconds_of(Work work) {
+    const auto start = std::chrono::steady_clock::now();
+    work();
+    return std::chrono::duration<float>(std::chrono::steady_clock::now() - start).count();
+  }
+
+  int64_t ranks_;
+  std::array<RouteChoice, 32> choices_;
+  Times times_{};
+  size_t own_choice_ = 0;  // in the last call of middling size: by this rank's longest piece,
+  size_t choice_ = 0;      // and by the longest of all
+  bool timed_ = false;
+  bool timed_direct_ = false;
+};
+
+}  // namespace anyshard::shm

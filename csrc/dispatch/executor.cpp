@@ -1,0 +1,297 @@
+#include "dispatch/executor.h"
+
+#include <c10/core/AutogradState.h>
+#include <c10/util/ScopeExit.h>
+
+#include "autograd/node.h"
+#include "comm/meeting.h"
+#include "dispatch/labels.h"
+#include "dispatch/origins.h"
+#include "dispatch/writes.h"
+
+namespace anyshard::dispatch {
+namespace {
+
+// As in python/anyshard/_sharded/registry.py, where a Rule starts with its way and its function.
+enum class Way : uint8_t { kStep, kAsPiece, kDirect };
+
+std::pair<Way, PyObject*> rule_of(PyObject* func) {
+  PyObject* rule = PyDict_GetItemWithError(hooks().rules.ptr(), func);
+  if (rule == nullptr && PyErr_Occurred() != nullptr) throw py::error_already_set();
+  if (rule == nullptr) return {Way::kStep, nullptr};
+  return {static_cast<Way>(PyLong_AsLong(PyTuple_GET_ITEM(rule, 0))), PyTuple_GET_ITEM(rule, 1)};
+}
+
+const at::Tensor& tensor_of(py::handle object) { return THPVariable_Unpack(object.ptr()); }
+py::object object_of(const at::Tensor& tensor) { return owned(THPVariable_Wrap(tensor)); }
+
+// Calls callable([first,] *values). torch.compile would try to compile any Python function that
+// starts while it is active, so those are called from one that it is told to leave alone.
+py::object invoke(PyObject* callable, PyObject* first, std::span<PyObject* const> values,
+                  PyObject* names) {
+  const size_t positional = values.size() - (names != nullptr ? PyTuple_GET_SIZE(names) : 0);
+  const bool is_native = PyCFunction_Check(callable) || Py_IS_TYPE(callable, &PyMethodDescr_Type) ||
+                         Py_IS_TYPE(callable, &PyWrapperDescr_Type);
+  if (is_native && first == nullptr) {
+    return owned(PyObject_Vectorcall(callable, values.data(), positional, names));
+  }
+  c10::SmallVector<PyObject*, 12> all{callable};
+  if (first != nullptr) all.push_back(first);
+  const size_t added = all.size();
+  all.append(values.begin(), values.end());
+  return owned(
+      PyObject_Vectorcall(hooks().call_eagerly.ptr(), all.data(), positional + added, names));
+}
+
+py::object ask_piece(PyObject* func, std::span<PyObject* const> values, PyObject* names) {
+  const AsPieces as_pieces;
+  const size_t positional = values.size() - (names != nullptr ? PyTuple_GET_SIZE(names) : 0);
+  return owned(PyObject_Vectorcall(func, values.data(), positional, names));
+}
+
+bool share_memory(const at::Tensor& a, const at::Tensor& b) {
+  return a.has_storage() && b.has_storage() && a.is_alias_of(b);
+}
+
+// One run of a step.
+class Execution {
+ public:
+  Execution(const Invocation& call, const Step& step) : call_(call), step_(step) {}
+
+  py::object run() {
+    py::object result = step_.kind == Kind::kComposite ? make_call() : run_on_pieces();
+    return step_.then ? invoke(step_.then.ptr(), result.ptr(), {}, nullptr) : result;
+  }
+
+ private:
+  py::object run_on_pieces() {
+    const AsPieces as_pieces;
+    place_operands();
+    c10::SmallVector<Step::Seen, 1> before;
+    for (const size_t index : step_.written) {
+      const at::Tensor& x = call_.operands[index].tensor();
+      count_write(x);
+      if (step_.kind == Kind::kWhole) before.push_back(geometry_of(x));
+    }
+    py::object result = make_call();
+    switch (step_.kind) {
+      case Kind::kNew:
+        return with_each_tensor(result,
+                                [&](const py::object& y, size_t i) { return as_new(y, i); });
+      case Kind::kWhole:
+        relabel_reshaped(before);
+        return with_each_tensor(result, [&](const py::object& y, size_t) { return as_whole(y); });
+      case Kind::kView:
+        label_view(result, step_.result, call_.operands[0].object);
+        break;
+      case Kind::kWrite:
+        if (!step_.result.is_none()) label(call_.operands[0].object, step_.result);
+        break;
+      default:
+        break;
+    }
+    return result;
+  }
+
+  void place_operands() {
+    for (const Step::Placed& placed : step_.placed) {
+      const Operand& operand = call_.operands[placed.operand];
+      py::object piece = operand.object;
+      if (placed.needs_preparing) {
+        piece = hooks().prepare_operand(piece, placed.fields);
+      } else if (placed.needs_detaching) {
+        piece = object_of(operand.tensor().detach());
+      }
+      // Torch refuses some overlaps of a source with its target, but sees them on some ranks only.
+      if (step_.kind == Kind::kWrite &&
+          share_memory(tensor_of(piece), call_.operands[0].tensor())) {
+        piece = object_of(tensor_of(piece).clone());
+      }
+      if (piece.is(operand.object)) continue;
+      if (pieces_.empty()) {
+        for (const Operand& each : call_.operands) pieces_.push_back(each.object);
+      }
+      pieces_[placed.operand] = std::move(piece);
+    }
+  }
+
+  [[nodiscard]] const py::object& piece(size_t operand) const {
+    return pieces_.empty() ? call_.operands[operand].object : pieces_[operand];
+  }
+
+  [[nodiscard]] py::object make_call() const {
+    PyObject* callable = step_.call ? step_.call.ptr() : call_.func;
+    c10::SmallVector<PyObject*, 8> values;
+    if (step_.arguments) {
+      for (const Step::Placed& placed : step_.placed) values.push_back(piece(placed.operand).ptr());
+      for (size_t i = 0; step_.placed.empty() && i < call_.operands.size(); ++i) {
+        values.push_back(piece(i).ptr());
+      }
+      for (PyObject* argument : items_of(step_.arguments.ptr())) values.push_back(argument);
+      return invoke(callable, nullptr, {values.data(), values.size()}, nullptr);
+    }
+    if (pieces_.empty()) {
+      PyObject* first = step_.kind == Kind::kComposite ? call_.func : nullptr;
+      return invoke(callable, first, call_.values, call_.names);
+    }
+    Objects given;
+    const py::object* next = pieces_.data();
+    for (PyObject* value : call_.values) {
+      values.push_back(given.emplace_back(substituted(value, next)).ptr());
+    }
+    return invoke(callable, nullptr, {values.data(), values.size()}, call_.names);
+  }
+
+  template <class Change>
+  static py::object with_each_tensor(const py::object& result, Change change) {
+    if (THPVariable_CheckExact(result.ptr())) return change(result, 0);
+    Objects tensors;
+    collect_tensors(result.ptr(), tensors);
+    for (size_t i = 0; i < tensors.size(); ++i) tensors[i] = change(tensors[i], i);
+    const py::object* next = tensors.data();
+    return substituted(result.ptr(), next);
+  }
+
+  // A new tensor is contiguous on every rank, has memory of its own, and is no view to autograd.
+  [[nodiscard]] py::object as_new(py::object result, size_t position) const {
+    const at::Tensor& y = tensor_of(result);
+    bool is_borrowed = false;
+    for (const Operand& operand : call_.operands) {
+      if (operand.spec && operand.object.is(result)) return result;  // as from x.to(x.dtype)
+      is_borrowed = is_borrowed || share_memory(y, operand.tensor());
+    }
+    for (const Step::Placed& placed : step_.placed) {  // a reduction may be a remembered one
+      is_borrowed = is_borrowed || (placed.needs_preparing && !placed.is_fresh &&
+                                    share_memory(y, tensor_of(piece(placed.operand))));
+    }
+    if (is_borrowed) {
+      result = object_of(y.clone(at::MemoryFormat::Contiguous));
+    } else if (!y.is_contiguous() || y.is_view()) {
+      result = object_of(without_base(y.contiguous()));
+    }
+    PyObject* specs = step_.result.ptr();
+    if (!PyTuple_Check(specs)) {
+      label(result, specs);
+    } else {
+      TORCH_CHECK(position < items_of(specs).size(), "a step has fewer specs than results");
+      label(result, items_of(specs)[position]);
+    }
+    return result;
+  }
+
+  static bool is_dense(const at::Tensor& x) { return x.layout() == at::kStrided && !x.is_nested(); }
+
+  static Step::Seen geometry_of(const at::Tensor& x) {
+    if (!is_dense(x)) return {};
+    return {at::DimVector(x.sizes()), at::DimVector(x.strides())};
+  }
+
+  static bool has_geometry(const at::Tensor& x, const Step::Seen& seen) {
+    return is_dense(x) && x.sizes().equals(seen.sizes) && x.strides().equals(seen.strides);
+  }
+
+  // After an operation such as t_() or resize_() on a replicated tensor.
+  void relabel_reshaped(c10::ArrayRef<Step::Seen> before) const {
+    for (size_t i = 0; i < before.size(); ++i) {
+      const Operand& x = call_.operands[step_.written[i]];
+      if (x.spec && !has_geometry(x.tensor(), before[i])) {
+        label(x.object, hooks().spec_of_whole(x.spec, x.object));
+      }
+    }
+  }
+
+  // The shape of such a result may depend on the data, so its spec is read off the result.
+  [[nodiscard]] py::object as_whole(py::object result) const {
+    for (size_t i = 0; i < call_.operands.size(); ++i) {
+      const Operand& operand = call_.operands[i];
+      if (!operand.object.is(result)) continue;
+      if (operand.spec || std::ranges::count(step_.written, i) > 0) return result;
+      result = object_of(operand.tensor().view_as(operand.tensor()));  // the user's stays plain
+    }
+    const at::Tensor& y = tensor_of(result);
+    for (const Operand& operand : call_.operands) {
+      // A view of a copy is as much a copy as that one.
+      if (call_.has_copy && operand.spec && is_copy(operand.object) &&
+          share_memory(y, operand.tensor())) {
+        label_view(result, hooks().spec_of_whole(operand.spec, result), operand.object);
+        return result;
+      }
+    }
+    const auto known = std::ranges::find_if(
+        step_.seen, [&](const Step::Seen& seen) { return has_geometry(y, seen); });
+    if (known != step_.seen.end()) {
+      label(result, py::object(known->spec));
+      return result;
+    }
+    Step::Seen seen = geometry_of(y);
+    seen.spec = hooks().spec_of_whole(step_.result, result);
+    label(result, seen.spec);
+    constexpr size_t kMostSeen = 4;
+    if (is_dense(y) && step_.seen.size() < kMostSeen) step_.seen.push_back(std::move(seen));
+    return result;
+  }
+
+  const Invocation& call_;
+  const Step& step_;
+  Objects pieces_;  // one for each operand, or none while each is its own piece
+};
+
+// Brings copies up to date, and under ANYSHARD_CHECK compares the replicas.
+void before_reading(const Invocation& call) {
+  if (!call.has_copy && !checks_every_call()) return;
+  py::list operands;
+  for (const Operand& operand : call.operands) {
+    if (operand.is_read) operands.append(operand.object);
+  }
+  hooks().before_reading(py::handle(call.func), operands);
+}
+
+py::object run_step(const Invocation& call, const Step& step) {
+  if (step.kind == Kind::kConstant) return step.result;
+  if (step.effect == Effect::kUntracked || OriginScope::is_open())
+    return Execution(call, step).run();
+  const OriginScope scope(call, step);
+  // After a write, autograd rebuilds a view's history. Unless it replays the view, it uses
+  // as_strided, whose gradient for an empty piece has no history: that rank would then miss the
+  // collectives of a second backward.
+  auto& autograd = c10::AutogradState::get_tls_state();
+  const auto restore = c10::make_scope_exit([&, replayed = autograd.get_view_replay_enabled()] {
+    autograd.set_view_replay_enabled(replayed);
+  });
+  autograd.set_view_replay_enabled(true);
+  before_reading(call);
+  py::object result = Execution(call, step).run();
+  scope.stamp(result);
+  return result;
+}
+
+std::span<PyObject* const> all_of(PyObject* const* values, size_t positional, PyObject* names) {
+  return {values, positional + (names != nullptr ? PyTuple_GET_SIZE(names) : 0)};
+}
+
+}  // namespace
+
+py::object execute(PyObject* func, PyObject* const* values, size_t positional, PyObject* names) {
+  const auto [way, function] = rule_of(func);
+  if (way == Way::kAsPiece) return ask_piece(func, all_of(values, positional, names), names);
+  if (way == Way::kDirect) {
+    const auto held = py::reinterpret_borrow<py::object>(function);  // it may replace its own rule
+    return invoke(held.ptr(), func, all_of(values, positional, names), names);
+  }
+  const Invocation call(func, values, positional, names);
+  StepPtr step = cached_step(call);
+  if (!step) step = decided_step(call);
+  return run_step(call, *step);
+}
+
+py::object execute_if_known(PyObject* func, PyObject* const* values, size_t positional,
+                            PyObject* names) {
+  const Way way = rule_of(func).first;
+  if (way == Way::kAsPiece) return ask_piece(func, all_of(values, positional, names), names);
+  if (way == Way::kDirect) return {};
+  const Invocation call(func, values, positional, names);
+  const StepPtr step = cached_step(call);
+  return step ? run_step(call, *step) : py::object();
+}
+
+}  // namespace anyshard::dispatch

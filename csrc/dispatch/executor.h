@@ -1,0 +1,17 @@
+// Runs a torch function on ShardedTensors: finds its step, has the operands placed, makes the local
+// call, and labels the results. No rule does any of that itself.
+#pragma once
+
+#include "dispatch/python.h"
+
+namespace anyshard::dispatch {
+
+// The arguments are in Python's vectorcall form.
+py::object execute(PyObject* func, PyObject* const* values, size_t positional, PyObject* names);
+
+// The same for a caller that has skipped torch's own checks of the arguments. So it gives null
+// unless an equal call has come through those before, or the call only asks about the piece.
+py::object execute_if_known(PyObject* func, PyObject* const* values, size_t positional,
+                            PyObject* names);
+
+}  // namespace anyshard::dispatch

@@ -1,0 +1,70 @@
+// What this folder needs of Python and of torch's Python layer. All of it needs the GIL.
+#pragma once
+
+#include <ATen/PythonTorchFunctionTLS.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/autograd/python_variable.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include <span>
+
+namespace anyshard::dispatch {
+
+namespace py = pybind11;
+
+// Whether a ShardedTensor stands for the whole. Otherwise it is its local piece.
+inline bool rules_are_on() {
+  return at::impl::PythonTorchFunctionTLS::get_disabled_state() == at::impl::ENABLED;
+}
+
+// Within its scope, torch takes each ShardedTensor for its piece. Modes stay on.
+class AsPieces {
+ public:
+  AsPieces() {
+    if (were_on_) State::set_disabled_state(at::impl::SUBCLASSES_DISABLED);
+  }
+  AsPieces(const AsPieces&) = delete;
+  AsPieces& operator=(const AsPieces&) = delete;
+  ~AsPieces() {
+    if (were_on_) State::set_disabled_state(at::impl::ENABLED);
+  }
+
+ private:
+  using State = at::impl::PythonTorchFunctionTLS;
+  bool were_on_ = rules_are_on();
+};
+
+// Takes the result of a call into Python's C API, and throws its error.
+inline py::object owned(PyObject* result) {
+  if (result == nullptr) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(result);
+}
+
+// Throws Python's current error. Unlike pybind11's exception it can be restored more than once, as
+// a handle's wait() needs, and torch's own bindings understand it.
+[[noreturn]] inline void throw_python_error() {
+  python_error error;
+  error.persist();
+  throw std::move(error);
+}
+
+// For a function that Python calls without pybind11: gives the result, or null with the error set.
+template <class Body>
+PyObject* to_python(Body body) {
+  try {
+    return body().release().ptr();
+  } catch (py::error_already_set& error) {
+    error.restore();
+  } catch (...) {
+    torch::translate_exception_to_python(std::current_exception());
+  }
+  return nullptr;
+}
+
+inline bool is_sequence(PyObject* object) { return PyTuple_Check(object) || PyList_Check(object); }
+
+inline std::span<PyObject*> items_of(PyObject* sequence) {
+  return {PySequence_Fast_ITEMS(sequence), static_cast<size_t>(PySequence_Fast_GET_SIZE(sequence))};
+}
+
+}  // namespace anyshard::dispatch

@@ -1,0 +1,1 @@
+"""Groups of ranks: how they start and meet, and the calls that they make."""

@@ -1,0 +1,118 @@
+"""The Python side of csrc/dispatch, which runs every step: what it calls when its cache has no step
+for a call, and for work that is too rare to be native."""
+
+import enum
+import functools
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anyshard import _C
+from anyshard._sharded import copies, pieces, replicas
+from anyshard._sharded.caches import cached
+from anyshard._sharded.registry import RULES, is_in_place, name_of
+from anyshard._sharded.rules import fallback
+from anyshard._sharded.spec import Spec, mesh_of_specs
+from anyshard._sharded.step import Function, Kind, Operand, Step, composite
+from anyshard._sharded.tensor import ShardedTensor
+from anyshard._torch import tensors
+from anyshard._torch.compiler import never_compile
+
+
+class _Effect(enum.IntEnum):
+    """What an operation does to origins. csrc/dispatch/steps.h has the same list."""
+
+    COMPUTES = 0
+    KEEPS_VALUES = 1  # so that one rank may read a clone where another reads the tensor, or move it
+    UPDATES = 2
+    OVERWRITES = 3
+    UNTRACKED = 4
+
+
+_EFFECTS = {
+    name: effect
+    for effect, names in {
+        _Effect.KEEPS_VALUES: "clone contiguous to cpu cuda type_as full_tensor _redistributed",
+        _Effect.OVERWRITES: "copy_ fill_ zero_ __setitem__",
+        _Effect.UNTRACKED: f"detach data {tensors.FUSED_OPTIMIZERS.replace('torch.', '')}",
+    }.items()
+    for name in names.split()
+}
+
+
+@cached
+def _traits(func: Function, inplace: bool) -> tuple[int, int]:
+    name = name_of(func)
+    usual = _Effect.UPDATES if inplace or is_in_place(name) else _Effect.COMPUTES
+    return _EFFECTS.get(name, usual), zlib.crc32(name.encode())
+
+
+def step_for(
+    func: Function, args: Sequence[Any], kwargs: dict[str, Any], operands: list[Operand]
+) -> Step:
+    """`operands` are those within the arguments, in order."""
+    rule = RULES.get(func)
+    if not (rule and rule.always) and fallback.needs_no_rule(args, operands):
+        return fallback.on_replicas(func, args, kwargs, operands)
+    if "out" in kwargs:
+        return composite(fallback.through_out)
+    if rule is None:
+        return fallback.on_replicas(func, args, kwargs, operands)
+    return rule.function(func, *args, **kwargs)  # type: ignore[no-any-return]
+
+
+@never_compile
+def _decide(func: Function, args: Any, kwargs: Any, facts: Any) -> tuple[Step, int, int]:
+    mesh = mesh_of_specs([each[1] for each in facts])
+    operands = [Operand(index, mesh, *each) for index, each in enumerate(facts)]
+    try:
+        step = step_for(func, *_C.substituted((args, kwargs), operands), operands)
+    except Exception:
+        if not any(x.reader for x in operands):
+            raise
+        step = composite(functools.partial(_with_values, [x.reader for x in operands]))
+    if step.kind is Kind.COPY:
+        step = Step(
+            Kind.COMPOSITE, None, functools.partial(copies.copy_of, step), (), then=step.then
+        )
+    return step, *_traits(func, bool(kwargs.get("inplace")))
+
+
+def _with_values(readers: list[Any], func: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """For a tensor that stands for a number, as in `x.view(n, -1)`."""
+    given = zip(readers, _C.tensors_in((args, kwargs)), strict=True)
+    args, kwargs = _C.substituted((args, kwargs), [read(x) if read else x for read, x in given])
+    if ShardedTensor in map(type, _C.tensors_in((args, kwargs))):
+        return _C.dispatch(func, *args, **kwargs)
+    return func(*args, **kwargs)
+
+
+@never_compile
+def _before_reading(func: Function, operands: list[Tensor]) -> None:
+    """Called where an operand is a copy, and under ANYSHARD_CHECK."""
+    copies.refresh(*operands)
+    name = name_of(func)
+    # Of another tensor, these two take only its type.
+    if _C.checks_every_call() and name not in ("to", "type_as"):
+        replicas.compare(name, operands, skip_first=func in RULES and not RULES[func].reads_first)
+
+
+@never_compile
+def _spec_of_whole(base: Spec, result: Tensor) -> Spec:
+    if result.layout != torch.strided:
+        return base.dense(tuple(result.shape))
+    return base.viewed(result.shape, base.parts, result.stride())
+
+
+@never_compile
+def _call_eagerly(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+_C.start_executor(
+    ShardedTensor, Spec, RULES, _decide, pieces.prepare_operand, _before_reading, _spec_of_whole,
+    _call_eagerly,
+)  # fmt: skip

@@ -1,0 +1,162 @@
+"""`anyshard.vocab` on ShardedTensors, and the fused kernels that the other losses build on."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from anyshard import _C
+from anyshard._layouts.layout import Cut, Part
+from anyshard._sharded.registry import name_of, operation
+from anyshard._sharded.rules.lookups import locator
+from anyshard._sharded.rules.moves import reduced
+from anyshard._sharded.spec import spec_of
+from anyshard._sharded.step import Function, Kind, Operand, Step, at, operands_in
+from anyshard._sharded.tensor import ShardedTensor
+from anyshard._torch.tensors import snapshot
+from anyshard._vocab import lookups, losses
+from anyshard._vocab.scores import Options, Scores, check_scores
+from anyshard._vocab.vocabulary import Pieces
+
+
+class ShardedVocabulary:
+    """A `Vocabulary` for ShardedTensors. All ranks see the same global facts, and so raise alike."""
+
+    def __init__(self, name: str, checks_together: bool = False) -> None:
+        self._name, self._checks_together = name, checks_together
+        self._classes, self._settings = 0, ""
+        self._shared: Any = None
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: Any) -> None:
+        pass
+
+    def check_tensor(self, x: Any, name: str) -> None:
+        if type(x) is not ShardedTensor:
+            _C.check_plain(x, name)
+
+    def locate(self, width: int, settings: str, *shared: Tensor | None) -> int:
+        """The first of `shared` is the index, which the kernel's step compares by itself."""
+        self._classes, self._settings, self._shared = width, settings, shared[1:]
+        return width
+
+    def in_range(self, what: str, index: Any, ignored: int | None = None) -> Any:
+        index = own = reduced(index)
+        if type(index) is ShardedTensor:
+            # A mean communicates anyway, so there every rank can learn of an index out of range.
+            together = self._checks_together and (index.is_cpu or _C.checks_every_call())
+            own = index.full_tensor() if together else index.to_local()
+        _C.checked_index(_C.Group(), own, self._classes, ignored, what, False)
+        return index
+
+    def log_probs(self, scores: Scores, index: Tensor, class_weight: Any, options: Options) -> Any:
+        return self.total(scores, index, class_weight, options, ())
+
+    def total(
+        self, scores: Scores, index: Tensor, class_weight: Any, options: Options, factors: Any
+    ) -> Any:
+        header = self._name, self._settings, [x for x in self._shared or () if x is not None]
+        return _log_probs(scores.tensors, index, class_weight, options, factors, *header)
+
+
+@operation
+def _log_probs(
+    scores: Sequence[Any], index: Operand, class_weight: Operand | None, options: Options,
+    factors: Sequence[Operand], name: str, settings: str, shared: list[Operand],
+) -> Step:  # fmt: skip
+    """`Scores.log_probs`, or with `factors` `Scores.total`.
+
+    The classes stay where they are along the first mesh dimension that cuts them. Along any other,
+    the first operand whose rows are cut decides.
+    """
+    x, *head = scores
+    holder, dim = (head[0], 0) if head else (x, x.ndim - 1)
+    mesh, m = x.mesh, next(iter(holder.spec.cutting(dim)), None)
+    classes = [part if i == m else None for i, part in enumerate(holder.spec.parts)]
+    rows: list[Part] = [
+        next((p for p in pair if type(p) is Cut and p.dim < x.ndim - 1 and i != m), None)
+        for i, pair in enumerate(zip(x.spec.parts, index.spec.parts, strict=True))
+    ]
+    if head:
+        over_rows = tuple(i for i, part in enumerate(rows) if part)
+        placed = [at(x, x.spec.with_parts(rows), () if m is None else (m,))]
+        placed += [at(y, y.spec.with_parts(classes), over_rows) for y in operands_in(*head)]
+    else:
+        placed = [at(x, x.spec.with_parts([a or b for a, b in zip(classes, rows, strict=True)]))]
+    placed += [at(y, y.spec.with_parts(rows)) for y in (index, *factors)]
+    held = holder.spec.with_parts(classes)
+    locate = locator(held, dim)
+
+    def call(
+        scores: Any, index: Tensor, class_weight: Any, options: Options, factors: Any, *header: Any
+    ) -> Any:
+        if len(scores) == 1 and scores[0].requires_grad and torch.is_grad_enabled():
+            # Backward reads the logits, where torch's reads its result, so a program may
+            # overwrite them.
+            scores = [snapshot(scores[0])]
+        if class_weight is not None:
+            class_weight = class_weight[held.indices(dim, class_weight.device)]
+        link = _C.Group() if m is None else mesh.groups[m], name, settings, [index, *header[2]]
+        where, start = locate(index)
+        query = where, class_weight, start, *options
+        if factors:
+            return Scores(*scores).total(link, query, factors)
+        return Scores(*scores).log_probs(link, query)
+
+    if factors:
+        terms = spec_of(mesh, (), tuple(part and "sum" for part in rows))
+        return Step(Kind.NEW, terms, call, placed=placed, then=reduced)
+    by_row = spec_of(mesh, index.shape[:-1], tuple(rows))
+    return Step(Kind.NEW, (by_row.dense(index.shape), *[by_row] * 6), call, placed=placed)
+
+
+@operation
+def best_along(x: Operand, k: int, dim: int, largest: bool) -> Step:
+    """`topk`, in one collective for each mesh dimension that cuts `dim`."""
+    source, mesh = x.spec.reduced(), x.mesh
+    cutting = source.cutting(dim)
+    parts = tuple(None if m in cutting else part for m, part in enumerate(source.parts))
+    result = spec_of(mesh, (*x.shape[:dim], k, *x.shape[dim + 1 :]), parts)
+
+    def call(piece: Tensor) -> Any:
+        values = piece.movedim(dim, -1)
+        indices = source.indices(dim, piece.device).expand(values.shape)
+        for group in [mesh.groups[m] for m in cutting] or [_C.Group()]:
+            pieces = Pieces("topk", values, None, group)
+            values, indices = lookups.best_of_all(pieces, values, k, largest, indices)
+        return values.movedim(-1, dim), indices.movedim(-1, dim)
+
+    return Step(Kind.NEW, (result, result), call, (), [at(x, source)])
+
+
+def whole_weight(weight: Any) -> Any:
+    return weight.full_tensor() if type(weight) is ShardedTensor else weight
+
+
+def loss(func: Function, *tensors: Tensor, sizes: Any, group: Any, **options: Any) -> Any:
+    """The four functions of `vocab` that take logits or a head, and an index."""
+    name = name_of(func)
+    *scores, index = tensors
+    scores += [options.pop("linear_bias")] if len(scores) > 1 else []
+    vocabulary = ShardedVocabulary(f"vocab.{name}", options.get("reduction") == "mean")
+    if "weight" not in options:
+        return losses.log_probs(vocabulary, Scores(*scores), index, **options)
+    options["weight"] = whole_weight(options["weight"])
+    return losses.cross_entropy(vocabulary, Scores(*scores), index, **options)
+
+
+def embedding(func: Function, index: Tensor, weight: Tensor, padding_idx: Any, **_: Any) -> Any:
+    return reduced(
+        F.embedding(index.long() if index.dtype == torch.uint8 else index, weight, padding_idx)
+    )
+
+
+def topk(func: Function, logits: Tensor, k: int, **_: Any) -> Any:
+    check_scores(logits, "logits", lambda *_: None)
+    lookups.check_k(operator.index(k), logits.shape[-1])
+    return best_along(logits, operator.index(k), logits.dim() - 1, True)

@@ -1,0 +1,127 @@
+"""The private places in PyTorch where its own code would take a piece for the whole tensor.
+
+The tests marked `internals` drive each through the public feature that it belongs to.
+"""
+
+import functools
+import importlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anyshard._torch.compiler import inline_only
+
+
+def readers_of_memory() -> dict[str, Any]:
+    """Native functions that read a tensor without `__torch_function__`, by the name users know."""
+    functorch, native = torch._C._functorch, torch._C
+    return {
+        "to_dlpack": native._to_dlpack,
+        "Tensor._make_subclass": Tensor._make_subclass,
+        "DTensor": Tensor._dtensor__new__,
+        "nested_tensor": native._nested.nested_tensor,  # type: ignore[attr-defined]
+        "vmap": functorch._add_batch_dim,
+        "torch.func": functorch._wrap_for_grad,
+        "functionalize": functorch._wrap_functional_tensor,
+        "a TorchScript function": vars(native.ScriptFunction)["__call__"],
+        "a TorchScript module": vars(native.ScriptMethod)["__call__"],
+        "TorchScript": vars(native.ScriptObject)["setattr"],
+        **{
+            f"torch.cuda.comm.{name[1:]}": getattr(native, name)
+            for name in ("_broadcast", "_broadcast_coalesced", "_scatter", "_gather")
+            if hasattr(native, name)  # only a CUDA build has them. nn.DataParallel calls them.
+        },
+        **{kind.__module__ + "." + kind.__name__: kind for kind in torch._tensor_classes},
+    }
+
+
+def methods_of_groups() -> list[tuple[str, Any]]:
+    """The collectives of ProcessGroup, and of the base of ProcessGroupGloo and its like."""
+    starts = "all", "_all", "reduce", "_reduce", "broadcast", "gather", "scatter", "send", "recv"
+    c10d = torch._C._distributed_c10d
+    members = *vars(c10d.ProcessGroup).items(), *vars(c10d.Backend).items()
+    return [(name, method) for name, method in members if name.startswith(starts)]
+
+
+def ddp_functions() -> list[Any]:
+    """The native functions by which DDP compares, overwrites and averages parameters."""
+    c10d = torch._C._distributed_c10d
+    averaging = vars(c10d.Reducer)["__init__"]
+    return [c10d._verify_params_across_processes, c10d._broadcast_coalesced, averaging]
+
+
+def before_fsdp_takes(check: Callable[[Sequence[Tensor]], None]) -> None:
+    """Has both FSDPs show `check` a module's parameters, before they change any."""
+    from torch.distributed.fsdp._flat_param import FlatParamHandle
+    from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
+
+    def checking(init: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(init)
+        def checked(self: Any, params: Sequence[Tensor], *args: Any, **kwargs: Any) -> None:
+            check(params)
+            init(self, params, *args, **kwargs)
+
+        return checked
+
+    for kind in (FlatParamHandle, FSDPParamGroup):
+        kind.__init__ = checking(kind.__init__)  # type: ignore[method-assign]
+
+
+def before_seeding_backward(convert: Callable[[Sequence[Any]], Sequence[Any]]) -> None:
+    """Passes the gradients that `backward` and `grad` are given through `convert`."""
+    make = torch.autograd._make_grads
+
+    @functools.wraps(make)
+    def converted(outputs: Any, grads: Any, *args: Any, **kwargs: Any) -> Any:
+        return make(outputs, convert(grads), *args, **kwargs)
+
+    torch.autograd._make_grads = inline_only(converted)
+
+
+STAGERS = "torch.distributed._state_dict_utils"  # where BlockingAsyncStager copies a state dict
+
+
+def stage_for_checkpoints(kind: type, staged: Callable[..., Tensor]) -> None:
+    """Has `async_save` copy a tensor of this kind by `staged(tensor, its way for plain tensors)`."""
+    from torch.distributed.checkpoint._state_dict_stager import StateDictStager
+
+    offload = StateDictStager._offload_tensor
+
+    def offload_any(stager: Any, x: Tensor, memo: dict[int, Any], *args: Any, **kwargs: Any) -> Any:
+        def offload_plain(plain: Tensor) -> Any:
+            # The memo knows a tensor by its id, which another could get if this one were freed.
+            memo.setdefault(id(memo), []).append(plain)
+            return offload(stager, plain, memo, *args, **kwargs)
+
+        return staged(x, offload_plain) if type(x) is kind else offload_plain(x)
+
+    StateDictStager._offload_tensor = offload_any  # type: ignore[method-assign, assignment]
+
+
+def before_writing_safetensors(check: Callable[[Sequence[str]], None]) -> None:
+    """Shows `check` the names of this rank's chunks, where a checkpoint is to be in that format."""
+    from torch.distributed.checkpoint.filesystem import SerializationFormat, _FileSystemWriter
+
+    prepare = _FileSystemWriter.prepare_local_plan
+
+    @functools.wraps(prepare)
+    def checked(writer: Any, plan: Any) -> Any:
+        if writer.serialization_format == SerializationFormat.SAFETENSORS:
+            check([item.index.fqn for item in plan.items])
+        return prepare(writer, plan)
+
+    _FileSystemWriter.prepare_local_plan = checked  # type: ignore[method-assign, assignment]
+
+
+def before_gathering_state(convert: Callable[[Any, bool], Any]) -> None:
+    """Passes a state dict through `convert(state, cpu_offload)`, for `full_state_dict=True`."""
+    module: Any = importlib.import_module("torch.distributed.checkpoint.state_dict")
+    gather = module._gather_state_dict
+
+    @functools.wraps(gather)
+    def converted(state: Any, **options: Any) -> Any:
+        return gather(convert(state, options.get("cpu_offload", False)), **options)
+
+    module._gather_state_dict = converted
