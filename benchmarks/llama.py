@@ -1,4 +1,4 @@
-"""An unmodified SmolLM2 on ShardedTensors, against collectives placed by hand and against no sharding."""
+"""An unmodified SmolLM2 on ShardedTensors, against hand-placed collectives and no sharding."""
 
 import copy
 import functools

@@ -124,7 +124,7 @@ def test_a_rule_that_is_registered_late_replaces_the_known_step(group):
     assert [(x + 1).tolist() for _ in range(2)] == [[2, 3, 4, 5]] * 2
     before = dict(RULES)
     try:
-        anyshard.register_rule(ShardedTensor.add, torch.Tensor.shape.__get__)(lambda *_: "mine")
+        anyshard.register_rule(ShardedTensor.add, ShardedTensor.shape.__get__)(lambda *_: "mine")
         assert [x + 1, 1 + x, x.add(1), x.shape] == ["mine"] * 4
     finally:
         RULES.update(before)
@@ -156,7 +156,9 @@ def test_a_mode_sees_each_call_once(group):
 @on_two
 def test_methods_and_operators_behave_as_torchs(group):
     x = counting(group, (4,), Shard(0))
-    assert ShardedTensor.view is torch.Tensor.view and x.view.__name__ == "view"
+    assert x.view.__name__ == "view"
+
+    assert torch.tensor([x.sum(), x.max()]).tolist() == [10, 4]  # neither counts as a sequence
 
     class Other:
         def __radd__(self, _):

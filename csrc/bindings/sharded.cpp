@@ -24,7 +24,7 @@ void bind_executor(py::module_& module) {
              });
   module.attr("torch_function") = torch_function();
   module.attr("dispatch") = dispatch_function();
-  module.def("shortcut", shortcut);
+  module.def("add_shortcut", add_shortcut);
   module.def("count_steps", count_steps);
   module.def("forget_steps", forget_steps);
   module.def("tensors_in", [](py::handle value) {

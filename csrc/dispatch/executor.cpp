@@ -59,6 +59,15 @@ class Execution {
   Execution(const Invocation& call, const Step& step) : call_(call), step_(step) {}
 
   py::object run() {
+    // After a write, autograd rebuilds a view's history. Unless it replays the view, it uses
+    // as_strided, whose gradient for an empty piece has no history: that rank would then miss the
+    // collectives of a second backward.
+    auto& autograd = c10::AutogradState::get_tls_state();
+    const auto restore = c10::make_scope_exit([&, replayed = autograd.get_view_replay_enabled()] {
+      autograd.set_view_replay_enabled(replayed);
+    });
+    const bool may_give_view = step_.kind == Kind::kView || step_.kind == Kind::kComposite;
+    if (may_give_view && c10::GradMode::is_enabled()) autograd.set_view_replay_enabled(true);
     py::object result = step_.kind == Kind::kComposite ? make_call() : run_on_pieces();
     return step_.then ? invoke(step_.then.ptr(), result.ptr(), {}, nullptr) : result;
   }
@@ -251,14 +260,6 @@ py::object run_step(const Invocation& call, const Step& step) {
   if (step.effect == Effect::kUntracked || OriginScope::is_open())
     return Execution(call, step).run();
   const OriginScope scope(call, step);
-  // After a write, autograd rebuilds a view's history. Unless it replays the view, it uses
-  // as_strided, whose gradient for an empty piece has no history: that rank would then miss the
-  // collectives of a second backward.
-  auto& autograd = c10::AutogradState::get_tls_state();
-  const auto restore = c10::make_scope_exit([&, replayed = autograd.get_view_replay_enabled()] {
-    autograd.set_view_replay_enabled(replayed);
-  });
-  autograd.set_view_replay_enabled(true);
   before_reading(call);
   py::object result = Execution(call, step).run();
   scope.stamp(result);

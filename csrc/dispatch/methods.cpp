@@ -1,81 +1,82 @@
 #include "dispatch/methods.h"
 
+#include <c10/util/flat_hash_map.h>
+
 #include "dispatch/executor.h"
 #include "dispatch/labels.h"
 
 namespace anyshard::dispatch {
 namespace {
 
-// Shortcuts are made once and stay in their class, so they never let go of what they hold.
-struct Shortcut {
-  PyObject base;
-  vectorcallfunc vectorcall;
-  PyObject* inherited;
-  PyObject* func;
-};
-
-Shortcut& as_shortcut(PyObject* object) { return *reinterpret_cast<Shortcut*>(object); }
-
 bool may_skip_torch(PyObject* self) {
   return is_sharded(self) && rules_are_on() && !at::impl::torch_function_mode_enabled();
 }
 
+// Gives what the executor does, its error included, or else what `inherited` does.
+template <class Inherited>
+PyObject* known_or(PyObject* func, std::span<PyObject* const> positional, PyObject* names,
+                   Inherited inherited) {
+  if (positional.empty() || !may_skip_torch(positional[0])) return inherited();
+  PyObject* result = to_python(
+      [&] { return execute_if_known(func, positional.data(), positional.size(), names); });
+  return result != nullptr || PyErr_Occurred() != nullptr ? result : inherited();
+}
+
+// Shortcuts are made once and stay in their class, so they never let go of what they hold.
+struct Shortcut {
+  PyObject* inherited;
+  PyObject* func;
+};
+
+auto& method_shortcuts() {
+  static auto* const map = new ska::flat_hash_map<PyObject*, Shortcut>;
+  return *map;
+}
+
 PyObject* call_method(PyObject* self, PyObject* const* values, size_t flags, PyObject* names) {
-  const Shortcut& method = as_shortcut(self);
-  const size_t positional = PyVectorcall_NARGS(flags);
-  if (positional > 0 && may_skip_torch(values[0])) {
-    PyObject* result =
-        to_python([&] { return execute_if_known(method.func, values, positional, names); });
-    if (result != nullptr || PyErr_Occurred() != nullptr) return result;
-  }
-  return PyObject_Vectorcall(method.inherited, values, flags, names);
+  const Shortcut method = method_shortcuts().find(self)->second;
+  return known_or(method.func, {values, static_cast<size_t>(PyVectorcall_NARGS(flags))}, names,
+                  [&] { return PyObject_Vectorcall(method.inherited, values, flags, names); });
 }
 
-PyObject* bind_method(PyObject* self, PyObject* instance, PyObject* /*owner*/) {
-  return instance == nullptr ? Py_NewRef(as_shortcut(self).inherited)
-                             : PyMethod_New(self, instance);
+// Torch.compile knows only Python's own kinds of descriptor. So this is a twin of the inherited
+// one, with another call slot.
+py::object method_shortcut(const Shortcut& shortcut) {
+  const auto* inherited = reinterpret_cast<PyMethodDescrObject*>(shortcut.inherited);
+  py::object twin = owned(PyDescr_NewMethod(PyDescr_TYPE(inherited), inherited->d_method));
+  reinterpret_cast<PyMethodDescrObject*>(twin.ptr())->vectorcall = call_method;
+  method_shortcuts().emplace(twin.inc_ref().ptr(), shortcut);
+  return twin;
 }
 
-PyObject* get_property(PyObject* self, PyObject* instance, PyObject* owner) {
-  const Shortcut& property = as_shortcut(self);
-  if (instance != nullptr && may_skip_torch(instance)) {
-    PyObject* result =
-        to_python([&] { return execute_if_known(property.func, &instance, 1, nullptr); });
-    if (result != nullptr || PyErr_Occurred() != nullptr) return result;
-  }
-  return Py_TYPE(property.inherited)->tp_descr_get(property.inherited, instance, owner);
+py::object property_shortcut(const Shortcut& shortcut) {
+  const auto* inherited = reinterpret_cast<PyGetSetDescrObject*>(shortcut.inherited);
+  auto* twin = new PyGetSetDef(*inherited->d_getset);
+  twin->closure = new Shortcut(shortcut);
+  twin->get = [](PyObject* self, void* closure) {
+    const Shortcut& own = *static_cast<Shortcut*>(closure);
+    return known_or(own.func, {&self, 1}, nullptr, [&] {
+      return Py_TYPE(own.inherited)->tp_descr_get(own.inherited, self, nullptr);
+    });
+  };
+  twin->set = [](PyObject* self, PyObject* value, void* closure) {
+    PyObject* original = static_cast<Shortcut*>(closure)->inherited;
+    return Py_TYPE(original)->tp_descr_set(original, self, value);
+  };
+  return owned(PyDescr_NewGetSet(PyDescr_TYPE(inherited), twin));
 }
 
-int set_property(PyObject* self, PyObject* instance, PyObject* value) {
-  PyObject* inherited = as_shortcut(self).inherited;
-  return Py_TYPE(inherited)->tp_descr_set(inherited, instance, value);
-}
-
-// So that `x.view.__name__` and its like are what they were.
-PyObject* get_attribute(PyObject* self, PyObject* name) {
-  PyObject* own = PyObject_GenericGetAttr(self, name);
-  if (own != nullptr) return own;
-  PyErr_Clear();
-  return PyObject_GetAttr(as_shortcut(self).inherited, name);
-}
-
-PyTypeObject* new_shortcut_type(bool is_property) {
-  auto* type = new PyTypeObject{PyVarObject_HEAD_INIT(nullptr, 0)};
-  type->tp_name = is_property ? "anyshard._C.PropertyShortcut" : "anyshard._C.MethodShortcut";
-  type->tp_basicsize = sizeof(Shortcut);
-  type->tp_flags = Py_TPFLAGS_DEFAULT;
-  type->tp_getattro = get_attribute;
-  type->tp_descr_get = is_property ? get_property : bind_method;
-  if (is_property) {
-    type->tp_descr_set = set_property;
-  } else {
-    // With the second flag, `x.view(...)` makes no bound method.
-    type->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_METHOD_DESCRIPTOR;
-    type->tp_vectorcall_offset = offsetof(Shortcut, vectorcall);
-    type->tp_call = PyVectorcall_Call;
-  }
-  if (PyType_Ready(type) != 0) throw py::error_already_set();
-  return type;
+// Only the class's slot changes. With a `__getitem__` of its own, Python would take a ShardedTensor
+// for a sequence, which torch's tensors are not.
+void shortcut_brackets(PyObject* func) {
+  PyMappingMethods* slots =
+      reinterpret_cast<PyTypeObject*>(hooks().sharded_class.ptr())->tp_as_mapping;
+  static const binaryfunc inherited = slots->mp_subscript;
+  static PyObject* const known_as = func;
+  slots->mp_subscript = [](PyObject* self, PyObject* index) {
+    const std::array values{self, index};
+    return known_or(known_as, values, nullptr, [&] { return inherited(self, index); });
+  };
 }
 
 py::object from_torch(std::span<PyObject* const> given, PyObject* keywords) {
@@ -133,16 +134,17 @@ py::object torch_function() { return native_function<from_torch>("__torch_functi
 
 py::object dispatch_function() { return native_function<from_anyshard>("dispatch"); }
 
-py::object shortcut(py::object inherited, py::object func) {
-  static PyTypeObject* const method_type = new_shortcut_type(false);
-  static PyTypeObject* const property_type = new_shortcut_type(true);
-  const bool is_property = Py_IS_TYPE(inherited.ptr(), &PyGetSetDescr_Type);
-  py::object result = owned(PyType_GenericAlloc(is_property ? property_type : method_type, 0));
-  Shortcut& fields = as_shortcut(result.ptr());
-  fields.vectorcall = call_method;
-  fields.inherited = inherited.release().ptr();
-  fields.func = func.release().ptr();
-  return result;
+void add_shortcut(const std::string& name, py::object func) {
+  const py::object& kind = hooks().sharded_class;
+  const Shortcut shortcut{py::object(kind.attr(name.c_str())).release().ptr(),
+                          func.release().ptr()};
+  if (name == "__getitem__") {
+    shortcut_brackets(shortcut.func);
+  } else if (Py_IS_TYPE(shortcut.inherited, &PyGetSetDescr_Type)) {
+    kind.attr(name.c_str()) = property_shortcut(shortcut);
+  } else if (Py_IS_TYPE(shortcut.inherited, &PyMethodDescr_Type)) {
+    kind.attr(name.c_str()) = method_shortcut(shortcut);
+  }
 }
 
 }  // namespace anyshard::dispatch

@@ -11,10 +11,10 @@ py::object torch_function();
 // dispatch(func, *args, **kwargs), for anyshard's own operations, which torch knows nothing of.
 py::object dispatch_function();
 
-// Stands in ShardedTensor's class for `inherited`, a native method or property of Tensor that torch
-// would hand to __torch_function__ as `func`. A call that is known goes straight to the executor,
-// which spares it torch's parsing of the arguments. Any other goes to `inherited`, and so does each
-// while a TorchFunctionMode is active. Read from the class, it gives `inherited`.
-py::object shortcut(py::object inherited, py::object func);
+// If Tensor's method or property `name` is native, gives ShardedTensor one of its own. `func` is
+// what torch would hand to __torch_function__ for it. A call that is known then goes straight to
+// the executor, which spares it torch's parsing of the arguments. Any other goes the inherited way,
+// and so does each while a TorchFunctionMode is active.
+void add_shortcut(const std::string& name, py::object func);
 
 }  // namespace anyshard::dispatch

@@ -13,7 +13,7 @@ from torch import Tensor
 from anyshard import _C
 from anyshard._sharded import copies, pieces, replicas
 from anyshard._sharded.caches import cached
-from anyshard._sharded.registry import RULES, is_in_place, name_of
+from anyshard._sharded.registry import RULES, functions_of, is_in_place, name_of
 from anyshard._sharded.rules import fallback
 from anyshard._sharded.spec import Spec, mesh_of_specs
 from anyshard._sharded.step import Function, Kind, Operand, Step, composite
@@ -57,7 +57,7 @@ def step_for(
     rule = RULES.get(func)
     if not (rule and rule.always) and fallback.needs_no_rule(args, operands):
         return fallback.on_replicas(func, args, kwargs, operands)
-    if "out" in kwargs:
+    if kwargs.pop("out", None) is not None:
         return composite(fallback.through_out)
     if rule is None:
         return fallback.on_replicas(func, args, kwargs, operands)
@@ -116,3 +116,5 @@ _C.start_executor(
     ShardedTensor, Spec, RULES, _decide, pieces.prepare_operand, _before_reading, _spec_of_whole,
     _call_eagerly,
 )  # fmt: skip
+for _name, _known_as in ({n: n for n in dir(Tensor) if n[0] != "_"} | tensors.OPERATOR_METHODS).items():
+    _C.add_shortcut(_name, functions_of(f"Tensor.{_known_as}")[0])

@@ -63,6 +63,15 @@ def operation(rule: Callable[..., Step]) -> Function:
     return function
 
 
+def _as_torch_knows(func: Any) -> Any:
+    """`ShardedTensor.sum` is a twin of `Tensor.sum`, and it is the latter that has a rule."""
+    member = getattr(func, "__self__", func)  # of `__get__`, the property
+    if getattr(member, "__objclass__", None) not in torch.Tensor.__mro__:
+        return func
+    inherited = getattr(torch.Tensor, member.__name__)
+    return inherited if member is func else getattr(inherited, func.__name__)
+
+
 def register_rule(*functions: Function) -> Callable[[_F], _F]:
     """Makes the decorated function stand in for `functions` wherever an operand is sharded.
 
@@ -74,7 +83,7 @@ def register_rule(*functions: Function) -> Callable[[_F], _F]:
 
     def register(body: _F) -> _F:
         rule = Rule(Way.DIRECT, lambda _, *args, **kwargs: body(*args, **kwargs))
-        RULES.update(dict.fromkeys(functions, rule))
+        RULES.update(dict.fromkeys(map(_as_torch_knows, functions), rule))
         return body
 
     return register

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import types
 from typing import TYPE_CHECKING, Any, Literal
 
 from torch import Tensor
@@ -12,7 +11,7 @@ from anyshard._layouts.layout import Layout
 from anyshard._sharded.mesh import Mesh
 from anyshard._sharded.spec import Spec, mesh_of_specs, spec_on
 from anyshard._torch.compiler import never_compile
-from anyshard._torch.tensors import OPERATOR_METHODS, as_pieces
+from anyshard._torch.tensors import as_pieces
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -106,20 +105,6 @@ class ShardedTensor(Tensor):
 
     def set_(self, *args: Any, **kwargs: Any) -> Any:
         raise RuntimeError("set_ would replace only the local piece. Use copy_, or assign to .data")
-
-
-def _add_shortcuts() -> None:
-    """Torch's native methods and properties go straight to the executor: see dispatch/methods.h."""
-    public = {name: name for name in dir(Tensor) if not name.startswith("_")}
-    for name, known_as in (public | OPERATOR_METHODS).items():
-        inherited, func = getattr(ShardedTensor, name), getattr(Tensor, known_as)
-        if isinstance(inherited, types.GetSetDescriptorType):
-            setattr(ShardedTensor, name, _C.shortcut(inherited, inherited.__get__))
-        elif isinstance(inherited, types.MethodDescriptorType | types.WrapperDescriptorType):
-            setattr(ShardedTensor, name, _C.shortcut(inherited, func))
-
-
-_add_shortcuts()
 
 
 def label(piece: Any, spec: Spec) -> ShardedTensor:

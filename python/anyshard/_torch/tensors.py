@@ -21,7 +21,6 @@ SAMPLERS = "_standard_gamma _sample_dirichlet"
 # The method that torch hands to __torch_function__ for each of Python's operators.
 OPERATOR_METHODS = {
     **{f"__{name}__": name for name in "add sub mul matmul neg".split()},
-    **{f"__r{name}__": name for name in ("add", "mul")},
     **{f"__i{name}__": f"{name}_" for name in ("add", "sub", "mul")},
     "__truediv__": "div",
     "__getitem__": "__getitem__",

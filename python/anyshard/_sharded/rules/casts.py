@@ -41,7 +41,7 @@ def cast(func: Function, x: Operand, *args: Any, **kwargs: Any) -> Step:
     if spec.partial:
 
         def empty(y: Any) -> Any:
-            return torch.empty(0, dtype=y.dtype, device=y.device) if type(y) is Operand else y
+            return torch.empty([0] * y.ndim or 0, dtype=y.dtype, device=y.device) if type(y) is Operand else y
 
         result = func(*map(empty, (x, *args)), **{key: empty(y) for key, y in kwargs.items()})
         dtype = getattr(result, "dtype", x.dtype)  # x.type() gives a name

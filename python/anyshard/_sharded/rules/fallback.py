@@ -62,8 +62,6 @@ def _on_totals(func: Function, /, *args: Any, **kwargs: Any) -> Any:
 
 def through_out(func: Function, /, *args: Any, out: Any, **kwargs: Any) -> Any:
     result = func(*args, **kwargs)
-    if out is None:
-        return result
     for target, value in (
         [(out, result)] if isinstance(out, Tensor) else zip(out, result, strict=True)
     ):
