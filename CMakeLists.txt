@@ -136,11 +136,13 @@ if(ANYSHARD_EXTENSION)
     csrc/autograd/operator.cpp)
   # The two folders that include Python's headers.
   add_torch_layer(bindings
+    csrc/dispatch/aten_calls.cpp
     csrc/dispatch/executor.cpp
     csrc/dispatch/intercept.cpp
     csrc/dispatch/invocation.cpp
     csrc/dispatch/labels.cpp
     csrc/dispatch/methods.cpp
+    csrc/dispatch/operands.cpp
     csrc/dispatch/origins.cpp
     csrc/dispatch/steps.cpp
     csrc/dispatch/writes.cpp

@@ -158,9 +158,10 @@ def test_opcheck(group):
         with seen:
             sum(y.sum() for y in (results if type(results) is tuple else [results])).backward()
     registered = {n for n in torch._C._dispatch_get_all_op_names() if n.startswith("anyshard::")}
-    assert {operator.name() for operator in seen.calls} == registered
+    made_of_others = {"anyshard::head_log_probs", "anyshard::head_total"}
+    assert {operator.name() for operator in seen.calls} == registered - made_of_others
     for operator in sorted(seen.calls, key=str):
-        last = any(word in operator.name() for word in ("gradient", "top"))
+        last = any(word in operator.name() for word in ("gradient", "top", "chunks"))
         args = [
             x.detach().requires_grad_(x.is_floating_point() and i < 3)
             if isinstance(x, torch.Tensor)
@@ -247,8 +248,12 @@ def test_errors_reach_every_rank(group):
     leaf = x.clone().requires_grad_()
     total(leaf)[1].sum().backward()
     assert_close(leaf.grad, x * 2)
-    with pytest.raises(RuntimeError, match="without `grad`"):
-        total(leaf)[0].sum().backward()
+    errors = []
+    for result in (total(leaf)[0], comm.all_reduce(leaf, group=group)):
+        with pytest.raises(RuntimeError, match="without `grad`") as caught:
+            result.sum().backward()
+        errors.append(str(caught.value))
+    assert errors[0] == errors[1]
 
 
 @pytest.mark.internals
@@ -272,6 +277,12 @@ def test_a_sharded_model(group, backend):
         scaled = (t * t.shape[0]).softmax(0).redistribute([Shard(1)])
         return scaled.full_tensor().sin(), (t - t.mean(0)).to_local()
 
+    def top(x):
+        t = anyshard.from_local(x, mesh, [Shard(1)])
+        return vocab.topk(t * 2, 2)[0].full_tensor() + t.shape[1]
+
+    for width in (1, 2):
+        same(top, torch.rand(2, width) + group.rank(), backend=backend, fullgraph=False)
     same(placing, torch.randn(group.rank(), 4) + group.rank(), backend=backend, fullgraph=False)
     with pytest.raises(TypeError, match="to_local"):
         compiled(lambda: comm.all_reduce(model.table.weight, group=group), fullgraph=False)()

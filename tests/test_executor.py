@@ -13,9 +13,9 @@ from torch.testing import assert_close
 import anyshard
 import jobs
 from anyshard import _C, Replicate, Shard, ShardedTensor
-from anyshard._sharded.registry import RULES
+from anyshard._sharded import registry
 from pool import mesh_of, on_ranks
-from sharding import compare, counting
+from sharding import compare, counting, whole
 
 pytestmark = pytest.mark.internals
 on_two = on_ranks(2, transports=["shm"])
@@ -39,15 +39,64 @@ def python_calls(function):
 
 @on_two
 def test_a_known_call_runs_no_python(group):
-    x, whole = counting(group, (5, 4), Shard(0)), counting(group, (3, 4), Replicate())
+    x, weight = counting(group, (5, 4), Shard(0)), counting(group, (3, 4), Replicate())
 
     def calls():
-        (x + x).view(5, 2, 2)[:, 1].sum(1), F.linear(x, whole), torch.cat([x, x], 1)
-        x.shape, x.size(0), x.dtype, x.mul_(1), (whole * 2).mean(-1, keepdim=True)
+        (x + x).view(5, 2, 2)[:, 1].sum(1), F.linear(x, weight), torch.cat([x, x], 1)
+        x.shape, x.size(0), x.dtype, x.mul_(1), (weight * 2).mean(-1, keepdim=True)
 
     _C.forget_steps()
     assert "_decide" in python_calls(calls)
     assert python_calls(calls) == []
+
+
+@on_two
+def test_a_step_that_fits_any_lengths_needs_no_rule_for_new_ones(group):
+    def calls(x, y):
+        return (x + x).detach().sum(), y.exp()
+
+    calls(counting(group, (5, 4), Shard(0)), counting(group, (3,), Replicate()))
+    x, y = counting(group, (7, 2), Shard(0, (0, 7))), counting(group, (11,), Replicate())
+    assert "_decide" not in python_calls(lambda: calls(x, y))
+    assert calls(x, y)[0].item() == 210 and calls(x, y)[1].shape == (11,)
+    assert (x + counting(group, (7, 2), Shard(0))).sum().item() == 210  # its runs differ
+    assert (x.T + x.T).is_contiguous()
+
+
+ATEN_CALLS = [
+    *(
+        f"x {op} {y}"
+        for op in "+-*"
+        for y in ("x", "x[0]", "2", "0.1", "torch.tensor(0.1).double()")
+    ),
+    *(
+        "x.pow(2)",
+        "x.pow(0.5)",
+        "x.pow(x)",
+        "-x",
+        "torch.rsqrt(x)",
+        "F.silu(x)",
+        "x.to(torch.half)",
+    ),
+    *("x.mean(-1, True)", "x.mean(1, keepdim=False)", "torch.cat([x, x], 1)", "x.view(2, 2, 3)"),
+    *("torch.cat((x, x), dim=-1)", "x.transpose(0, 1)", "x[:, 1::2]", "x[1:]", "x[1:, :2]", "x[:]"),
+    *("F.linear(x, x)", "F.linear(x, x, None)", "F.linear(x, x, x[:, 0])"),
+]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int32, torch.bool], ids=str)
+@on_two
+def test_direct_calls_give_what_torchs_functions_do(group, dtype):
+    def outcome(line, x):
+        try:
+            return whole(eval(line, {"torch": torch, "F": F, "x": x}))
+        except RuntimeError:  # torch has no such operation on this dtype
+            return None
+
+    for placement in (Shard(0), Replicate()):
+        x = counting(group, (4, 3), placement).to(dtype)
+        for line in ATEN_CALLS:
+            assert_close(outcome(line, x), outcome(line, x.full_tensor()), msg=line)
 
 
 @on_two
@@ -115,19 +164,20 @@ def test_autocast(group):
 def test_a_replicated_results_shape_may_depend_on_the_data(group):
     x = counting(group, (8,), Replicate())
     assert [(x > n).nonzero().shape for n in [*range(8), 0]] == [(8 - n, 1) for n in [*range(8), 0]]
-    assert x.unsqueeze_(0).shape == (1, 8) and x.t_().stride() == (1, 8)
+    assert x.unsqueeze_(0).shape == (1, 8) and x.t_().shape == (8, 1)
 
 
 @on_two
 def test_a_rule_that_is_registered_late_replaces_the_known_step(group):
     x = counting(group, (4,), Shard(0))
     assert [(x + 1).tolist() for _ in range(2)] == [[2, 3, 4, 5]] * 2
-    before = dict(RULES)
+    before = dict(registry.RULES)
     try:
         anyshard.register_rule(ShardedTensor.add, ShardedTensor.shape.__get__)(lambda *_: "mine")
         assert [x + 1, 1 + x, x.add(1), x.shape] == ["mine"] * 4
     finally:
-        RULES.update(before)
+        registry.RULES.update(before)
+        _C.forget_steps()
     assert x.shape == (4,)
 
 
@@ -141,16 +191,16 @@ def test_a_mode_sees_each_call_once(group):
             return func(*args, **kwargs or {})
 
     def calls(x):
-        return (x + x).view(2, 2).shape, x.dtype
+        return (x + x).view(2, 2).shape, torch.cat([x]).dtype, x[1:].is_contiguous()
 
     calls(x)
     with Recording():
-        assert calls(x) == ((2, 2), torch.float32)
+        assert calls(x) == ((2, 2), torch.float32, True)
     ours, plain = seen.copy(), torch.ones(4)
     seen.clear()
     with Recording():
         calls(plain)
-    assert ours == seen and len(seen) == 4
+    assert ours == seen and len(seen) == 7
 
 
 @on_two

@@ -1,5 +1,10 @@
 """Each use of PyTorch's private API does what anyshard relies on."""
 
+import contextlib
+import inspect
+import itertools
+import warnings
+
 import pytest
 import torch
 
@@ -29,6 +34,19 @@ def test_what_torch_calls_each_operator(operator):
     x = torch.ones(1).as_subclass(Marked)
     func = getattr(x, operator)(*[x] * (operator != "__neg__"))
     assert func is getattr(torch.Tensor, tensors.OPERATOR_METHODS[operator])
+
+
+def test_torch_hands_over_its_own_method_and_not_a_subclasses():
+    names = [
+        n for n in tensors.NATIVE_METHODS if inspect.ismethoddescriptor(getattr(torch.Tensor, n))
+    ]
+    x = torch.ones(1).as_subclass(type("Own", (Marked,), dict.fromkeys(names, "own")))
+    handed = []
+    for name, args in itertools.product(names, [(), (0,), (x,), (0, 0)]):
+        with contextlib.suppress(TypeError, RuntimeError), warnings.catch_warnings(action="ignore"):
+            handed.append(getattr(torch.Tensor, name)(x, *args))
+    assert sum(map(inspect.ismethoddescriptor, handed)) > 400
+    assert not [func for func in handed if isinstance(func, str)]
 
 
 def test_backward_leaves_torch_functions_on():

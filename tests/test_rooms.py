@@ -10,7 +10,7 @@ import pytest
 ROOT = Path(__file__).parent.parent
 PACKAGE = ROOT / "python" / "anyshard"
 ROOMS = [
-    "_build_check _errors _C",
+    "_build_check _errors _version _C",
     "_torch",
     "_layouts",
     "_ranks",

@@ -35,7 +35,9 @@ def decide(func, args, kwargs, placed, rank=0):
         )
         for i, (x, layout) in enumerate(zip(_C.tensors_in(args), placed, strict=True))
     ]  # fmt: skip
-    return step_for(func, _C.substituted(args, operands), kwargs, operands)
+    step = step_for(func, _C.substituted(args, operands), dict(kwargs), operands)
+    is_own = step.result is None and step.kind in (Kind.NEW, Kind.VIEW)
+    return step._replace(result=operands[0].spec) if is_own else step
 
 
 def on_three(func, args, placements, rank=0, **kwargs):

@@ -11,17 +11,8 @@ at::Tensor plain_tensor(py::handle object, const char* argument) {
         !dispatch::rules_are_on() || !py::hasattr(py::type::handle_of(object), "to_local"),
         argument, " is a ", type, ", but this function takes plain tensors. Pass ", argument,
         ".to_local().");
-    TORCH_CHECK_TYPE(!tensor.key_set().has(c10::DispatchKey::Python), argument, " is a ", type,
-                     ", which wraps its data, but this function takes plain tensors");
   }
-  TORCH_CHECK_TYPE(tensor.layout() == at::kStrided && !tensor.is_nested() && !tensor.is_quantized(),
-                   argument, " must be a dense tensor, not a sparse, nested or quantized one");
-  TORCH_CHECK(tensor.has_storage() && !tensor.key_set().has_any(c10::functorch_transforms_ks) &&
-                  !tensor.key_set().has(c10::DispatchKey::FuncTorchGradWrapper) &&
-                  !tensor.key_set().has(c10::DispatchKey::Batched),
-              "anyshard does not work under torch.func transforms or batched gradients");
-  TORCH_CHECK_NOT_IMPLEMENTED(!tensor._fw_grad(0).defined(),
-                              "anyshard has no forward-mode derivatives");
+  dispatch::check_dense(tensor, argument);
   return tensor;
 }
 

@@ -14,17 +14,19 @@ namespace {
 
 void bind_executor(py::module_& module) {
   using namespace dispatch;
-  module.def("start_executor",
-             [](py::object sharded_class, py::object spec_class, py::dict rules, py::object decide,
-                py::object prepare_operand, py::object before_reading, py::object spec_of_whole,
-                py::object call_eagerly) {
-               set_hooks({std::move(sharded_class), std::move(spec_class), std::move(rules),
-                          std::move(decide), std::move(prepare_operand), std::move(before_reading),
-                          std::move(spec_of_whole), std::move(call_eagerly)});
-             });
+  module.def("start_executor", [](const py::kwargs& given) {
+    set_hooks({given["sharded_class"], given["spec_class"], given["rules"], given["aten_names"],
+               given["decide"], given["route_of"], given["redistribute"], given["before_reading"],
+               given["spec_of_whole"], given["call_eagerly"]});
+  });
+  module.def("label", [](py::handle piece, py::handle spec) {
+    label(piece, spec);
+    return piece;
+  });
   module.attr("torch_function") = torch_function();
   module.attr("dispatch") = dispatch_function();
   module.def("add_shortcut", add_shortcut);
+  module.def("add_function_shortcut", add_function_shortcut);
   module.def("count_steps", count_steps);
   module.def("forget_steps", forget_steps);
   module.def("tensors_in", [](py::handle value) {

@@ -6,14 +6,12 @@
 #include "autograd/node.h"
 #include "comm/meeting.h"
 #include "dispatch/labels.h"
+#include "dispatch/operands.h"
 #include "dispatch/origins.h"
 #include "dispatch/writes.h"
 
 namespace anyshard::dispatch {
 namespace {
-
-// As in python/anyshard/_sharded/registry.py, where a Rule starts with its way and its function.
-enum class Way : uint8_t { kStep, kAsPiece, kDirect };
 
 std::pair<Way, PyObject*> rule_of(PyObject* func) {
   PyObject* rule = PyDict_GetItemWithError(hooks().rules.ptr(), func);
@@ -53,6 +51,9 @@ bool share_memory(const at::Tensor& a, const at::Tensor& b) {
   return a.has_storage() && b.has_storage() && a.is_alias_of(b);
 }
 
+// Up to this many elements, to let go of the GIL takes about as long as the operation.
+constexpr int64_t kMostWithGil = 4096;
+
 // One run of a step.
 class Execution {
  public:
@@ -62,12 +63,14 @@ class Execution {
     // After a write, autograd rebuilds a view's history. Unless it replays the view, it uses
     // as_strided, whose gradient for an empty piece has no history: that rank would then miss the
     // collectives of a second backward.
-    auto& autograd = c10::AutogradState::get_tls_state();
-    const auto restore = c10::make_scope_exit([&, replayed = autograd.get_view_replay_enabled()] {
-      autograd.set_view_replay_enabled(replayed);
-    });
-    const bool may_give_view = step_.kind == Kind::kView || step_.kind == Kind::kComposite;
-    if (may_give_view && c10::GradMode::is_enabled()) autograd.set_view_replay_enabled(true);
+    const bool replays = (step_.kind == Kind::kView || step_.kind == Kind::kComposite) &&
+                         c10::GradMode::is_enabled() &&
+                         !c10::AutogradState::get_tls_state().get_view_replay_enabled();
+    const auto set_replay = [replays](bool on) {
+      if (replays) c10::AutogradState::get_tls_state().set_view_replay_enabled(on);
+    };
+    set_replay(true);
+    const auto restore = c10::make_scope_exit([&] { set_replay(false); });
     py::object result = step_.kind == Kind::kComposite ? make_call() : run_on_pieces();
     return step_.then ? invoke(step_.then.ptr(), result.ptr(), {}, nullptr) : result;
   }
@@ -91,7 +94,7 @@ class Execution {
         relabel_reshaped(before);
         return with_each_tensor(result, [&](const py::object& y, size_t) { return as_whole(y); });
       case Kind::kView:
-        label_view(result, step_.result, call_.operands[0].object);
+        label_view(result, result_spec(), call_.operands[0].object);
         break;
       case Kind::kWrite:
         if (!step_.result.is_none()) label(call_.operands[0].object, step_.result);
@@ -106,8 +109,8 @@ class Execution {
     for (const Step::Placed& placed : step_.placed) {
       const Operand& operand = call_.operands[placed.operand];
       py::object piece = operand.object;
-      if (placed.needs_preparing) {
-        piece = hooks().prepare_operand(piece, placed.fields);
+      if (placed.route) {
+        piece = object_of(prepared(operand, *placed.route));
       } else if (placed.needs_detaching) {
         piece = object_of(operand.tensor().detach());
       }
@@ -124,11 +127,32 @@ class Execution {
     }
   }
 
+  [[nodiscard]] const py::object& result_spec() const {
+    return step_.result.is_none() ? call_.operands[0].spec() : step_.result;
+  }
+
   [[nodiscard]] const py::object& piece(size_t operand) const {
     return pieces_.empty() ? call_.operands[operand].object : pieces_[operand];
   }
 
+  [[nodiscard]] py::object make_aten_call() const {
+    c10::SmallVector<const at::Tensor*, 4> tensors;
+    bool is_small = true;
+    for (size_t i = 0; i < call_.operands.size(); ++i) {
+      const at::Tensor& x = *tensors.emplace_back(&tensor_of(piece(i)));
+      is_small = is_small && x.is_cpu() && x.numel() <= kMostWithGil;
+    }
+    at::Tensor result;
+    {
+      std::optional<py::gil_scoped_release> without_gil;
+      if (!is_small) without_gil.emplace();
+      result = step_.aten_call(tensors);
+    }
+    return owned(THPVariable_Wrap(std::move(result)));
+  }
+
   [[nodiscard]] py::object make_call() const {
+    if (step_.aten_call) return make_aten_call();
     PyObject* callable = step_.call ? step_.call.ptr() : call_.func;
     c10::SmallVector<PyObject*, 8> values;
     if (step_.arguments) {
@@ -166,11 +190,11 @@ class Execution {
     const at::Tensor& y = tensor_of(result);
     bool is_borrowed = false;
     for (const Operand& operand : call_.operands) {
-      if (operand.spec && operand.object.is(result)) return result;  // as from x.to(x.dtype)
+      if (operand.label && operand.object.is(result)) return result;  // as from x.to(x.dtype)
       is_borrowed = is_borrowed || share_memory(y, operand.tensor());
     }
     for (const Step::Placed& placed : step_.placed) {  // a reduction may be a remembered one
-      is_borrowed = is_borrowed || (placed.needs_preparing && !placed.is_fresh &&
+      is_borrowed = is_borrowed || (placed.route && !placed.is_fresh &&
                                     share_memory(y, tensor_of(piece(placed.operand))));
     }
     if (is_borrowed) {
@@ -178,7 +202,7 @@ class Execution {
     } else if (!y.is_contiguous() || y.is_view()) {
       result = object_of(without_base(y.contiguous()));
     }
-    PyObject* specs = step_.result.ptr();
+    PyObject* specs = result_spec().ptr();
     if (!PyTuple_Check(specs)) {
       label(result, specs);
     } else {
@@ -203,8 +227,8 @@ class Execution {
   void relabel_reshaped(c10::ArrayRef<Step::Seen> before) const {
     for (size_t i = 0; i < before.size(); ++i) {
       const Operand& x = call_.operands[step_.written[i]];
-      if (x.spec && !has_geometry(x.tensor(), before[i])) {
-        label(x.object, hooks().spec_of_whole(x.spec, x.object));
+      if (x.label && !has_geometry(x.tensor(), before[i])) {
+        label(x.object, hooks().spec_of_whole(x.spec(), x.object));
       }
     }
   }
@@ -214,15 +238,14 @@ class Execution {
     for (size_t i = 0; i < call_.operands.size(); ++i) {
       const Operand& operand = call_.operands[i];
       if (!operand.object.is(result)) continue;
-      if (operand.spec || std::ranges::count(step_.written, i) > 0) return result;
+      if (operand.label || std::ranges::count(step_.written, i) > 0) return result;
       result = object_of(operand.tensor().view_as(operand.tensor()));  // the user's stays plain
     }
     const at::Tensor& y = tensor_of(result);
     for (const Operand& operand : call_.operands) {
       // A view of a copy is as much a copy as that one.
-      if (call_.has_copy && operand.spec && is_copy(operand.object) &&
-          share_memory(y, operand.tensor())) {
-        label_view(result, hooks().spec_of_whole(operand.spec, result), operand.object);
+      if (operand.is_copy() && share_memory(y, operand.tensor())) {
+        label_view(result, hooks().spec_of_whole(operand.spec(), result), operand.object);
         return result;
       }
     }
@@ -257,6 +280,7 @@ void before_reading(const Invocation& call) {
 
 py::object run_step(const Invocation& call, const Step& step) {
   if (step.kind == Kind::kConstant) return step.result;
+  if (step.kind == Kind::kSame) return call.operands[0].object;
   if (step.effect == Effect::kUntracked || OriginScope::is_open())
     return Execution(call, step).run();
   const OriginScope scope(call, step);
@@ -285,13 +309,18 @@ py::object execute(PyObject* func, PyObject* const* values, size_t positional, P
   return run_step(call, *step);
 }
 
-py::object execute_if_known(PyObject* func, PyObject* const* values, size_t positional,
+py::object execute_if_known(KnownFunction& known, PyObject* const* values, size_t positional,
                             PyObject* names) {
-  const Way way = rule_of(func).first;
+  PyObject* func = known.func;
+  if (known.times_forgotten != times_forgotten()) {
+    known.times_forgotten = times_forgotten();
+    known.way = rule_of(func).first;
+  }
+  const Way way = known.way;
   if (way == Way::kAsPiece) return ask_piece(func, all_of(values, positional, names), names);
   if (way == Way::kDirect) return {};
   const Invocation call(func, values, positional, names);
-  const StepPtr step = cached_step(call);
+  const StepPtr step = call.has_other_subclass ? nullptr : cached_step(call);
   return step ? run_step(call, *step) : py::object();
 }
 

@@ -12,29 +12,13 @@ namespace {
 
 PyObject* read_number = nullptr;
 
-// A list counts only if it starts with a tensor, None or a list, so that a list of numbers costs
-// nothing.
-bool holds_sharded(PyObject* object, int depth = 0) {
-  if (is_sharded(object)) return true;
-  if (depth == 2 || !is_sequence(object)) return false;
-  const auto items = items_of(object);
-  return !items.empty() &&
-         (items[0] == Py_None || THPVariable_Check(items[0]) || PyList_Check(items[0])) &&
-         std::ranges::any_of(items, [&](PyObject* item) { return holds_sharded(item, depth + 1); });
-}
-
-// Among the items of a tuple, or the values of a dict.
+// Among the items of a tuple, or the values of a dict, which may be null.
 bool any_holds_sharded(PyObject* tuple, PyObject* dict) {
   PyObject* value = nullptr;
   for (Py_ssize_t at = 0; dict != nullptr && PyDict_Next(dict, &at, nullptr, &value) != 0;) {
     if (holds_sharded(value)) return true;
   }
   return std::ranges::any_of(items_of(tuple), [](PyObject* x) { return holds_sharded(x); });
-}
-
-template <class To, class From>
-To function_cast(From function) {
-  return reinterpret_cast<To>(reinterpret_cast<void (*)()>(function));
 }
 
 struct Diversion {
@@ -48,26 +32,15 @@ auto& diversions() {
 }
 
 PyObject* diverted_call(PyObject* callable, PyObject* const* values, size_t flags, PyObject* keys) {
-  try {
-    const auto [original, handler] = diversions().at(callable);
-    const size_t count = PyVectorcall_NARGS(flags);
-    const std::span all(values, count + (keys != nullptr ? PyTuple_GET_SIZE(keys) : 0));
-    if (std::ranges::any_of(all, [](PyObject* x) { return holds_sharded(x); }) && rules_are_on()) {
-      PyObject* result = PyObject_Vectorcall(handler.ptr(), values, count, keys);
-      if (result != Py_NotImplemented) return result;
-      Py_DECREF(result);
-    }
-    if (original != nullptr) return original(callable, values, flags, keys);
-    const py::tuple args(count);
-    const py::dict kwargs;
-    for (size_t i = 0; i < count; ++i) args[i] = py::handle(all[i]);
-    for (size_t i = count; i < all.size(); ++i)
-      kwargs[PyTuple_GET_ITEM(keys, i - count)] = py::handle(all[i]);
-    return Py_TYPE(callable)->tp_call(callable, args.ptr(), keys != nullptr ? kwargs.ptr() : keys);
-  } catch (py::error_already_set& error) {
-    error.restore();
-    return nullptr;
+  const auto [original, handler] = diversions().at(callable);
+  const size_t count = PyVectorcall_NARGS(flags);
+  const std::span all(values, count + (keys != nullptr ? PyTuple_GET_SIZE(keys) : 0));
+  if (std::ranges::any_of(all, [](PyObject* x) { return holds_sharded(x); }) && rules_are_on()) {
+    PyObject* result = PyObject_Vectorcall(handler.ptr(), values, count, keys);
+    if (result != Py_NotImplemented) return result;
+    Py_DECREF(result);
   }
+  return (original != nullptr ? original : call_with_tuple)(callable, values, flags, keys);
 }
 
 // A bound method is a new object that calls its C function directly, and tells it nothing of which
@@ -130,6 +103,30 @@ at::Scalar number_of(c10::DispatchKeySet keys, const at::Tensor& x) {
 }
 
 }  // namespace
+
+bool holds_sharded(PyObject* object, int depth) {
+  if (is_sharded(object)) return true;
+  if (depth == 2 || !is_sequence(object)) return false;
+  const auto items = items_of(object);
+  return !items.empty() &&
+         (items[0] == Py_None || THPVariable_Check(items[0]) || PyList_Check(items[0])) &&
+         std::ranges::any_of(items, [&](PyObject* item) { return holds_sharded(item, depth + 1); });
+}
+
+PyObject* call_with_tuple(PyObject* callable, PyObject* const* values, size_t flags,
+                          PyObject* keys) {
+  return to_python([&] {
+    const size_t count = PyVectorcall_NARGS(flags);
+    const py::tuple args(count);
+    for (size_t i = 0; i < count; ++i) PyTuple_SET_ITEM(args.ptr(), i, Py_NewRef(values[i]));
+    const py::object kwargs = keys != nullptr ? py::dict() : py::object();
+    for (size_t i = 0; kwargs && i < items_of(keys).size(); ++i) {
+      kwargs[items_of(keys)[i]] = py::handle(values[count + i]);
+    }
+    return py::reinterpret_steal<py::object>(
+        Py_TYPE(callable)->tp_call(callable, args.ptr(), kwargs.ptr()));
+  });
+}
 
 void intercept(py::object callable, py::object handler) {
   if (Py_IS_TYPE(callable.ptr(), &PyMethodDescr_Type)) {

@@ -10,6 +10,14 @@
 
 namespace anyshard::dispatch {
 
+// Whether an argument is a ShardedTensor, or a list with one. A list counts only if it starts with
+// a tensor, None or a list, so that a list of numbers costs nothing.
+bool holds_sharded(PyObject* object, int depth = 0);
+
+// Makes a call in vectorcall form through `tp_call`, as Python does where there is no such slot.
+PyObject* call_with_tuple(PyObject* callable, PyObject* const* values, size_t flags,
+                          PyObject* keys);
+
 // `callable` is a native function, method or attribute, or a class. `handler` gets the arguments of
 // each call that has a ShardedTensor among them, and gives its result, or NotImplemented to let it
 // go on.

@@ -6,7 +6,6 @@
 #include <torch/csrc/Layout.h>
 #include <torch/csrc/MemoryFormat.h>
 
-#include "dispatch/labels.h"
 #include "kernels/checksum.h"
 
 namespace anyshard::dispatch {
@@ -39,7 +38,10 @@ void for_each_item(PyObject* value, Visit visit) {
 }
 
 bool is_tensor(PyObject* value) {
-  return PyObject_TypeCheck(value, reinterpret_cast<PyTypeObject*>(THPVariableClass)) != 0;
+  // Tensor and its subclasses are heap types, and most other arguments' are not.
+  return is_sharded(value) ||
+         (PyType_HasFeature(Py_TYPE(value), Py_TPFLAGS_HEAPTYPE) != 0 &&
+          PyObject_TypeCheck(value, reinterpret_cast<PyTypeObject*>(THPVariableClass)) != 0);
 }
 
 // It stops a list that holds itself, as Python's own functions do.
@@ -80,7 +82,8 @@ Invocation::Invocation(PyObject* func, PyObject* const* values, size_t positiona
 }
 
 void Invocation::add_word(uint64_t tag, uint64_t word, bool is_same_on_all_ranks) {
-  key.append({tag, word});
+  key.push_back(tag);
+  key.push_back(word);
   options_digest = mixed(options_digest, is_same_on_all_ranks ? word : 0);
 }
 
@@ -97,17 +100,17 @@ void Invocation::add_text(PyObject* value) {
 
 void Invocation::add_tensor(PyObject* value) {
   const at::Tensor& x = THPVariable_Unpack(value);
-  const Operand& operand = operands.emplace_back(
-      Operand{py::reinterpret_borrow<py::object>(value),
-              is_sharded(value) ? spec_of(value) : py::object(), in_first_, in_read_});
-  const bool copied = operand.spec && is_copy(value);
-  has_copy = has_copy || copied;
-  const uint64_t facts = (word_of(x.device()) << 16) |
-                         (static_cast<uint64_t>(x.scalar_type()) << 8) |
-                         (x.requires_grad() ? 2 : 0) | (copied ? 1 : 0);
-  held.emplace_back(operand.spec ? operand.spec : py::type::of(operand.object));
-  key.append({kTensor, facts, address_of(held.back().ptr())});
-  if (operand.spec) return;
+  const Operand& operand = operands.emplace_back(Operand{
+      py::reinterpret_borrow<py::object>(value), is_sharded(value) ? label_in(value) : py::object(),
+      key.size() + 1, in_first_, in_read_});
+  has_copy = has_copy || operand.is_copy();
+  const uint64_t facts = (word_of(x.device()) << 24) |
+                         (static_cast<uint64_t>(x.scalar_type()) << 16) |
+                         (x.requires_grad() ? 512 : 0) | (operand.is_copy() ? 256 : 0);
+  key.push_back(facts | kTensor);
+  key.push_back(operand.label ? address_of(operand.spec().ptr()) : address_of(Py_TYPE(value)));
+  if (operand.label) return;
+  has_other_subclass = has_other_subclass || !THPVariable_CheckExact(value);
   if (x.is_nested()) {
     is_cacheable = false;
     return;
@@ -143,7 +146,7 @@ void Invocation::add(PyObject* value) {
     add_word(kDevice, word_of(reinterpret_cast<THPDevice*>(value)->device), false);
   } else if (py::type::handle_of(value).is(hooks().spec_class)) {
     add_word(kObject, address_of(value), false);
-    held.emplace_back(py::reinterpret_borrow<py::object>(value));
+    given_specs.push_back(value);
   } else {
     add_word(kObject, 0, false);
     is_cacheable = false;

@@ -3,7 +3,7 @@
 
 #include <c10/util/SmallVector.h>
 
-#include "dispatch/python.h"
+#include "dispatch/labels.h"
 
 namespace anyshard::dispatch {
 
@@ -12,11 +12,14 @@ using Key = c10::SmallVector<uint64_t, 48>;
 
 struct Operand {
   py::object object;
-  py::object spec;        // null for a plain tensor
+  py::object label;       // null for a plain tensor
+  size_t key_at = 0;      // where the key has its spec
   bool is_first = false;  // it is, or is in, the first argument
   bool is_read = true;    // false for `out`
 
   [[nodiscard]] const at::Tensor& tensor() const { return THPVariable_Unpack(object.ptr()); }
+  [[nodiscard]] const py::object& spec() const { return as_label(label).spec; }
+  [[nodiscard]] bool is_copy() const { return label && as_label(label).is_copy; }
 };
 
 class Invocation {
@@ -34,12 +37,14 @@ class Invocation {
   // All that a rule may depend on, but for `func`. Numbers count by type and bits, so 1, 1.0 and
   // True are three keys, and so are 0.0 and -0.0.
   Key key;
-  // What the key names by its address, and so must outlive it.
-  Objects held;
+  // The specs among the arguments. The key has their addresses, so a cache must keep them alive.
+  c10::SmallVector<PyObject*, 2> given_specs;
   // False for an argument that has no known value, such as a generator, and for a very long call.
   bool is_cacheable = true;
   // Whether an operand is a view that had to be a copy.
   bool has_copy = false;
+  // Whether one is of another subclass, whose own __torch_function__ may come first.
+  bool has_other_subclass = false;
   // Of the arguments that are not tensors. It is the same on ranks that make the same call.
   uint64_t options_digest = 0;
 

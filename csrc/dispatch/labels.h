@@ -1,5 +1,5 @@
-// A ShardedTensor is its piece, with another class and three attributes: its spec, its origin, and
-// the Copy that it lies on, if any.
+// A ShardedTensor is its piece, with another class and a Label in its `__dict__`. Python sees the
+// label as the attributes `_spec`, `_origin` and `_copy`.
 #pragma once
 
 #include "dispatch/python.h"
@@ -11,25 +11,52 @@ struct Hooks {
   py::object sharded_class;
   py::object spec_class;
   py::dict rules;
+  py::dict aten_names;
   py::object decide;
-  py::object prepare_operand;
+  py::object route_of;
+  py::object redistribute;
   py::object before_reading;
   py::object spec_of_whole;
   py::object call_eagerly;
 };
 void set_hooks(Hooks given);
-const Hooks& hooks();
 
-bool is_sharded(py::handle object);
-py::object spec_of(py::handle x);
+// It is never freed, since Python has ended by the time that statics are.
+inline const Hooks* given_hooks = nullptr;
+inline const Hooks& hooks() { return *given_hooks; }
+
+// A tensor's reduction, its sum_grad, or the one after the other: see operands.h.
+struct Remembered {
+  bool is_reduced;
+  uint64_t shared_mesh_dims;
+  std::array<int64_t, 4> state;
+  at::Tensor result;
+};
+
+struct Label {
+  PyObject base;
+  py::object spec;
+  uint32_t origin;
+  bool is_copy;
+  std::vector<Remembered> remembered;
+};
+
+inline bool is_sharded(py::handle object) {
+  return py::type::handle_of(object).is(hooks().sharded_class);
+}
+
+// Of a ShardedTensor. The label is a Python object, and `label_in` gives a reference to it.
+py::object label_in(py::handle x);
+inline Label& as_label(py::handle label) { return *reinterpret_cast<Label*>(label.ptr()); }
+
 bool is_replicated(py::handle spec);
-uint32_t origin_of(py::handle x);
-void set_origin(py::handle x, uint32_t origin);
-bool is_copy(py::handle x);
+// What a spec has in common with those that differ from it only in their lengths.
+py::object form_of(py::handle spec);
 
-// Turns a tensor that nobody else has into a ShardedTensor, at no cost to autograd.
-void label(py::handle piece, py::handle spec);
+// Turns a tensor that nobody else has into a ShardedTensor, at no cost to autograd. One that is
+// sharded already keeps its origin, and stays a copy if it is one.
+Label& label(py::handle piece, py::handle spec);
 // The same, for a tensor on the memory of the ShardedTensor `base`.
-void label_view(py::handle piece, py::handle spec, py::handle base);
+Label& label_view(py::handle piece, py::handle spec, py::handle base);
 
 }  // namespace anyshard::dispatch

@@ -3,20 +3,20 @@
 #include <c10/util/flat_hash_map.h>
 
 #include "dispatch/executor.h"
+#include "dispatch/intercept.h"
 #include "dispatch/labels.h"
 
 namespace anyshard::dispatch {
 namespace {
 
-bool may_skip_torch(PyObject* self) {
-  return is_sharded(self) && rules_are_on() && !at::impl::torch_function_mode_enabled();
-}
+bool may_skip_torch() { return rules_are_on() && !at::impl::torch_function_mode_enabled(); }
 
 // Gives what the executor does, its error included, or else what `inherited` does.
 template <class Inherited>
-PyObject* known_or(PyObject* func, std::span<PyObject* const> positional, PyObject* names,
+PyObject* known_or(KnownFunction& func, std::span<PyObject* const> positional, PyObject* names,
                    Inherited inherited) {
-  if (positional.empty() || !may_skip_torch(positional[0])) return inherited();
+  const auto holds = [](PyObject* x) { return holds_sharded(x); };
+  if (std::ranges::none_of(positional, holds) || !may_skip_torch()) return inherited();
   PyObject* result = to_python(
       [&] { return execute_if_known(func, positional.data(), positional.size(), names); });
   return result != nullptr || PyErr_Occurred() != nullptr ? result : inherited();
@@ -25,7 +25,7 @@ PyObject* known_or(PyObject* func, std::span<PyObject* const> positional, PyObje
 // Shortcuts are made once and stay in their class, so they never let go of what they hold.
 struct Shortcut {
   PyObject* inherited;
-  PyObject* func;
+  KnownFunction func;
 };
 
 auto& method_shortcuts() {
@@ -34,7 +34,7 @@ auto& method_shortcuts() {
 }
 
 PyObject* call_method(PyObject* self, PyObject* const* values, size_t flags, PyObject* names) {
-  const Shortcut method = method_shortcuts().find(self)->second;
+  Shortcut& method = method_shortcuts().find(self)->second;
   return known_or(method.func, {values, static_cast<size_t>(PyVectorcall_NARGS(flags))}, names,
                   [&] { return PyObject_Vectorcall(method.inherited, values, flags, names); });
 }
@@ -54,7 +54,7 @@ py::object property_shortcut(const Shortcut& shortcut) {
   auto* twin = new PyGetSetDef(*inherited->d_getset);
   twin->closure = new Shortcut(shortcut);
   twin->get = [](PyObject* self, void* closure) {
-    const Shortcut& own = *static_cast<Shortcut*>(closure);
+    Shortcut& own = *static_cast<Shortcut*>(closure);
     return known_or(own.func, {&self, 1}, nullptr, [&] {
       return Py_TYPE(own.inherited)->tp_descr_get(own.inherited, self, nullptr);
     });
@@ -72,11 +72,22 @@ void shortcut_brackets(PyObject* func) {
   PyMappingMethods* slots =
       reinterpret_cast<PyTypeObject*>(hooks().sharded_class.ptr())->tp_as_mapping;
   static const binaryfunc inherited = slots->mp_subscript;
-  static PyObject* const known_as = func;
+  static KnownFunction known_as{func};
   slots->mp_subscript = [](PyObject* self, PyObject* index) {
     const std::array values{self, index};
     return known_or(known_as, values, nullptr, [&] { return inherited(self, index); });
   };
+}
+
+auto& function_shortcuts() {
+  static auto* const map = new ska::flat_hash_map<PyObject*, KnownFunction>;
+  return *map;
+}
+
+PyObject* call_function(PyObject* self, PyObject* const* values, size_t flags, PyObject* names) {
+  const std::span positional(values, PyVectorcall_NARGS(flags));
+  return known_or(function_shortcuts().find(self)->second, positional, names,
+                  [&] { return call_with_tuple(self, values, flags, names); });
 }
 
 py::object from_torch(std::span<PyObject* const> given, PyObject* keywords) {
@@ -92,21 +103,22 @@ py::object from_torch(std::span<PyObject* const> given, PyObject* keywords) {
       parameters[PyUnicode_CompareWithASCIIString(name, "args") == 0 ? 2 : 3] = given[i];
     }
   }
-  const py::tuple args = parameters[2] != nullptr
-                             ? py::tuple(py::reinterpret_borrow<py::object>(parameters[2]))
-                             : py::tuple();
+  const auto is_given = [&](size_t at) {
+    return parameters[at] != nullptr && parameters[at] != Py_None;
+  };
+  const py::tuple args =
+      is_given(2) ? py::tuple(py::reinterpret_borrow<py::object>(parameters[2])) : py::tuple();
   const auto positional = items_of(args.ptr());
-  if (parameters[3] == nullptr || PyObject_IsTrue(parameters[3]) != 1) {
-    return execute(parameters[0], positional.data(), positional.size(), nullptr);
-  }
+  if (!is_given(3)) return execute(parameters[0], positional.data(), positional.size(), nullptr);
   const py::dict kwargs(py::reinterpret_borrow<py::object>(parameters[3]));
-  c10::SmallVector<PyObject*, 12> values(positional.begin(), positional.end());
+  std::vector<PyObject*> values(positional.begin(), positional.end());
   const py::tuple names(kwargs.size());
   for (const auto& [name, value] : kwargs) {
     names[values.size() - positional.size()] = name;
     values.push_back(value.ptr());
   }
-  return execute(parameters[0], values.data(), positional.size(), names.ptr());
+  return execute(parameters[0], values.data(), positional.size(),
+                 kwargs.empty() ? nullptr : names.ptr());
 }
 
 template <py::object (*kBody)(std::span<PyObject* const>, PyObject*)>
@@ -116,9 +128,8 @@ py::object native_function(const char* name) {
     const size_t count = positional + (names != nullptr ? PyTuple_GET_SIZE(names) : 0);
     return to_python([=] { return kBody({values, count}, names); });
   };
-  static PyMethodDef method{name,
-                            reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(+call)),
-                            METH_FASTCALL | METH_KEYWORDS, nullptr};
+  static PyMethodDef method{name, function_cast<PyCFunction>(+call), METH_FASTCALL | METH_KEYWORDS,
+                            nullptr};
   return owned(PyCFunction_New(&method, nullptr));
 }
 
@@ -134,12 +145,20 @@ py::object torch_function() { return native_function<from_torch>("__torch_functi
 
 py::object dispatch_function() { return native_function<from_anyshard>("dispatch"); }
 
+void add_function_shortcut(py::object func) {
+  if (!PyCFunction_Check(func.ptr())) return;  // another library has wrapped it
+  auto* native = reinterpret_cast<PyCFunctionObject*>(func.ptr());
+  if (native->vectorcall != nullptr) return;  // only one that takes a tuple has this slot free
+  function_shortcuts().emplace(func.ptr(), KnownFunction{func.inc_ref().ptr()});
+  native->vectorcall = call_function;
+}
+
 void add_shortcut(const std::string& name, py::object func) {
   const py::object& kind = hooks().sharded_class;
   const Shortcut shortcut{py::object(kind.attr(name.c_str())).release().ptr(),
-                          func.release().ptr()};
+                          {func.release().ptr()}};
   if (name == "__getitem__") {
-    shortcut_brackets(shortcut.func);
+    shortcut_brackets(shortcut.func.func);
   } else if (Py_IS_TYPE(shortcut.inherited, &PyGetSetDescr_Type)) {
     kind.attr(name.c_str()) = property_shortcut(shortcut);
   } else if (Py_IS_TYPE(shortcut.inherited, &PyMethodDescr_Type)) {

@@ -17,4 +17,7 @@ py::object dispatch_function();
 // and so does each while a TorchFunctionMode is active.
 void add_shortcut(const std::string& name, py::object func);
 
+// The same for one of torch's native functions, which stays the same object.
+void add_function_shortcut(py::object func);
+
 }  // namespace anyshard::dispatch

@@ -82,16 +82,18 @@ uint64_t with_plain(uint64_t digest, const Operand& operand) {
 // it may be a buffer that is only partly filled.
 uint64_t with_replicated_indices(uint64_t digest, const Invocation& call) {
   const auto is_cut = [](const Operand& x) {
-    return x.is_read && x.spec && !is_replicated(x.spec);
+    return x.is_read && x.label && !is_replicated(x.spec());
   };
   for (const Operand& x : call.operands) {
-    if (x.is_read && x.spec && is_index(x.tensor()) && is_replicated(x.spec) &&
+    if (x.is_read && x.label && is_index(x.tensor()) && is_replicated(x.spec()) &&
         std::ranges::any_of(call.operands, is_cut)) {
       digest = checksum_of(x.tensor(), digest);
     }
   }
   return digest;
 }
+
+uint32_t origin_of(const Operand& x) { return as_label(x.label).origin; }
 
 bool writes(Effect effect) { return effect == Effect::kUpdates || effect == Effect::kOverwrites; }
 
@@ -104,7 +106,7 @@ OriginScope::OriginScope(const Invocation& call, const Step& step) : call_(call)
     // A plain tensor that is about to be written may hold anything.
     const bool is_unfilled = x.is_first && first_ == nullptr && writes(step.effect);
     if (!x.is_read || is_unfilled || (keeps && !x.is_first)) continue;
-    operands_ = x.spec ? mixed(operands_, origin_of(x.object)) : with_plain(operands_, x);
+    operands_ = x.label ? mixed(operands_, origin_of(x)) : with_plain(operands_, x);
   }
   if (!keeps && step.effect != Effect::kOverwrites) {
     operands_ = with_replicated_indices(operands_, call);
@@ -120,14 +122,14 @@ void OriginScope::stamp(py::handle result) const {
   const uint64_t origin = mixed(mixed(operands_, call_.options_digest), step_.name_digest);
   if (first_ != nullptr && writes(step_.effect)) stamp_written(*first_, origin);
   const bool keeps = step_.effect == Effect::kKeepsValues && first_ != nullptr;
-  stamp_new(result, keeps ? origin_of(first_->object) : origin);
+  stamp_new(result, keeps ? origin_of(*first_) : origin);
 }
 
 // An operand that is returned keeps its own origin.
 void OriginScope::stamp_new(py::handle result, uint64_t origin) const {
   if (is_sharded(result)) {
     const auto is_result = [&](const Operand& x) { return x.is_read && x.object.is(result); };
-    if (std::ranges::none_of(call_.operands, is_result)) set_origin(result, origin);
+    if (std::ranges::none_of(call_.operands, is_result)) as_label(label_in(result)).origin = origin;
   } else if (is_sequence(result.ptr())) {
     for (PyObject* item : items_of(result.ptr())) stamp_new(item, origin = mixed(origin, 0));
   }
@@ -138,12 +140,12 @@ void OriginScope::stamp_new(py::handle result, uint64_t origin) const {
 void OriginScope::stamp_written(const Operand& target, uint64_t origin) const {
   if (target.tensor().requires_grad() && target.tensor().is_leaf()) return;
   if (step_.effect == Effect::kOverwrites) {
-    origin = origin_of(target.object);
+    origin = origin_of(target);
     for (const Operand& x : call_.operands) {
-      if (x.spec && !x.object.is(target.object)) origin = mixed(origin, origin_of(x.object));
+      if (x.label && !x.object.is(target.object)) origin = mixed(origin, origin_of(x));
     }
   }
-  set_origin(target.object, origin);
+  as_label(label_in(target.object)).origin = origin;
 }
 
 // A user's own collectives, as within local_map, run with torch functions on.

@@ -8,6 +8,8 @@
 
 #include <span>
 
+#include "autograd/node.h"
+
 namespace anyshard::dispatch {
 
 namespace py = pybind11;
@@ -34,6 +36,20 @@ class AsPieces {
   bool were_on_ = rules_are_on();
 };
 
+// That a kernel or a collective can read `tensor`, which the errors call `argument`.
+inline void check_dense(const at::Tensor& tensor, const char* argument) {
+  TORCH_CHECK_TYPE(!tensor.key_set().has(c10::DispatchKey::Python), argument,
+                   " is of a class that wraps its data, but this function takes plain tensors");
+  TORCH_CHECK_TYPE(tensor.layout() == at::kStrided && !tensor.is_nested() && !tensor.is_quantized(),
+                   argument, " must be a dense tensor, not a sparse, nested or quantized one");
+  TORCH_CHECK(tensor.has_storage() && !tensor.key_set().has_any(c10::functorch_transforms_ks) &&
+                  !tensor.key_set().has(c10::DispatchKey::FuncTorchGradWrapper) &&
+                  !tensor.key_set().has(c10::DispatchKey::Batched),
+              "anyshard does not work under torch.func transforms or batched gradients");
+  TORCH_CHECK_NOT_IMPLEMENTED(!tensor._fw_grad(0).defined(),
+                              "anyshard has no forward-mode derivatives");
+}
+
 // Takes the result of a call into Python's C API, and throws its error.
 inline py::object owned(PyObject* result) {
   if (result == nullptr) throw py::error_already_set();
@@ -52,13 +68,25 @@ inline py::object owned(PyObject* result) {
 template <class Body>
 PyObject* to_python(Body body) {
   try {
-    return body().release().ptr();
+    try {
+      return body().release().ptr();
+    } catch (const py::error_already_set&) {
+      throw;
+    } catch (...) {
+      rethrow_for_torch();
+      throw;
+    }
   } catch (py::error_already_set& error) {
     error.restore();
   } catch (...) {
     torch::translate_exception_to_python(std::current_exception());
   }
   return nullptr;
+}
+
+template <class To, class From>
+To function_cast(From function) {
+  return reinterpret_cast<To>(reinterpret_cast<void (*)()>(function));
 }
 
 inline bool is_sequence(PyObject* object) { return PyTuple_Check(object) || PyList_Check(object); }

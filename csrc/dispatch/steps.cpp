@@ -1,9 +1,10 @@
 #include "dispatch/steps.h"
 
 #include <c10/util/flat_hash_map.h>
+#include <pybind11/stl.h>
 #include <torch/csrc/DynamicTypes.h>
 
-#include "dispatch/labels.h"
+#include "dispatch/aten_calls.h"
 #include "kernels/checksum.h"
 
 namespace anyshard::dispatch {
@@ -26,6 +27,7 @@ using Generation = ska::flat_hash_map<uint64_t, Entry>;
 
 struct Cache {
   Generation young, old;
+  int64_t times_forgotten = 0;
 };
 
 Cache& cache() {
@@ -33,14 +35,24 @@ Cache& cache() {
   return *instance;
 }
 
-uint64_t hash_of(const Invocation& call) {
-  return checksum(call.key.data(), call.key.size_in_bytes(), py::hash(call.func));
+PyTypeObject* getter_type() {
+  static PyTypeObject* const type = Py_TYPE(py::object(hooks().rules.attr("__len__")).ptr());
+  return type;
 }
 
-bool matches(const Entry& entry, const Invocation& call) {
-  // Each `Tensor.shape.__get__` is a new object, which equals the others.
-  return std::ranges::equal(entry.key, call.key) &&
-         (entry.func.ptr() == call.func || entry.func.equal(py::handle(call.func)));
+// Each `Tensor.shape.__get__` is a new object, which equals the others. Other functions are as
+// good as their address.
+bool is_getter(PyObject* func) { return Py_TYPE(func) == getter_type(); }
+
+uint64_t hash_of(PyObject* func, const Key& key) {
+  return checksum(key.data(), key.size_in_bytes(),
+                  is_getter(func) ? py::hash(func) : reinterpret_cast<uintptr_t>(func));
+}
+
+bool matches(const Entry& entry, PyObject* func, const Key& key) {
+  return std::equal(key.begin(), key.end(), entry.key.begin(), entry.key.end(),
+                    std::equal_to<>()) &&
+         (entry.func.ptr() == func || (is_getter(func) && entry.func.equal(py::handle(func))));
 }
 
 void keep(uint64_t hash, Entry entry) {
@@ -53,39 +65,91 @@ void keep(uint64_t hash, Entry entry) {
   std::swap(cache().young[hash], entry);
 }
 
-// The arguments of step.py's Operand, after its index.
+void keep(const Invocation& call, const Key& key, std::vector<py::object> held, StepPtr step) {
+  for (const Operand& x : call.operands)
+    held.push_back(x.label ? x.spec() : py::type::of(x.object));
+  for (PyObject* spec : call.given_specs) held.push_back(py::reinterpret_borrow<py::object>(spec));
+  keep(hash_of(call.func, key), {py::reinterpret_borrow<py::object>(call.func),
+                                 {key.begin(), key.end()},
+                                 std::move(held),
+                                 std::move(step)});
+}
+
+StepPtr find(PyObject* func, const Key& key) {
+  const uint64_t hash = hash_of(func, key);
+  if (const auto found = cache().young.find(hash); found != cache().young.end()) {
+    return matches(found->second, func, key) ? found->second.step : nullptr;
+  }
+  const auto found = cache().old.find(hash);
+  if (found == cache().old.end() || !matches(found->second, func, key)) return nullptr;
+  Entry entry = std::move(found->second);
+  cache().old.erase(found);
+  StepPtr step = entry.step;
+  keep(hash, std::move(entry));
+  return step;
+}
+
+// The key of a step that fits any lengths. In place of each spec it has the spec's form, and which
+// operand is the first with that same spec.
+struct KeyOfForms {
+  Key key;
+  std::vector<py::object> forms;
+
+  explicit KeyOfForms(const Invocation& call) : key(call.key) {
+    for (const Operand& x : call.operands) {
+      if (!x.label) continue;
+      const auto is_alike = [&](const Operand& y) { return y.label && y.spec().is(x.spec()); };
+      key[x.key_at] = reinterpret_cast<uintptr_t>(forms.emplace_back(form_of(x.spec())).ptr());
+      key.push_back(std::ranges::find_if(call.operands, is_alike) - call.operands.begin());
+    }
+  }
+};
+
+// The arguments of step.py's Operand, after its index and the call's mesh.
 py::tuple facts_of(const Operand& operand) {
   const at::Tensor& x = operand.tensor();
-  const py::tuple shape(operand.spec || x.is_nested() ? 0 : x.dim());
+  const py::tuple shape(operand.label || x.is_nested() ? 0 : x.dim());
   for (size_t d = 0; d < shape.size(); ++d) shape[d] = x.size(static_cast<int64_t>(d));
   return py::make_tuple(py::type::handle_of(operand.object),
-                        operand.spec ? operand.spec : py::none(), shape, x.scalar_type(),
-                        x.device(), x.requires_grad(), operand.spec && is_copy(operand.object));
+                        operand.label ? operand.spec() : py::none(), shape, x.scalar_type(),
+                        x.device(), x.requires_grad(), operand.is_copy());
 }
 
 py::object null_for_none(PyObject* object) {
   return py::reinterpret_borrow<py::object>(object == Py_None ? nullptr : object);
 }
 
-Step::Placed placed_of(PyObject* object, const Invocation& call) {
-  const auto fields = items_of(object);  // operand, source, target, shared, is_fresh
-  const auto index = py::cast<size_t>(fields[0]);
+bool needs_grad(const Operand& operand) {
+  return c10::GradMode::is_enabled() && operand.tensor().requires_grad();
+}
+
+std::unique_ptr<Step::Route> route_of(PyObject* placed, const Operand& operand) {
+  const auto fields = items_of(placed);  // operand, source, target, shared, is_fresh
+  const bool sums = needs_grad(operand) && !items_of(fields[3]).empty();
+  if (fields[1] == fields[2] && !sums) return nullptr;
+  using Answer = std::tuple<bool, bool, GroupPtr, std::string, std::vector<GroupPtr>>;
+  auto [moves, may_remember, reduction, op, sharing] =
+      hooks().route_of(py::handle(placed)).cast<Answer>();
+  if (!moves && !sums) return nullptr;
+  auto route = std::make_unique<Step::Route>(Step::Route{
+      py::reinterpret_borrow<py::object>(fields[1]), py::reinterpret_borrow<py::object>(fields[2]),
+      moves, may_remember, std::move(reduction), op_named(op)});
+  if (!sums) return route;
+  route->sharing = std::move(sharing);
+  for (PyObject* m : items_of(fields[3]))
+    route->shared_mesh_dims |= uint64_t{1} << py::cast<int>(m);
+  return route;
+}
+
+Step::Placed placed_of(PyObject* placed, const Invocation& call) {
+  const auto index = py::cast<size_t>(items_of(placed)[0]);
   TORCH_CHECK(index < call.operands.size(), "a step places an operand that the call lacks");
-  const auto needs_grad = [](const Operand& operand) {
-    return c10::GradMode::is_enabled() && operand.tensor().requires_grad();
-  };
   const Operand& operand = call.operands[index];
-  const auto differ_in = [&](const char* name) {
-    return !py::handle(fields[1]).attr(name).equal(py::handle(fields[2]).attr(name));
-  };
-  const bool moves = fields[1] != fields[2] && (differ_in("parts") || differ_in("shape"));
   // Saved-tensor hooks (offloading, checkpointing) copy whatever autograd saves. It gives them a
   // plain tensor only where that needs a gradient, and they must not call rules from within a step.
   const bool may_be_saved =
-      operand.spec && !needs_grad(operand) && std::ranges::any_of(call.operands, needs_grad);
-  return {index, py::reinterpret_borrow<py::object>(object),
-          moves || (needs_grad(operand) && !items_of(fields[3]).empty()), may_be_saved,
-          fields[4] == Py_True};
+      operand.label && !needs_grad(operand) && std::ranges::any_of(call.operands, needs_grad);
+  return {index, may_be_saved, items_of(placed)[4] == Py_True, route_of(placed, operand)};
 }
 
 StepPtr step_of(const py::tuple& answer, const Invocation& call) {
@@ -98,6 +162,8 @@ StepPtr step_of(const py::tuple& answer, const Invocation& call) {
   for (PyObject* placed : items_of(fields[4])) step->placed.push_back(placed_of(placed, call));
   for (PyObject* index : items_of(fields[5])) step->written.push_back(py::cast<size_t>(index));
   step->then = null_for_none(fields[6]);
+  step->fits_any_lengths = fields[7] == Py_True;
+  step->aten_call = aten_call_for(call, *step);
   step->effect = static_cast<Effect>(answer[1].cast<int>());
   step->name_digest = answer[2].cast<uint32_t>();
   return step;
@@ -107,16 +173,14 @@ StepPtr step_of(const py::tuple& answer, const Invocation& call) {
 
 StepPtr cached_step(const Invocation& call) {
   if (!call.is_cacheable) return nullptr;
-  const uint64_t hash = hash_of(call);
-  if (const auto found = cache().young.find(hash); found != cache().young.end()) {
-    return matches(found->second, call) ? found->second.step : nullptr;
+  if (StepPtr step = find(call.func, call.key)) return step;
+  StepPtr step = find(call.func, KeyOfForms(call).key);
+  if (!step) return nullptr;
+  if (step->kind == Kind::kWhole) {  // these lengths will have results of their own
+    step = std::make_shared<Step>(*step);
+    step->seen.clear();
   }
-  const auto found = cache().old.find(hash);
-  if (found == cache().old.end() || !matches(found->second, call)) return nullptr;
-  Entry entry = std::move(found->second);
-  cache().old.erase(found);
-  StepPtr step = entry.step;
-  keep(hash, std::move(entry));
+  keep(call, call.key, {}, step);
   return step;
 }
 
@@ -125,18 +189,21 @@ StepPtr decided_step(const Invocation& call) {
   for (size_t i = 0; i < facts.size(); ++i) facts[i] = facts_of(call.operands[i]);
   StepPtr step =
       step_of(hooks().decide(py::handle(call.func), call.args(), call.kwargs(), facts), call);
-  if (call.is_cacheable) {
-    keep(hash_of(call), {py::reinterpret_borrow<py::object>(call.func),
-                         {call.key.begin(), call.key.end()},
-                         {call.held.begin(), call.held.end()},
-                         step});
+  if (!call.is_cacheable) return step;
+  keep(call, call.key, {}, step);
+  if (step->fits_any_lengths) {
+    KeyOfForms general(call);
+    keep(call, general.key, std::move(general.forms), step);
   }
   return step;
 }
 
 size_t count_steps() { return cache().young.size() + cache().old.size(); }
 
+int64_t times_forgotten() { return cache().times_forgotten; }
+
 void forget_steps() {
+  ++cache().times_forgotten;
   Cache dropped;
   dropped.young.swap(cache().young);
   dropped.old.swap(cache().old);

@@ -4,20 +4,29 @@
 
 #include <ATen/core/DimVector.h>
 
+#include "autograd/link.h"
 #include "dispatch/invocation.h"
 
 namespace anyshard::dispatch {
 
-enum class Kind : uint8_t { kNew, kView, kWrite, kWhole, kPlain, kConstant, kComposite };
+enum class Kind : uint8_t { kNew, kView, kWrite, kWhole, kPlain, kConstant, kSame, kComposite };
 enum class Effect : uint8_t { kComputes, kKeepsValues, kUpdates, kOverwrites, kUntracked };
 
 struct Step {
+  struct Route {
+    py::object source, target;
+    bool moves = false;
+    bool may_remember = false;
+    GroupPtr reduction;  // where the move is one all-reduce, which then needs no Python
+    Op op = Op::Sum;
+    std::vector<GroupPtr> sharing;  // the groups over which the gradient is summed
+    uint64_t shared_mesh_dims = 0;  // the same, a bit for each
+  };
   struct Placed {
     size_t operand;
-    py::object fields;     // for `prepare_operand`
-    bool needs_preparing;  // it moves, or its gradient is summed
     bool needs_detaching;
     bool is_fresh;
+    std::shared_ptr<const Route> route;  // null where the operand serves as it is
   };
   // A result that a step of kind kWhole has given before.
   struct Seen {
@@ -25,13 +34,18 @@ struct Step {
     py::object spec;
   };
 
+  // From the pieces of all operands.
+  using AtenCall = std::function<at::Tensor(std::span<const at::Tensor* const>)>;
+
   Kind kind = Kind::kNew;
+  AtenCall aten_call;  // or null. It does what `call` does.
   py::object result;
   py::object call;       // null for the function that the user called
   py::object arguments;  // null for the user's own
   std::vector<Placed> placed;
   std::vector<size_t> written;
   py::object then;  // or null
+  bool fits_any_lengths = false;
 
   Effect effect = Effect::kComputes;
   uint32_t name_digest = 0;
@@ -46,6 +60,8 @@ StepPtr cached_step(const Invocation& call);
 StepPtr decided_step(const Invocation& call);
 
 size_t count_steps();
+// Whoever changes the table of rules calls this.
 void forget_steps();
+int64_t times_forgotten();
 
 }  // namespace anyshard::dispatch

@@ -18,8 +18,7 @@ from anyshard._sharded import (
     register_rule,
     shard_module,
 )
-
-__version__ = "0.1.0"
+from anyshard._version import __version__ as __version__
 
 __all__ = [
     "Layout",

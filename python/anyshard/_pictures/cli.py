@@ -6,14 +6,15 @@ import sys
 
 import torch
 
-import anyshard
-from anyshard import _C, _build_check
+from anyshard import _C, _build_check, _version
 from anyshard._pictures import show
 from anyshard._ranks import rendezvous
 
+_DESCRIPTION = "Fast, differentiable operations on tensors that do not split evenly."
+
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m anyshard", description=anyshard.__doc__)
+    parser = argparse.ArgumentParser(prog="python -m anyshard", description=_DESCRIPTION)
     commands = parser.add_subparsers(required=True, metavar="command")
     info = commands.add_parser("info", help="show what this build and this machine can do")
     info.set_defaults(run=_info)
@@ -28,7 +29,7 @@ def _info(_: argparse.Namespace) -> None:
     instructions = {"AVX512": "AVX-512", "DEFAULT": "baseline"}
     devices = f"{torch.cuda.device_count()} devices" if torch.version.cuda else "none in this torch"
     rows = {
-        "anyshard": anyshard.__version__,
+        "anyshard": _version.__version__,
         "torch built against": _build_check.BUILT_WITH,
         "torch running": torch.__version__,
         "vector instructions": instructions.get(_C.vector_instructions(), _C.vector_instructions()),

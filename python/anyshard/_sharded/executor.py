@@ -8,15 +8,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from anyshard import _C
 from anyshard._sharded import copies, pieces, replicas
 from anyshard._sharded.caches import cached
+from anyshard._sharded.mesh import on_first_mesh
 from anyshard._sharded.registry import RULES, functions_of, is_in_place, name_of
 from anyshard._sharded.rules import fallback
 from anyshard._sharded.spec import Spec, mesh_of_specs
-from anyshard._sharded.step import Function, Kind, Operand, Step, composite
+from anyshard._sharded.step import Function, Kind, Operand, Placed, Step, composite
 from anyshard._sharded.tensor import ShardedTensor
 from anyshard._torch import tensors
 from anyshard._torch.compiler import never_compile
@@ -57,7 +59,7 @@ def step_for(
     rule = RULES.get(func)
     if not (rule and rule.always) and fallback.needs_no_rule(args, operands):
         return fallback.on_replicas(func, args, kwargs, operands)
-    if kwargs.pop("out", None) is not None:
+    if "out" in kwargs:
         return composite(fallback.through_out)
     if rule is None:
         return fallback.on_replicas(func, args, kwargs, operands)
@@ -112,9 +114,39 @@ def _call_eagerly(function: Function, /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
+@never_compile
+def _route_of(placed: Placed) -> tuple[Any, ...]:
+    """The fields of Step::Route in csrc/dispatch/steps.h, after the two specs."""
+    _, source, target, shared, is_fresh = placed
+    moves = (source.shape, source.parts) != (target.shape, target.parts)
+    reduces = moves and source.shape == target.shape and source.reduced().parts == target.parts
+    terms = [
+        (g, p) for g, p in zip(source.mesh.groups, source.parts, strict=True) if type(p) is str
+    ]
+    reduction = terms[0] if reduces and len(terms) == 1 else (None, "sum")
+    sharing = [source.mesh.groups[m] for m in shared]
+    return moves, not is_fresh and (reduces or not moves), *reduction, sharing
+
+
+# The functions that csrc/dispatch/aten_calls.cpp knows.
+_DIRECT = "add sub mul pow neg rsqrt mean to cat linear silu view permute __getitem__"
+_ATEN_NAMES = {func: name for name in _DIRECT.split() for func in functions_of(name)}
+
 _C.start_executor(
-    ShardedTensor, Spec, RULES, _decide, pieces.prepare_operand, _before_reading, _spec_of_whole,
-    _call_eagerly,
+    sharded_class=ShardedTensor, spec_class=Spec, rules=RULES, aten_names=_ATEN_NAMES,
+    decide=_decide, route_of=_route_of,
+    redistribute=pieces.redistribute, before_reading=_before_reading, spec_of_whole=_spec_of_whole,
+    call_eagerly=_call_eagerly,
 )  # fmt: skip
-for _name, _known_as in ({n: n for n in dir(Tensor) if n[0] != "_"} | tensors.OPERATOR_METHODS).items():
-    _C.add_shortcut(_name, functions_of(f"Tensor.{_known_as}")[0])
+
+
+def _add_shortcuts() -> None:
+    """Known calls then skip torch's own way to `__torch_function__`: see csrc/dispatch/methods.h."""
+    for name, known_as in tensors.NATIVE_METHODS.items():
+        _C.add_shortcut(name, functions_of(f"Tensor.{known_as}")[0])
+    common = F.linear, F.gelu, F.scaled_dot_product_attention
+    for function in (*common, torch.addmm, torch.cat, torch.matmul, torch.rsqrt):
+        _C.add_function_shortcut(function)
+
+
+on_first_mesh.append(_add_shortcuts)

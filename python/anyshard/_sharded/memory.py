@@ -62,4 +62,3 @@ def assign_data(func: Function, x: ShardedTensor, data: Any) -> None:
     else:
         scalar = spec_of(x._spec.mesh, (), x._spec.mesh.whole)
         x._spec, x._copy = scalar.viewed(data.shape, scalar.parts, data.stride()), None
-    vars(x).pop("_memo", None)

@@ -1,7 +1,7 @@
 """Moves a piece from one layout to another, differentiably. Only the executor, and the functions
 that make a ShardedTensor or take one apart, call this, with torch functions off."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,12 +12,11 @@ from anyshard._layouts.layout import Cut
 from anyshard._layouts.plan import Plan
 from anyshard._sharded.caches import cached
 from anyshard._sharded.spec import HALVES, Spec, spec_of
-from anyshard._sharded.step import Placed
-from anyshard._sharded.tensor import ShardedTensor, label
 from anyshard._torch.compiler import never_compile
 from anyshard._torch.tensors import as_pieces
 
 
+@never_compile
 def redistribute(piece: Tensor, source: Spec, target: Spec) -> Tensor:
     """Gives `piece` itself where the layouts agree. Between two shapes it is a reshape."""
     if source.shape != target.shape:
@@ -51,39 +50,6 @@ def sum_grad(piece: Tensor, spec: Spec, mesh_dims: Sequence[int]) -> Tensor:
     for m in mesh_dims:
         piece = _C.sum_grad(spec.mesh.groups[m], piece, True)
     return piece
-
-
-@never_compile
-def prepare_operand(x: Any, placed: Placed) -> Any:
-    """An operand, ready to be read: moved, with its gradient summed where it is shared."""
-    _, source, target, shared, is_fresh = placed
-    if source.partial and not is_fresh and source.reduced().parts == target.parts != source.parts:
-        # The total is labelled so that it can remember its own sum_grad.
-        x = _remembered(x, "reduced", lambda x: label(redistribute(x, source, target), target))
-    else:
-        x = redistribute(x, source, target)
-    if not torch.is_grad_enabled():
-        return x
-    if not x.requires_grad:
-        # Saved-tensor hooks (offloading, checkpointing) copy whatever autograd saves. Give them the
-        # plain piece, or they would call rules from within this step.
-        return x.detach()
-    return _remembered(x, shared, lambda x: sum_grad(x, source, shared)) if shared else x
-
-
-def _remembered(x: Any, what: object, compute: Callable[[Tensor], Tensor]) -> Tensor:
-    """Keeps a tensor's reduction and its sum_grad, so that several uses share one collective.
-
-    All ranks must remember alike, so nothing here depends on garbage collection. A leaf that needs
-    a gradient remembers nothing, since it outlives the graph that the result belongs to.
-    """
-    if type(x) is not ShardedTensor or (x.requires_grad and x.is_leaf) or x.is_inference():
-        return compute(x)
-    state = _C.state_of(x), torch.is_grad_enabled(), x.requires_grad
-    memo = x.__dict__.setdefault("_memo", {})
-    if what not in memo or memo[what][0] != state:
-        memo[what] = state, compute(x)
-    return memo[what][1]  # type: ignore[no-any-return]
 
 
 def _rearrange(piece: Tensor, source: Spec, target: Spec) -> Tensor:

@@ -84,6 +84,7 @@ def register_rule(*functions: Function) -> Callable[[_F], _F]:
     def register(body: _F) -> _F:
         rule = Rule(Way.DIRECT, lambda _, *args, **kwargs: body(*args, **kwargs))
         RULES.update(dict.fromkeys(map(_as_torch_knows, functions), rule))
+        _C.forget_steps()
         return body
 
     return register

@@ -47,6 +47,12 @@ class Spec:
             self._layout = Layout._of(self.shape, self.mesh.shape, self.parts)
         return self._layout
 
+    @property
+    def form(self) -> object:
+        """One object for all specs that differ only in their lengths, runs and strides."""
+        kinds = tuple([part.dim if type(part) is Cut else part for part in self.parts])
+        return _one_of((self.mesh, len(self.shape), kinds, self.strides is None, self.copied))
+
     def local_shape(self, shape: Sequence[int] | None = None) -> list[int]:
         """Of this rank's piece, or of what it holds of the corner that has `shape`."""
         return _C.local_shape(shape or self.shape, self.layout._cuts, self.mesh.coordinates)
@@ -106,6 +112,7 @@ class Spec:
 
 
 _interned = cached(Spec)
+_one_of = cached(lambda value: value)
 
 
 def spec_of(mesh: Mesh, shape: Ints, parts: Parts) -> Spec:

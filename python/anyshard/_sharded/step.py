@@ -84,8 +84,9 @@ class Kind(enum.IntEnum):
     WHOLE = 3  # all are replicated, with whatever shapes they turn out to have
     PLAIN = 4  # it stays as it is
     CONSTANT = 5  # there is no call, and `result` is the answer
-    COMPOSITE = 6  # the call gets the ShardedTensors themselves, and is made of other operations
-    COPY = 7  # torch gives a view, but it has to be a copy here: see copies.py
+    SAME = 6  # there is no call, and the first operand is the result
+    COMPOSITE = 7  # the call gets the ShardedTensors themselves, and is made of other operations
+    COPY = 8  # torch gives a view, but it has to be a copy here: see copies.py
 
 
 class Step(NamedTuple):
@@ -98,6 +99,9 @@ class Step(NamedTuple):
     placed: Sequence[Placed] = ()
     written: Ints = ()  # operands
     then: Function | None = None  # gets the labelled result, and gives the one that the user sees
+    # Whether the step also serves operands that differ from these only in their lengths: those of
+    # the same `Spec.form`. Nothing may move then. A `result` of None is the first operand's spec.
+    fits_any_lengths: bool = False
 
 
 def composite(body: Function) -> Step:

@@ -20,7 +20,7 @@ from anyshard._sharded.spec import Ints, Spec, spec_of
 from anyshard._sharded.tensor import ShardedTensor, label
 from anyshard._torch.tensors import as_pieces
 
-_OURS = "_spec", "_memo", "_origin", "_copy"
+_OURS = "_label", "_copy"
 
 
 def _attributes(x: ShardedTensor) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal
 
 from torch import Tensor
@@ -38,9 +39,10 @@ class ShardedTensor(Tensor):
 
     __module__ = "anyshard"
 
+    # csrc/dispatch/labels.h keeps these.
     _spec: Spec
-    _origin = 0  # a digest of the operations that made it
-    _copy: Any = None  # a copies.Copy, where it is not the view that it looks like
+    _origin: int  # a digest of the operations that made it
+    _copy: Any  # a copies.Copy, where it is not the view that it looks like
 
     __torch_function__ = _C.torch_function
     # Without this attribute, consumers of DLPack call `__dlpack__`, which has a rule.
@@ -107,10 +109,8 @@ class ShardedTensor(Tensor):
         raise RuntimeError("set_ would replace only the local piece. Use copy_, or assign to .data")
 
 
-def label(piece: Any, spec: Spec) -> ShardedTensor:
-    """Turns a tensor that nobody else has into a ShardedTensor, at no cost to autograd."""
-    piece.__class__, piece._spec = ShardedTensor, spec
-    return piece  # type: ignore[no-any-return]
+# Turns a tensor that nobody else has into a ShardedTensor, at no cost to autograd.
+label: Callable[[Tensor, Spec], ShardedTensor] = _C.label
 
 
 def alias(x: Tensor) -> Tensor:

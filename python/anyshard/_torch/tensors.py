@@ -25,6 +25,11 @@ OPERATOR_METHODS = {
     "__truediv__": "div",
     "__getitem__": "__getitem__",
 }
+# The same for named methods and properties. Torch looks `is_contiguous` up in the operand's own
+# class, so a subclass that had its own would hand that over.
+NATIVE_METHODS = OPERATOR_METHODS | {
+    name: name for name in dir(Tensor) if name[0] != "_" and name != "is_contiguous"
+}
 
 # Torch 2.11 has none.
 LINEAR_CROSS_ENTROPY = "F.linear_cross_entropy" * hasattr(

@@ -15,7 +15,7 @@ from anyshard._sharded.tensor import ShardedTensor
 
 
 def detach(func: Function, input: Operand) -> Step:
-    return Step(Kind.VIEW, input.spec)
+    return Step(Kind.VIEW, fits_any_lengths=True)
 
 
 def clone(func: Function, input: Operand, *, memory_format: Any = None) -> Step:
@@ -24,9 +24,9 @@ def clone(func: Function, input: Operand, *, memory_format: Any = None) -> Step:
 
 
 def contiguous(func: Function, x: Operand, **options: Any) -> Step:
-    if x.spec.replicated and not x.is_copy:  # a copy's piece need not have the strides of its spec
+    if options and x.spec.replicated and not x.is_copy:
         return fallback.on_replicas(func, (x,), options, [x])
-    return clone(func, x) if x.spec.strides else Step(Kind.COMPOSITE, None, lambda x: x, ())
+    return clone(func, x) if x.spec.strides else Step(Kind.SAME)
 
 
 def _is_narrower(dtype: torch.dtype, than: torch.dtype) -> bool:
@@ -41,7 +41,11 @@ def cast(func: Function, x: Operand, *args: Any, **kwargs: Any) -> Step:
     if spec.partial:
 
         def empty(y: Any) -> Any:
-            return torch.empty([0] * y.ndim or 0, dtype=y.dtype, device=y.device) if type(y) is Operand else y
+            return (
+                torch.empty([0] * y.ndim or 0, dtype=y.dtype, device=y.device)
+                if type(y) is Operand
+                else y
+            )
 
         result = func(*map(empty, (x, *args)), **{key: empty(y) for key, y in kwargs.items()})
         dtype = getattr(result, "dtype", x.dtype)  # x.type() gives a name

@@ -42,7 +42,8 @@ def on_replicas(
             no_rule(func, "in place on a Partial")
     if partial:
         return composite(_on_totals)
-    return Step(Kind.WHOLE, spec_of(mesh, (), mesh.whole), written=tuple(x.index for x in written))
+    scalar, indices = spec_of(mesh, (), mesh.whole), tuple(x.index for x in written)
+    return Step(Kind.WHOLE, scalar, written=indices, fits_any_lengths=True)
 
 
 @operation
@@ -61,7 +62,9 @@ def _on_totals(func: Function, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def through_out(func: Function, /, *args: Any, out: Any, **kwargs: Any) -> Any:
-    result = func(*args, **kwargs)
+    result = _C.dispatch(func, *args, **kwargs)
+    if out is None:
+        return result
     for target, value in (
         [(out, result)] if isinstance(out, Tensor) else zip(out, result, strict=True)
     ):

@@ -76,7 +76,7 @@ def _own_norm(x: Tensor, ord: float, dims: Ints) -> tuple[Tensor, Tensor]:
 
 def norm(
     func: Function, input: Tensor, p: Any = "fro", dim: Dims = None, keepdim: bool = False,
-    dtype: Any = None, out: None = None,
+    dtype: Any = None,
 ) -> Any:  # fmt: skip
     if p == "nuc":
         no_rule(func, "for the nuclear norm")

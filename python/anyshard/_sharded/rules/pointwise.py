@@ -64,8 +64,11 @@ def elementwise(func: Function, *args: Any, **kwargs: Any) -> Step:
         no_rule(func, "with only a condition")
     operands = operands_in(*args, *kwargs.values())
     spec = operands[0].spec
-    if not spec.partial and all(x.own_spec is spec for x in operands):  # the usual case, quickly
-        return Step(Kind.NEW, spec.dense(), placed=[Placed(x.index, spec, spec) for x in operands])
+    if not spec.partial and all(x.own_spec is spec for x in operands):
+        stay, is_dense = [Placed(x.index, spec, spec) for x in operands], spec.dense() is spec
+        return Step(
+            Kind.NEW, None if is_dense else spec.dense(), placed=stay, fits_any_lengths=is_dense
+        )
     signature = _signature(roles.ndims(operands), _is_linear(func, args, kwargs), False)
     step = roles.step(signature, operands)
     if step.result.partial and _endangers_terms(func, args):

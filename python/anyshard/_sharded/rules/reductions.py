@@ -54,7 +54,7 @@ def sum_or_mean(
     if name == "mean" and not (own.is_floating_point or own.is_complex):
         raise RuntimeError(f"mean() needs a floating point or complex dtype, but got {own}")
     if not step.result.partial or (name != "mean" and own not in HALVES):
-        return step
+        return step._replace(fits_any_lengths=not (step.result.shape or input.spec.partial))
     # Terms in half precision are made in float32, and the cast adds them up before it rounds.
     wide, add = torch.promote_types(own, torch.float32), getattr(torch, name.replace("mean", "sum"))
     count = math.prod(input.shape[d] for d in dims) if name == "mean" else 1
@@ -121,6 +121,9 @@ def _best_value(input: Tensor, dims: Ints, keepdim: bool, op: str) -> Any:
 
 def _first_winner(input: Tensor, dims: Ints, keepdim: bool, op: str) -> Any:
     x, index = reduced(input.detach()), 0
+    if len(dims) == 1 and x.is_floating_point():  # as in decoding: one collective, and one pass
+        best = best_along(x if op == "max" else -x, 1, dims[0], True)[1]
+        return best if keepdim else as_new(best.squeeze(dims))
     wins = (x == _extreme(x, dims, True, op)) | x.isnan()
     for d in dims:
         index = index * x.shape[d] + _positions(x, d)

@@ -91,7 +91,7 @@ def flatten(func: Function, input: Operand, start_dim: int = 0, end_dim: int = -
     if start > end:
         raise RuntimeError("flatten() has invalid args: start_dim cannot come after end_dim")
     if start == end and shape:
-        return Step(Kind.COMPOSITE, None, lambda x: x, ())
+        return Step(Kind.SAME)
     return reshape(
         func, input, *shape[:start], math.prod(shape[start : end + 1]), *shape[end + 1 :]
     )

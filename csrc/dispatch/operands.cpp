@@ -1,0 +1,72 @@
+#include "dispatch/operands.h"
+
+#include "autograd/collectives.h"
+#include "dispatch/labels.h"
+#include "dispatch/origins.h"
+#include "dispatch/writes.h"
+
+namespace anyshard::dispatch {
+namespace {
+
+at::Tensor communicated(const GroupPtr& group, Call call) {
+  check_dense(call.x, "an operand");
+  TORCH_CHECK(!call.x.is_meta(), "an operand is on the meta device, and has no data to exchange");
+  call.origin = current_origin();
+  const py::gil_scoped_release without_gil;
+  return collective(group, call).tensor;
+}
+
+at::Tensor moved(const Operand& operand, const Step::Route& route) {
+  if (route.reduction) {
+    return communicated(route.reduction, {.collective = Collective::AllReduce,
+                                          .x = operand.tensor(),
+                                          .op = route.op,
+                                          .grad = Grad::Local});
+  }
+  return hooks().redistribute(operand.object, route.source, route.target).cast<at::Tensor>();
+}
+
+at::Tensor with_summed_gradient(at::Tensor piece, const Step::Route& route) {
+  for (const GroupPtr& group : route.sharing) {
+    piece = communicated(group, {.collective = Collective::SumGrad, .x = piece, .trusted = true});
+  }
+  return piece;
+}
+
+// All ranks must remember alike, so nothing here depends on when Python frees an object.
+template <class Compute>
+at::Tensor remembered(const Operand& operand, const Step::Route& route, uint64_t shared,
+                      Compute compute) {
+  const at::Tensor& x = operand.tensor();
+  // A leaf that needs a gradient outlives the graph that the result belongs to.
+  if (!route.may_remember || !operand.label || x.is_inference() ||
+      (x.requires_grad() && x.is_leaf())) {
+    return compute();
+  }
+  const auto [writes, version] = state_of(x);
+  Remembered wanted{
+      route.moves, shared, {writes, version, c10::GradMode::is_enabled(), x.requires_grad()}};
+  const auto is_wanted = [&](const Remembered& each) {
+    return each.is_reduced == wanted.is_reduced && each.shared_mesh_dims == shared;
+  };
+  std::vector<Remembered>& all = as_label(operand.label).remembered;
+  const auto found = std::ranges::find_if(all, is_wanted);
+  if (found != all.end() && found->state == wanted.state) return found->result;
+  wanted.result = compute();
+  std::erase_if(all, is_wanted);
+  return all.emplace_back(std::move(wanted)).result;
+}
+
+}  // namespace
+
+at::Tensor prepared(const Operand& operand, const Step::Route& route) {
+  const auto placed = [&] {
+    if (!route.moves) return operand.tensor();
+    return remembered(operand, route, 0, [&] { return moved(operand, route); });
+  };
+  if (route.sharing.empty()) return placed();
+  return remembered(operand, route, route.shared_mesh_dims,
+                    [&] { return with_summed_gradient(placed(), route); });
+}
+
+}  // namespace anyshard::dispatch
