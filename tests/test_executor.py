@@ -100,6 +100,22 @@ def test_direct_calls_give_what_torchs_functions_do(group, dtype):
 
 
 @on_two
+def test_only_out_is_sharded(group):
+    out = counting(group, (3,), Shard(0))
+    assert torch.add(torch.ones(3), 1, out=out) is out and out.tolist() == [2, 2, 2]
+
+
+@on_two
+def test_the_meta_device_is_refused_only_where_data_would_move(group):
+    x, target = counting(group, (4, 6), Shard(0)).to("meta"), torch.zeros(4, device="meta").long()
+    assert F.cross_entropy(x, target, reduction="none").shape == x.argmax(1).shape == (4,)
+    for call in (lambda: x.argmax(0), lambda: x.softmax(0), lambda: x.sum().exp()):
+        with pytest.raises(RuntimeError, match="meta device"):
+            call()
+    assert counting(group, (3,), Shard(0)).sum().item() == 6  # the group lives on
+
+
+@on_two
 def test_arguments_count_by_type_and_value(group):
     x = counting(group, (3,), Shard(0)).long()
     terms = x.sum()

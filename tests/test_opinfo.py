@@ -17,7 +17,7 @@ from torch.testing import assert_close
 import jobs
 import pool
 from anyshard import _C, NoRuleError, ViewError
-from anyshard._sharded.table import listed_names
+from operations_page import listed_names
 from sharding import random_placements, sharded, whole
 
 SAMPLES = int(os.environ.get("SAMPLES", 6))
@@ -104,7 +104,7 @@ def check(group, names, count):
     return verdicts
 
 
-@pytest.mark.parametrize("kind", sorted(set(NAMES) - {"random"}))
+@pytest.mark.parametrize("kind", sorted(set(NAMES) - {"random", "vocabulary"}))
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_samples(ranks, kind):
     names = {

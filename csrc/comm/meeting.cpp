@@ -84,6 +84,8 @@ const at::Tensor& Meeting::input(bool reads) {
   TORCH_CHECK_TYPE(x.defined(), call_.name(), " needs a tensor on rank ", rank(), ", not None");
   TORCH_CHECK(x.dim() <= Header::kMostDims, "a tensor may have ", Header::kMostDims,
               " dimensions, but this one has ", x.dim());
+  TORCH_CHECK(!x.is_meta() || ranks() == 1, call_.name(),
+              " got a tensor on the meta device, which has no data to exchange");
   input_ = reads ? materialized(x).contiguous() : x;
   if (out.defined() && input_.is_alias_of(out) && out.is_contiguous()) {
     // An all-reduce reads each chunk before it writes it, so it can be exactly in place.

@@ -10,7 +10,6 @@ namespace {
 
 at::Tensor communicated(const GroupPtr& group, Call call) {
   check_dense(call.x, "an operand");
-  TORCH_CHECK(!call.x.is_meta(), "an operand is on the meta device, and has no data to exchange");
   call.origin = current_origin();
   const py::gil_scoped_release without_gil;
   return collective(group, call).tensor;

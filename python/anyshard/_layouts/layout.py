@@ -18,6 +18,7 @@ from anyshard._layouts.placements import (
     integers,
     read_placement,
 )
+from anyshard._torch.distributed import strided_shard_class
 
 
 class Cut(NamedTuple):
@@ -223,6 +224,29 @@ def _resolve(placement: object, shape: tuple[int, ...], ranks: int, parts: Seque
         return Cut(dim, _C.Runs([size * unit for size in ours.sizes], ours.repeat, ranks))
     except ValueError as error:
         raise ValueError(f"{placement} does not fit dim {dim} of shape {shape}: {error}") from None
+
+
+def dtensor_placement(layout: Layout, m: int) -> Any:
+    """The placement along the mesh dimension `m`, as DTensor writes it."""
+    from torch.distributed.tensor import placement_types as theirs
+
+    part, ranks = layout._parts[m], layout.mesh_shape[m]
+    if not isinstance(part, Cut):
+        return theirs.Replicate() if part is None else theirs.Partial(part)
+    rounds = part.runs.repeat * len(part.runs.sizes()) // ranks
+    for factor in dict.fromkeys([1, rounds, *range(2, min(rounds, 64) + 2)]):
+        strided = strided_shard_class()(part.dim, split_factor=factor)
+        placement = theirs.Shard(part.dim) if factor == 1 else strided
+        if _resolve(placement, layout.shape, ranks, layout._parts[:m]) == part:
+            return placement
+    wanted = [
+        f"Shard({p.dim})" if isinstance(p, Cut) else repr(q)
+        for p, q in zip(layout._parts, layout.placements, strict=True)
+    ]
+    raise ValueError(
+        f"DTensor cannot express {layout.placements[m]}. "
+        f"First call redistribute([{', '.join(wanted)}])."
+    )
 
 
 class _DimError(IndexError, ValueError):

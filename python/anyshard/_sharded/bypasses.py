@@ -27,11 +27,12 @@ _FOR_COLLECTIVES = (
     "It spans the ranks already: item() and full_tensor() give its value on each, and redistribute "
     "moves it. To send this rank's piece, pass to_local()."
 )
-COLLECTIVES = """
+_NAMES = """
     all_gather all_gather_coalesced all_gather_into_tensor all_gather_single all_reduce
     all_reduce_coalesced all_to_all all_to_all_single broadcast gather irecv isend recv reduce
     reduce_scatter reduce_scatter_single reduce_scatter_tensor scatter send
-""".split()
+"""
+COLLECTIVES = " ".join(f"distributed.{n}" for n in _NAMES.split() if hasattr(torch.distributed, n))
 
 
 def _all_whole(*values: Any) -> bool:

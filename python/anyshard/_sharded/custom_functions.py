@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
+from torch.autograd import Function
 
 from anyshard import _C
 from anyshard._sharded.gradients import labelled, piece_of
@@ -73,9 +74,9 @@ def _after_apply(function: Any, args: tuple[Any, ...], kwargs: Any, result: Any)
     if ctx is None:  # nothing needs a gradient
         return
     if kwargs:
-        names = list(inspect.signature(function.forward).parameters)
-        first = min(names.index(name) for name in kwargs if name in names)
-        args += tuple(map(kwargs.get, names[first : first + len(ctx.needs_input_grad) - len(args)]))
+        takes_ctx = function.setup_context is Function.setup_context
+        names = list(inspect.signature(function.forward).parameters)[takes_ctx:]
+        args += tuple(map(kwargs.get, names[len(args) :]))
     ctx._input_specs = [spec_or_none(x) for x in args]
     ctx._tensor_specs = [spec_or_none(x) for x in args if isinstance(x, Tensor)]
     ctx._output_specs = [spec_or_none(y) for y in outputs]

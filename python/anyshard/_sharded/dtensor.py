@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from anyshard._layouts.layout import Cut, _resolve
+from anyshard._layouts.layout import dtensor_placement
 from anyshard._sharded import placing
 from anyshard._sharded.mesh import mesh_of
 from anyshard._sharded.rules.moves import reduced
-from anyshard._sharded.spec import Spec
 from anyshard._sharded.tensor import ShardedTensor, alias, label
 from anyshard._torch.compiler import never_compile
-from anyshard._torch.distributed import strided_shard_class
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
@@ -56,29 +54,7 @@ def to_dtensor(x: ShardedTensor) -> DTensor:
     return DTensor.from_local(
         x.to_local(grad="local"),
         x.device_mesh,
-        [_their_placement(spec, m) for m in range(len(spec.parts))],
+        [dtensor_placement(spec.layout, m) for m in range(len(spec.parts))],
         shape=torch.Size(spec.shape),
         stride=spec.global_strides(),
-    )
-
-
-def _their_placement(spec: Spec, m: int) -> Any:
-    from torch.distributed.tensor import Partial, Replicate, Shard
-
-    part, ranks = spec.parts[m], spec.mesh.shape[m]
-    if not isinstance(part, Cut):
-        return Replicate() if part is None else Partial(part)
-    rounds = part.runs.repeat * len(part.runs.sizes()) // ranks
-    for factor in dict.fromkeys([1, rounds, *range(2, min(rounds, 64) + 2)]):
-        strided = strided_shard_class()(part.dim, split_factor=factor)
-        placement = Shard(part.dim) if factor == 1 else strided
-        if _resolve(placement, spec.shape, ranks, spec.parts[:m]) == part:
-            return placement
-    wanted = [
-        f"Shard({p.dim})" if isinstance(p, Cut) else repr(q)
-        for p, q in zip(spec.parts, spec.layout.placements, strict=True)
-    ]
-    raise ValueError(
-        f"DTensor cannot express {spec.layout.placements[m]}. "
-        f"First call redistribute([{', '.join(wanted)}])."
     )

@@ -77,19 +77,16 @@ def _decide(func: Function, args: Any, kwargs: Any, facts: Any) -> tuple[Step, i
             raise
         step = composite(functools.partial(_with_values, [x.reader for x in operands]))
     if step.kind is Kind.COPY:
-        step = Step(
-            Kind.COMPOSITE, None, functools.partial(copies.copy_of, step), (), then=step.then
-        )
+        make = functools.partial(copies.copy_of, step)
+        step = Step(Kind.COMPOSITE, None, make, (), then=step.then)
     return step, *_traits(func, bool(kwargs.get("inplace")))
 
 
 def _with_values(readers: list[Any], func: Function, /, *args: Any, **kwargs: Any) -> Any:
     """For a tensor that stands for a number, as in `x.view(n, -1)`."""
     given = zip(readers, _C.tensors_in((args, kwargs)), strict=True)
-    args, kwargs = _C.substituted((args, kwargs), [read(x) if read else x for read, x in given])
-    if ShardedTensor in map(type, _C.tensors_in((args, kwargs))):
-        return _C.dispatch(func, *args, **kwargs)
-    return func(*args, **kwargs)
+    values = [read(x) if read else x for read, x in given]
+    return fallback.call_again(func, *_C.substituted((args, kwargs), values))
 
 
 @never_compile
@@ -111,6 +108,7 @@ def _spec_of_whole(base: Spec, result: Tensor) -> Spec:
 
 @never_compile
 def _call_eagerly(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Keeps torch.compile away from the Python that a step calls."""
     return function(*args, **kwargs)
 
 
@@ -120,9 +118,7 @@ def _route_of(placed: Placed) -> tuple[Any, ...]:
     _, source, target, shared, is_fresh = placed
     moves = (source.shape, source.parts) != (target.shape, target.parts)
     reduces = moves and source.shape == target.shape and source.reduced().parts == target.parts
-    terms = [
-        (g, p) for g, p in zip(source.mesh.groups, source.parts, strict=True) if type(p) is str
-    ]
+    terms = [(source.mesh.groups[m], op) for m, op in enumerate(source.parts) if type(op) is str]
     reduction = terms[0] if reduces and len(terms) == 1 else (None, "sum")
     sharing = [source.mesh.groups[m] for m in shared]
     return moves, not is_fresh and (reduces or not moves), *reduction, sharing
@@ -134,9 +130,8 @@ _ATEN_NAMES = {func: name for name in _DIRECT.split() for func in functions_of(n
 
 _C.start_executor(
     sharded_class=ShardedTensor, spec_class=Spec, rules=RULES, aten_names=_ATEN_NAMES,
-    decide=_decide, route_of=_route_of,
-    redistribute=pieces.redistribute, before_reading=_before_reading, spec_of_whole=_spec_of_whole,
-    call_eagerly=_call_eagerly,
+    decide=_decide, route_of=_route_of, redistribute=pieces.redistribute,
+    before_reading=_before_reading, spec_of_whole=_spec_of_whole, call_eagerly=_call_eagerly,
 )  # fmt: skip
 
 

@@ -53,11 +53,7 @@ def sum_grad(piece: Tensor, spec: Spec, mesh_dims: Sequence[int]) -> Tensor:
 
 
 def _rearrange(piece: Tensor, source: Spec, target: Spec) -> Tensor:
-    changed = [
-        m
-        for m, pair in enumerate(zip(source.parts, target.parts, strict=True))
-        if pair[0] != pair[1]
-    ]
+    changed = [m for m, part in enumerate(source.parts) if part != target.parts[m]]
     m = changed[0]
     old, new = source.parts[m], target.parts[m]
     cut, holder = (old, source) if new is None else (new, target)
@@ -115,7 +111,7 @@ def _route(source: Spec, target: Spec) -> tuple[Plan, _C.Group | None, list[int]
 
 
 def exchange(piece: Tensor, source: Spec, target: Spec, caller: str) -> Tensor:
-    """Sends and receives what the plan between two layouts says, below autograd, into a new tensor."""
+    """Carries out the plan between two layouts, below autograd. Always a new tensor."""
     if piece.is_meta:
         return piece.new_empty(target.local_shape())
     _C.check_plain(piece, "an operand")

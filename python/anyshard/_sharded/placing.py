@@ -1,7 +1,6 @@
 """Into a ShardedTensor, between layouts, and out again."""
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,8 +11,9 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from anyshard import _C
 from anyshard._errors import MismatchError
+from anyshard._layouts.discovery import discover, discover_along, only_dim
 from anyshard._layouts.layout import Cut, Layout, Part
-from anyshard._layouts.placements import Shard, read_placement
+from anyshard._layouts.placements import Shard
 from anyshard._sharded import copies, pieces, replicas
 from anyshard._sharded.caches import cached
 from anyshard._sharded.mesh import Mesh, mesh_of
@@ -103,15 +103,17 @@ def from_local(local: Tensor, device_mesh: DeviceMesh, placements: Sequence[Any]
     try:
         _C.check_plain(local, "local")
         placements = tuple(placements)
-        settings = _describe(mesh, placements, local.dim(), local.dtype)
+        settings, dim = _describe(mesh, placements, local.dim(), local.dtype)
     except Exception as error:
         _C.refuse(group, error, None)
     wants = local.requires_grad and torch.is_grad_enabled()
     rows = _C.share(group, (wants, *local.shape), "from_local", settings)
     if not mesh.ascending:
         rows = [row for _, row in sorted(zip(positions, rows, strict=True))]
-    spec = _discovered(mesh, placements, tuple([row[1:] for row in rows]))
-    if not wants and any(row[0] for row in rows):  # every rank must build the same graph
+    shapes = tuple([row[1:] for row in rows])
+    found = dim is not None and discover_along(dim, shapes)
+    spec = spec_of(mesh, *found) if found else _discovered(mesh, placements, shapes)
+    if not wants and max(rows)[0]:  # every rank must build the same graph
         local = local.detach().requires_grad_()
     result = label(local.view_as(local) if local.is_contiguous() else local.contiguous(), spec)
     result._origin = mesh.new_origin()
@@ -121,68 +123,18 @@ def from_local(local: Tensor, device_mesh: DeviceMesh, placements: Sequence[Any]
 
 
 @cached
-def _describe(mesh: Mesh, placements: tuple[Any, ...], ndim: int, dtype: torch.dtype) -> str:
+def _describe(mesh: Mesh, placements: tuple[Any, ...], ndim: int, dtype: Any) -> tuple[str, Any]:
     unsized = [Shard(p.dim) if isinstance(p, Shard) else p for p in placements]
     Layout((0,) * ndim, mesh.shape, unsized)  # checks them
-    return f"({ndim} dimensions, {dtype}, {list(placements)})"
+    return f"({ndim} dimensions, {dtype}, {list(placements)})", only_dim(placements, ndim)
 
 
 @cached
 def _discovered(mesh: Mesh, placements: tuple[Any, ...], shapes: tuple[Ints, ...]) -> Spec:
-    """The layout whose pieces have these shapes."""
-    first = shapes[0]
-    if (dim := _only_dim(placements)) is not None:
-        dim %= len(first)
-        before, after = first[:dim], first[dim + 1 :]
-        if all(shape[:dim] == before and shape[dim + 1 :] == after for shape in shapes):
-            sizes = [shape[dim] for shape in shapes]
-            cut = Cut(dim, _C.Runs(sizes, 1, len(sizes)))
-            return spec_of(mesh, (*before, sum(sizes), *after), (cut,))
-
-    ours = [read_placement(p)[0] for p in placements]
-    by_place = dict(zip(itertools.product(*map(range, mesh.shape)), shapes, strict=True))
-    shape, ragged = list(first), list(placements)
-    for dim in range(len(first)):
-        cutting = {
-            m: p for m, p in enumerate(ours) if isinstance(p, Shard) and p.dim % len(first) == dim
-        }
-        cells = {
-            at: s[dim]
-            for at, s in by_place.items()
-            if not any(c for m, c in enumerate(at) if m not in cutting)
-        }
-        shape[dim] = sum(cells.values())
-        # Pieces follow each other in mesh order, within each of the `repeat` parts.
-        repeat = max((p.repeat for p in cutting.values()), default=1)
-        for m, placement in cutting.items():
-            if placement.sizes is None:
-                sizes = [
-                    n // repeat * (i == at[m])
-                    for at, n in cells.items()
-                    for i in range(mesh.shape[m])
-                ]
-                ragged[m] = Shard(dim, tuple(sizes), repeat)
-    for attempt in (placements, ragged):
-        try:
-            spec = spec_for(mesh, shape, attempt)
-        except ValueError:
-            continue
-        units = [(p.dim, p.unit) for p in ours if isinstance(p, Shard) and p.unit]
-        if all(spec.layout.local_shape(i) == s for i, s in enumerate(shapes)) and not any(
-            s[dim] % unit for s in shapes for dim, unit in units
-        ):
-            return spec
+    if found := discover(mesh.shape, placements, shapes):
+        return spec_of(mesh, *found)
     listed = ", ".join(f"{s} on rank {rank}" for rank, s in zip(mesh.ranks, shapes, strict=True))
     raise MismatchError(f"no tensor with placements {list(placements)} has these pieces: {listed}")
-
-
-@cached
-def _only_dim(placements: tuple[Any, ...]) -> int | None:
-    """The dim of the usual case, `[Shard(dim)]`."""
-    only, factor = read_placement(placements[0])
-    if len(placements) > 1 or factor > 1 or not isinstance(only, Shard):
-        return None
-    return only.dim if only == Shard(only.dim) else None
 
 
 def redistribute(x: ShardedTensor, device_mesh: Any, placements: Any) -> ShardedTensor:

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 import torch
 import torch.nn.functional as F
 
-from anyshard import _C
+from anyshard import _C, vocab
 from anyshard._errors import NoRuleError
 from anyshard._sharded.step import Function, Step
+from anyshard._sharded.tensor import ShardedTensor
 
 _F = TypeVar("_F", bound=Function)
 
@@ -33,6 +34,10 @@ class Rule(NamedTuple):
 
 
 RULES: dict[Function, Rule] = {}
+_SPACES: dict[str, list[Any]] = {
+    "": [torch, torch.Tensor, F], "F": [F], "Tensor": [torch.Tensor], "torch": [torch],
+    "init": [torch.nn.init], "vocab": [vocab], "ShardedTensor": [ShardedTensor],
+}  # fmt: skip
 
 
 def functions_of(name: str) -> list[Function]:
@@ -41,9 +46,8 @@ def functions_of(name: str) -> list[Function]:
     A name that ends in "=" is the property's setter.
     """
     space, _, name = name.rpartition(".")
-    spaces = {"": (torch, torch.Tensor, F), "F": (F,), "Tensor": (torch.Tensor,), "torch": (torch,)}
     found = []
-    for owner in spaces.get(space) or [getattr(torch.nn if space == "init" else torch, space)]:
+    for owner in _SPACES.get(space) or [getattr(torch, space)]:
         member: Any = getattr(owner, name.rstrip("="), None)
         if owner is torch.Tensor and hasattr(member, "__set__"):
             found.append(member.__set__ if name.endswith("=") else member.__get__)

@@ -29,7 +29,8 @@ class Spec:
     """
 
     __slots__ = (
-        "_layout", "copied", "mesh", "partial", "parts", "replicated", "seams", "shape", "strides",
+        "_layout", "copied", "form", "mesh", "partial", "parts", "replicated", "seams", "shape",
+        "strides",
     )  # fmt: skip
 
     def __init__(
@@ -39,6 +40,9 @@ class Spec:
         self.strides, self.copied, self.seams = strides, copied, seams
         self.replicated = parts == mesh.whole
         self.partial = str in map(type, parts)
+        # One object for all specs that differ only in their lengths, runs and strides.
+        kinds = [part.dim if type(part) is Cut else part for part in parts]
+        self.form = _form(mesh, len(shape), strides is None, copied, *kinds)
         self._layout: Layout | None = None
 
     @property
@@ -46,12 +50,6 @@ class Spec:
         if self._layout is None:
             self._layout = Layout._of(self.shape, self.mesh.shape, self.parts)
         return self._layout
-
-    @property
-    def form(self) -> object:
-        """One object for all specs that differ only in their lengths, runs and strides."""
-        kinds = tuple([part.dim if type(part) is Cut else part for part in self.parts])
-        return _one_of((self.mesh, len(self.shape), kinds, self.strides is None, self.copied))
 
     def local_shape(self, shape: Sequence[int] | None = None) -> list[int]:
         """Of this rank's piece, or of what it holds of the corner that has `shape`."""
@@ -112,7 +110,7 @@ class Spec:
 
 
 _interned = cached(Spec)
-_one_of = cached(lambda value: value)
+_form = cached(lambda *facts: facts)
 
 
 def spec_of(mesh: Mesh, shape: Ints, parts: Parts) -> Spec:

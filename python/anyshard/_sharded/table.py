@@ -3,14 +3,12 @@
 A name is the `torch` function, the method and the `F` function, where each exists.
 """
 
+import itertools
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch.distributed as dist
-
-from anyshard import vocab
 from anyshard._sharded import bypasses, dtensor, gradients, memory, placing, storage
-from anyshard._sharded.registry import RULES, Rule, Way, functions_of, is_in_place
+from anyshard._sharded.registry import RULES, Rule, Way, functions_of
 from anyshard._sharded.rules import (
     attention,
     casts,
@@ -31,7 +29,6 @@ from anyshard._sharded.rules import (
 from anyshard._sharded.rules.products import by_roles
 from anyshard._sharded.step import Function
 from anyshard._sharded.step import composite as composite_step
-from anyshard._sharded.tensor import ShardedTensor
 from anyshard._torch import tensors
 
 
@@ -55,6 +52,10 @@ def direct(names: str, body: Function, *, listed: bool = True) -> Row:
     return Row(names, Rule(Way.DIRECT, body), listed)
 
 
+def _own_method(name: str, body: Function) -> Row:
+    return direct(f"ShardedTensor.{name}", lambda _, *args: body(*args))
+
+
 def _methods(names: str, pattern: str = "{}") -> str:
     return " ".join(f"Tensor.{pattern.format(name)}" for name in names.split())
 
@@ -72,9 +73,9 @@ _POINTWISE = """
     softsign sqrt square sub subtract tan tanh tanhshrink threshold true_divide trunc where xlogy
 """
 _OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
-_SPECIAL = " ".join(_methods(_OPERATORS, pattern) for pattern in ("__{}__", "__r{}__", "__i{}__"))
-_SPECIAL += " " + _methods("abs neg invert eq ne lt le gt ge", "__{}__")
-_UPDATES = [f"{name}_" for name in _POINTWISE.split()] + _SPECIAL.split()
+_SPECIAL = _methods(f"{_OPERATORS} abs neg invert eq ne lt le gt ge", "__{}__")
+_SPECIAL += " " + _methods(_OPERATORS, "__r{}__")
+_UPDATES = [f"{name}_" for name in _POINTWISE.split()] + _methods(_OPERATORS, "__i{}__").split()
 _CASTS = "to type type_as cpu cuda float double half bfloat16 long int short char byte bool cfloat"
 _AS_THE_PIECE = f"""
     dtype device layout ndim dim ndimension itemsize element_size requires_grad requires_grad_
@@ -89,20 +90,16 @@ _SAMPLERS = f"""
     feature_alpha_dropout feature_dropout native_dropout rrelu F.gumbel_softmax
     F.multi_head_attention_forward {tensors.SAMPLERS}
 """
+_INITIALIZERS = "init.normal_ init.uniform_ init.constant_ init.kaiming_uniform_"
 _FILLS = "normal_ uniform_ random_ bernoulli_ exponential_ geometric_ cauchy_ log_normal_"
+# Facts are global whatever the layout. What only passes values on may get a buffer not yet filled.
 _FACT = {"always": True, "listed": False}
 _PASSES = {"reads_first": False}
 
 TABLE: dict[ModuleType, list[Row]] = {
     pointwise: [
         step(f"{_POINTWISE} {_SPECIAL}", pointwise.elementwise),
-        step(
-            " ".join(
-                n for n in _UPDATES if is_in_place(n.removeprefix("Tensor.")) and functions_of(n)
-            ),
-            pointwise.in_place,
-            listed=False,
-        ),
+        step(" ".join(filter(functions_of, _UPDATES)), pointwise.in_place, listed=False),
         step("copy_", pointwise.copy_, **_PASSES),
         step("fill_", pointwise.fill_, **_PASSES),
         step("zero_", pointwise.zero_, **_PASSES),
@@ -189,9 +186,7 @@ TABLE: dict[ModuleType, list[Row]] = {
         step(_SAMPLERS, random.on_replicas, always=True, listed=False),
         direct("F.dropout", random.dropout),
         direct("torch.dropout torch.dropout_", random.native_dropout, listed=False),
-        direct(
-            "init.normal_ init.uniform_ init.constant_ init.kaiming_uniform_", random.initialize
-        ),
+        direct(_INITIALIZERS, random.initialize),
     ],
     metadata: [
         Row(_AS_THE_PIECE, Rule(Way.AS_PIECE), False),
@@ -209,68 +204,41 @@ TABLE: dict[ModuleType, list[Row]] = {
         composite("allclose", metadata.allclose),
     ],
     optimizers: [
-        direct(tensors.FOREACH, optimizers.foreach),
-        step(tensors.FUSED_OPTIMIZERS, optimizers.fused, always=True),
+        direct(tensors.FOREACH, optimizers.foreach, listed=False),
+        step(tensors.FUSED_OPTIMIZERS, optimizers.fused, always=True, listed=False),
     ],
-    # The rest are not operations on values: they let a tensor meet autograd and memory.
-    gradients: [
-        direct(f"Tensor.grad {tensors.GRADIENT}", gradients.get_grad, listed=False),
-        direct(f"Tensor.grad= {tensors.GRADIENT}=", gradients.set_grad, listed=False),
-        direct("Tensor.register_hook", gradients.register_hook, listed=False),
-        direct("Tensor.backward autograd.backward", gradients.backward, listed=False),
-        direct("autograd.grad", gradients.grad, listed=False),
-    ],
-    memory: [
-        direct("data_ptr untyped_storage Tensor.storage", memory.address, listed=False),
-        direct(
-            _methods("numpy __array__ __dlpack__ __dlpack_device__"), memory.export, listed=False
-        ),
-        direct("Tensor.data=", memory.assign_data, listed=False),
+    vocabulary: [
+        composite("vocab.embedding", vocabulary.embedding, always=True),
+        composite("vocab.topk", vocabulary.topk, always=True),
+        composite("vocab.cross_entropy vocab.linear_cross_entropy", vocabulary.loss, always=True),
+        composite("vocab.log_probs vocab.linear_log_probs", vocabulary.loss, always=True),
     ],
 }
 
+# These are not operations on values: they let a tensor meet autograd, memory and files.
+_OTHERS = [
+    direct(f"Tensor.grad {tensors.GRADIENT}", gradients.get_grad),
+    direct(f"Tensor.grad= {tensors.GRADIENT}=", gradients.set_grad),
+    direct("Tensor.register_hook", gradients.register_hook),
+    direct("Tensor.backward autograd.backward", gradients.backward),
+    direct("autograd.grad", gradients.grad),
+    direct("data_ptr untyped_storage Tensor.storage", memory.address),
+    direct(_methods("numpy __array__ __dlpack__ __dlpack_device__"), memory.export),
+    direct("Tensor.data=", memory.assign_data),
+    direct(bypasses.COLLECTIVES, bypasses.collective),
+    step("ShardedTensor.full_tensor", placing.full_tensor, always=True, **_PASSES),
+    _own_method("to_local", placing.to_local),
+    _own_method("redistribute", placing.redistribute),
+    _own_method("to_dtensor", dtensor.to_dtensor),
+    _own_method("__deepcopy__", storage.deep_copy),
+    _own_method("__reduce_ex__", storage.pickled),
+    _own_method("__create_write_items__", storage.write_items),
+    _own_method("__create_chunk_list__", storage.chunk_list),
+    _own_method("__get_tensor_shard__", storage.chunk_at),
+]
 
-def _method(body: Function) -> Rule:
-    return Rule(Way.DIRECT, lambda _, *args: body(*args))
-
-
-# Functions that are not torch's operations, and so have no such names.
-_OTHERS: dict[Any, Rule] = {
-    ShardedTensor.full_tensor: Rule(Way.STEP, placing.full_tensor, always=True, reads_first=False),
-    ShardedTensor.to_local: _method(placing.to_local),
-    ShardedTensor.redistribute: _method(placing.redistribute),
-    ShardedTensor.to_dtensor: _method(dtensor.to_dtensor),
-    ShardedTensor.__deepcopy__: _method(storage.deep_copy),
-    ShardedTensor.__reduce_ex__: _method(storage.pickled),
-    ShardedTensor.__create_write_items__: _method(storage.write_items),
-    ShardedTensor.__create_chunk_list__: _method(storage.chunk_list),
-    ShardedTensor.__get_tensor_shard__: _method(storage.chunk_at),
-    **{
-        getattr(vocab, name): composite(
-            "", getattr(vocabulary, name, vocabulary.loss), always=True
-        ).rule
-        for name in vocab.__all__
-    },
-    **{
-        getattr(dist, name): Rule(Way.DIRECT, bypasses.collective)
-        for name in bypasses.COLLECTIVES
-        if hasattr(dist, name)
-    },
-}
-
-
-def listed_names() -> dict[ModuleType, list[str]]:
-    found = {
-        kind: [name for row in rows if row.listed for name in row.names.split()]
-        for kind, rows in TABLE.items()
-    }
-    public = {kind: [n for n in found[kind] if n.rpartition(".")[2][0] != "_"] for kind in found}
-    return {kind: names for kind, names in public.items() if names}
-
-
-for _row in (row for rows in TABLE.values() for row in rows):
+for _row in itertools.chain(*TABLE.values(), _OTHERS):
     for _name in _row.names.split():
         _functions = functions_of(_name)
         assert _functions or "__" in _name, f"torch has no {_name}"  # a few operators lack a form
         RULES.update(dict.fromkeys(_functions, _row.rule))
-RULES.update(_OTHERS)

@@ -10,7 +10,7 @@ from anyshard import _C
 from anyshard._sharded.registry import is_in_place, name_of, no_rule, operation
 from anyshard._sharded.spec import spec_of
 from anyshard._sharded.step import Function, Kind, Operand, Step, at, check_writable, composite
-from anyshard._sharded.tensor import ShardedTensor
+from anyshard._sharded.tensor import ShardedTensor, sharded_in
 
 
 def needs_no_rule(args: Sequence[Any], operands: list[Operand]) -> bool:
@@ -57,12 +57,17 @@ def _total(x: Operand) -> Step:
 def _on_totals(func: Function, /, *args: Any, **kwargs: Any) -> Any:
     given = _C.tensors_in((args, kwargs))
     totals = [_total(x) if type(x) is ShardedTensor and x._spec.partial else x for x in given]
-    args, kwargs = _C.substituted((args, kwargs), totals)
-    return _C.dispatch(func, *args, **kwargs)
+    return call_again(func, *_C.substituted((args, kwargs), totals))
+
+
+def call_again(func: Function, args: Any, kwargs: Any) -> Any:
+    """With other arguments. It skips `func` itself, whose Python would add its defaults again."""
+    is_sharded = sharded_in((args, kwargs))
+    return _C.dispatch(func, *args, **kwargs) if is_sharded else func(*args, **kwargs)
 
 
 def through_out(func: Function, /, *args: Any, out: Any, **kwargs: Any) -> Any:
-    result = _C.dispatch(func, *args, **kwargs)
+    result = call_again(func, args, kwargs)
     if out is None:
         return result
     for target, value in (

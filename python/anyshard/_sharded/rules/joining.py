@@ -57,6 +57,8 @@ def cat(func: Function, tensors: Sequence[Operand], dim: int = 0, *, axis: Any =
         return composite(functools.partial(_with_empty_vectors_as, shape))
     targets, output = _joined([x.spec for x in kept], dim, all(x.dtype == dtype for x in kept))
     step = Step(Kind.NEW, output, placed=list(map(at, kept, targets)))
+    if len(kept) < len(tensors):
+        return step._replace(call=lambda *xs: torch.cat(xs, dim).to(dtype), arguments=())
     if ndim > 1:
         return step
     # torch.cat leaves an empty vector out of the graph, and its rank out of the backward pass.

@@ -21,9 +21,8 @@ from anyshard._vocab.scores import Options, Scores, check_floating
 def _normalizer(x: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's greatest logit, and the log of the sum of exponentials after taking that off."""
     no_index = torch.empty((*x.shape[:-1], 0), dtype=torch.int64, device=x.device)
-    _, lse, _, _, top, log_sum, _ = ShardedVocabulary("logsumexp").log_probs(
-        Scores(x), no_index, None, (0.0, 1.0, False, False)
-    )
+    vocabulary, options = ShardedVocabulary("logsumexp"), (0.0, 1.0, False, False)
+    _, lse, _, _, top, log_sum, _ = vocabulary.log_probs(Scores(x), no_index, None, options)
     return top.unsqueeze(-1), with_gradient_of(log_sum, lse).unsqueeze(-1)
 
 
@@ -105,13 +104,10 @@ def cross_entropy(
         raise ValueError(
             f"{name} expected a target of shape {tuple(logits.shape[:-1])}, not {tuple(target.shape)}"
         )
-    vocabulary = (_GivenLogProbs if name == "nll_loss" else ShardedVocabulary)(
-        name, reduction == "mean"
-    )
+    kind = _GivenLogProbs if name == "nll_loss" else ShardedVocabulary
     options["label_smoothing"] = label_smoothing
-    return _as_torch_gives(
-        losses.cross_entropy(vocabulary, Scores(logits), target, **options), input
-    )
+    loss = losses.cross_entropy(kind(name, reduction), Scores(logits), target, **options)
+    return _as_torch_gives(loss, input)
 
 
 def _soft_loss(
@@ -144,11 +140,9 @@ def linear_cross_entropy(
         logits = F.linear(input, linear_weight.flatten(0, -2), bias)
         return F.cross_entropy(logits.unflatten(-1, linear_weight.shape[:-1]), target, **rest)
     rest["weight"] = whole_weight(rest["weight"])
-    vocabulary = ShardedVocabulary("linear_cross_entropy", rest["reduction"] == "mean")
-    loss = losses.cross_entropy(
-        vocabulary, Scores(input, linear_weight, linear_bias), target, **rest
-    )
-    return _as_torch_gives(loss, input)
+    vocabulary = ShardedVocabulary("linear_cross_entropy", rest["reduction"])
+    head = Scores(input, linear_weight, linear_bias)
+    return _as_torch_gives(losses.cross_entropy(vocabulary, head, target, **rest), input)
 
 
 def distance(

@@ -11,16 +11,7 @@ from anyshard._sharded.registry import name_of, no_rule
 from anyshard._sharded.rules import roles
 from anyshard._sharded.rules.moves import in_terms, reduced, to_spec
 from anyshard._sharded.spec import Ints, Spec
-from anyshard._sharded.step import (
-    Function,
-    Kind,
-    Operand,
-    Placed,
-    Step,
-    composite,
-    operands_in,
-    write,
-)
+from anyshard._sharded.step import Function, Kind, Operand, Step, at, composite, operands_in, write
 
 _SUMS = {"add", "sub", "subtract", "neg", "negative", "radd", "iadd", "isub"}
 _SCALINGS = {"mul", "multiply", "rmul", "imul"}
@@ -65,10 +56,11 @@ def elementwise(func: Function, *args: Any, **kwargs: Any) -> Step:
     operands = operands_in(*args, *kwargs.values())
     spec = operands[0].spec
     if not spec.partial and all(x.own_spec is spec for x in operands):
-        stay, is_dense = [Placed(x.index, spec, spec) for x in operands], spec.dense() is spec
-        return Step(
-            Kind.NEW, None if is_dense else spec.dense(), placed=stay, fits_any_lengths=is_dense
+        result, stay = (
+            None if spec.dense() is spec else spec.dense(),
+            [at(x, spec) for x in operands],
         )
+        return Step(Kind.NEW, result, placed=stay, fits_any_lengths=result is None)
     signature = _signature(roles.ndims(operands), _is_linear(func, args, kwargs), False)
     step = roles.step(signature, operands)
     if step.result.partial and _endangers_terms(func, args):
@@ -105,10 +97,8 @@ def copy_(func: Function, x: Operand, other: Any, non_blocking: bool = False) ->
         return composite(_copy_number)
     signature = _signature((x.ndim, other.ndim), False, True)
     decision = roles.decide(signature, (x.spec.reduced(), other.spec))
-    placed = Placed(other.index, other.spec, decision.targets[1], decision.shared[1])
-    if x.spec.partial:
-        placed = Placed(other.index, other.spec, other.spec)
-    step = write(x, [placed])
+    placed = at(other, decision.targets[1], decision.shared[1])
+    step = write(x, [at(other, other.spec) if x.spec.partial else placed])
     check_fits(x.spec, decision.output.shape)
     alike = (other.shape, other.dtype, other.spec.parts) == (x.shape, x.dtype, x.spec.parts)
     return composite(_copy_into_terms) if x.spec.partial and not alike else step

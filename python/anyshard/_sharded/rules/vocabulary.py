@@ -1,5 +1,6 @@
-"""`anyshard.vocab` on ShardedTensors, and the fused kernels that the other losses build on."""
+"""A sharded vocabulary. The other losses and `topk` build on these."""
 
+import contextlib
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -22,19 +23,13 @@ from anyshard._vocab.scores import Options, Scores, check_scores
 from anyshard._vocab.vocabulary import Pieces
 
 
-class ShardedVocabulary:
+class ShardedVocabulary(contextlib.nullcontext[None]):
     """A `Vocabulary` for ShardedTensors. All ranks see the same global facts, and so raise alike."""
 
-    def __init__(self, name: str, checks_together: bool = False) -> None:
-        self._name, self._checks_together = name, checks_together
-        self._classes, self._settings = 0, ""
-        self._shared: Any = None
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, *_: Any) -> None:
-        pass
+    def __init__(self, name: str, reduction: str | None = None) -> None:
+        super().__init__()
+        self._name, self._is_mean, self._classes, self._settings = name, reduction == "mean", 0, ""
+        self._shared: list[Tensor] = []
 
     def check_tensor(self, x: Any, name: str) -> None:
         if type(x) is not ShardedTensor:
@@ -42,14 +37,15 @@ class ShardedVocabulary:
 
     def locate(self, width: int, settings: str, *shared: Tensor | None) -> int:
         """The first of `shared` is the index, which the kernel's step compares by itself."""
-        self._classes, self._settings, self._shared = width, settings, shared[1:]
+        self._classes, self._settings = width, settings
+        self._shared = [x for x in shared[1:] if x is not None]
         return width
 
     def in_range(self, what: str, index: Any, ignored: int | None = None) -> Any:
         index = own = reduced(index)
         if type(index) is ShardedTensor:
             # A mean communicates anyway, so there every rank can learn of an index out of range.
-            together = self._checks_together and (index.is_cpu or _C.checks_every_call())
+            together = self._is_mean and (index.is_cpu or _C.checks_every_call())
             own = index.full_tensor() if together else index.to_local()
         _C.checked_index(_C.Group(), own, self._classes, ignored, what, False)
         return index
@@ -60,7 +56,7 @@ class ShardedVocabulary:
     def total(
         self, scores: Scores, index: Tensor, class_weight: Any, options: Options, factors: Any
     ) -> Any:
-        header = self._name, self._settings, [x for x in self._shared or () if x is not None]
+        header = self._name, self._settings, self._shared
         return _log_probs(scores.tensors, index, class_weight, options, factors, *header)
 
 
@@ -143,7 +139,7 @@ def loss(func: Function, *tensors: Tensor, sizes: Any, group: Any, **options: An
     name = name_of(func)
     *scores, index = tensors
     scores += [options.pop("linear_bias")] if len(scores) > 1 else []
-    vocabulary = ShardedVocabulary(f"vocab.{name}", options.get("reduction") == "mean")
+    vocabulary = ShardedVocabulary(f"vocab.{name}", options.get("reduction"))
     if "weight" not in options:
         return losses.log_probs(vocabulary, Scores(*scores), index, **options)
     options["weight"] = whole_weight(options["weight"])
