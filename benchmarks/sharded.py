@@ -46,7 +46,7 @@ def _new_shapes(mesh: DeviceMesh, from_local: Callable[..., Any]) -> Callable[[]
 
 
 # Each is an operation on two tensors and a weight, and the most plain adds that it may cost extra.
-_SMALL: dict[str, tuple[Callable[[Tensor, Tensor, Tensor], Any], float]] = {
+_SMALL: dict[str, tuple[Callable[..., Any], float]] = {
     "add": (lambda a, b, w: a + b, 1),
     "view": (lambda a, b, w: a.view(-1, 4, 4), 1),
     "sum": (lambda a, b, w: a.sum(), 1.5),

@@ -231,6 +231,13 @@ COLLECTIVES = {
         [],
     ),
     "loss": (F.cross_entropy, [(X, S1), (TARGET, R)], R, ["all_gather"], []),
+    "loss by rows": (
+        lambda a, t: F.cross_entropy(a, t, reduction="sum"),
+        [(X, S0), (TARGET, S0)],
+        P,
+        [],
+        [],
+    ),
     "log_softmax": (lambda a: a.logsumexp(1), [(X, S1)], R, ["all_gather"], []),
     "mean": (torch.mean, [(X, S0)], P, [], []),
     "views": (lambda a: a.view(-1)[3:].view(1, 21).T[::1], [(X, S1)], None, [], []),

@@ -80,6 +80,12 @@ void bind_group(py::module_& module) {
             return std::make_shared<Group>(std::move(process_group),
                                            connect_with(std::move(rendezvous)));
           }))
+      .def_static("stand_in",
+                  [] {
+                    auto group = std::make_shared<Group>(nullptr, nullptr);
+                    group->is_real = false;
+                    return group;
+                  })
       .def_property_readonly("rank", &Group::rank)
       .def_property_readonly("size", &Group::size)
       .def("close", &Group::close, WithoutGil())

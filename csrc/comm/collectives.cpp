@@ -335,7 +335,7 @@ Result run(Group& group, const Call& call) {
                               scatter,    gather,          broadcast,  split,          sum_grad};
   group.check_usable();
   const at::NoGradGuard below_autograd;
-  const ProfiledCall profiled(call, group.size());
+  const ProfiledCall profiled(group, call);
   Meeting meeting(group, call);
   try {
     if (call.problem) std::rethrow_exception(call.problem);

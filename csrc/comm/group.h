@@ -55,6 +55,10 @@ class Group : public std::enable_shared_from_this<Group> {
   [[nodiscard]] c10::intrusive_ptr<c10d::Backend> backend(at::DeviceType device) const;
   [[nodiscard]] bool has_lost(int64_t rank) const;
 
+  // False for a group of one that only stands in where nothing is to be exchanged. Traces and the
+  // profiler leave its calls out.
+  bool is_real = true;
+
   // Kept between calls, so that a small call allocates little.
   std::vector<Header> headers;
   std::vector<std::byte> encoded_header;

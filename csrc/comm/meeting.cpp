@@ -219,7 +219,7 @@ void Meeting::deliver(const Send& send, const Receive& receive) {
     if (peer != rank()) bytes += receive.piece(peer).size();
   }
   received_bytes_ += bytes;
-  const ProfiledTransfer profiled(bytes);
+  const ProfiledTransfer profiled(group_, bytes);
   const at::Tensor& result = *receive.piece(rank()).tensor;
   if (ranks() == 1) {
     copy(receive.piece(0), send.piece(0));
@@ -238,6 +238,7 @@ void Meeting::exchange(const Send& send, const Receive& receive) {
 }
 
 void Meeting::succeed() const {
+  if (!group_.is_real) return;
   if (call_.collective == Collective::Split || call_.collective == Collective::SumGrad) return;
   for (const auto& trace : call_.traces) {
     trace->add({collective_name(call_.collective), received_bytes_});

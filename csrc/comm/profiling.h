@@ -5,6 +5,7 @@
 #include <ATen/record_function.h>
 
 #include "comm/call.h"
+#include "comm/group.h"
 
 namespace anyshard {
 
@@ -12,10 +13,11 @@ namespace anyshard {
 // other ranks.
 class ProfiledCall {
  public:
-  ProfiledCall(const Call& call, int64_t ranks) {
-    if (!event_.isActive() || call.trusted) return;
+  ProfiledCall(const Group& group, const Call& call) {
+    if (!event_.isActive() || !group.is_real || call.trusted) return;
     const std::unordered_map<std::string, c10::IValue> numbers{
-        {"bytes", call.x.defined() ? call.x.numel() * call.x.element_size() : 0}, {"ranks", ranks}};
+        {"bytes", call.x.defined() ? call.x.numel() * call.x.element_size() : 0},
+        {"ranks", group.size()}};
     const std::vector<c10::IValue> inputs{call.x};
     const std::string name = std::string("anyshard:") + collective_name(call.collective);
     event_.before(name, &inputs, &numbers);
@@ -28,8 +30,8 @@ class ProfiledCall {
 // Within a call, once the headers have told how much arrives.
 class ProfiledTransfer {
  public:
-  explicit ProfiledTransfer(int64_t received_bytes) {
-    if (!event_.isActive()) return;
+  ProfiledTransfer(const Group& group, int64_t received_bytes) {
+    if (!event_.isActive() || !group.is_real) return;
     const std::unordered_map<std::string, c10::IValue> numbers{{"received_bytes", received_bytes}};
     event_.before("anyshard:transfer", &numbers);
   }

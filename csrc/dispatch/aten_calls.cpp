@@ -39,7 +39,7 @@ std::string pattern_of(const Invocation& call) {
 }
 
 template <class Other>
-Step::AtenCall arithmetic(const std::string& name, Other other) {
+Step::AtenCall arithmetic(const std::string& name, const Other& other) {
   if (name == "add") return [=](Pieces x) { return x[0]->add(other(x)); };
   if (name == "sub") return [=](Pieces x) { return x[0]->sub(other(x)); };
   if (name == "mul") return [=](Pieces x) { return x[0]->mul(other(x)); };
@@ -60,7 +60,7 @@ Step::AtenCall as_the_user_called(const std::string& name, const Invocation& cal
   if (pattern == "Ti" || pattern == "Tf") {
     const at::Scalar number = pattern == "Ti" ? at::Scalar(value(1).cast<int64_t>())
                                               : at::Scalar(value(1).cast<double>());
-    return arithmetic(name, [number](Pieces) { return number; });
+    return arithmetic(name, [number](Pieces) -> const at::Scalar& { return number; });
   }
   if (is("neg", {"T"})) return [](Pieces x) { return x[0]->neg(); };
   if (is("rsqrt", {"T"})) return [](Pieces x) { return x[0]->rsqrt(); };

@@ -47,7 +47,7 @@ _R = _t.TypeVar("_R")
 
 def _by_rule(function: Callable[..., _R], shard: Tensor, *args: _t.Any, **kwargs: _t.Any) -> _R:
     """As torch's own functions do, hands the call to the `__torch_function__` of `shard`."""
-    return _handle(function, (shard,), *args, **kwargs)  # type: ignore[no-any-return]
+    return _handle(function, (shard,), *args, **kwargs)
 
 
 @_whole_or_eager

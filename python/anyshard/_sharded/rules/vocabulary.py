@@ -47,7 +47,7 @@ class ShardedVocabulary(contextlib.nullcontext[None]):
             # A mean communicates anyway, so there every rank can learn of an index out of range.
             together = self._is_mean and (index.is_cpu or _C.checks_every_call())
             own = index.full_tensor() if together else index.to_local()
-        _C.checked_index(_C.Group(), own, self._classes, ignored, what, False)
+        _C.checked_index(_C.Group.stand_in(), own, self._classes, ignored, what, False)
         return index
 
     def log_probs(self, scores: Scores, index: Tensor, class_weight: Any, options: Options) -> Any:
@@ -97,7 +97,12 @@ def _log_probs(
             scores = [snapshot(scores[0])]
         if class_weight is not None:
             class_weight = class_weight[held.indices(dim, class_weight.device)]
-        link = _C.Group() if m is None else mesh.groups[m], name, settings, [index, *header[2]]
+        link = (
+            _C.Group.stand_in() if m is None else mesh.groups[m],
+            name,
+            settings,
+            [index, *header[2]],
+        )
         where, start = locate(index)
         query = where, class_weight, start, *options
         if factors:
@@ -122,7 +127,7 @@ def best_along(x: Operand, k: int, dim: int, largest: bool) -> Step:
     def call(piece: Tensor) -> Any:
         values = piece.movedim(dim, -1)
         indices = source.indices(dim, piece.device).expand(values.shape)
-        for group in [mesh.groups[m] for m in cutting] or [_C.Group()]:
+        for group in [mesh.groups[m] for m in cutting] or [_C.Group.stand_in()]:
             pieces = Pieces("topk", values, None, group)
             values, indices = lookups.best_of_all(pieces, values, k, largest, indices)
         return values.movedim(-1, dim), indices.movedim(-1, dim)
