@@ -101,6 +101,15 @@ def test_a_copy_of_a_parameter_serves_many_steps(group):
 
 
 @on_ranks(2)
+def test_a_copy_that_gains_a_gradient_when_it_is_made_again(group):
+    x, scale = counting(group, (12,), Shard(0)), torch.tensor(2.0, requires_grad=True)
+    rows = x.reshape(3, 4)
+    x.mul_(scale)
+    F.linear(rows, torch.ones(1, 4, requires_grad=True)).sum().backward()
+    assert scale.grad.item() == 78
+
+
+@on_ranks(2)
 def test_a_reduction_is_forgotten_after_any_write(group):
     for write in (*WRITES, lambda p: p.data[:1].mul_(2), lambda p: p.view(-1).data.mul_(2)):
         p = counting(group, (2, 2), Shard(0)).sum(0)

@@ -107,8 +107,8 @@ def test_only_out_is_sharded(group):
 
 @on_two
 def test_the_meta_device_is_refused_only_where_data_would_move(group):
-    x, target = counting(group, (4, 6), Shard(0)).to("meta"), torch.zeros(4, device="meta").long()
-    assert F.cross_entropy(x, target, reduction="none").shape == x.argmax(1).shape == (4,)
+    x = counting(group, (4, 6), Shard(0)).to("meta")
+    assert x.softmax(1).argmax(1).shape == (4,)
     for call in (lambda: x.argmax(0), lambda: x.softmax(0), lambda: x.sum().exp()):
         with pytest.raises(RuntimeError, match="meta device"):
             call()

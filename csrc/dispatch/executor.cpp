@@ -278,6 +278,17 @@ void before_reading(const Invocation& call) {
   hooks().before_reading(py::handle(call.func), operands);
 }
 
+StepPtr step_for(const Invocation& call) {
+  StepPtr step = cached_step(call);
+  return step ? step : decided_step(call);
+}
+
+// A copy that was made again may need a gradient now, which is another key.
+py::object run_after_refresh(const Invocation& stale) {
+  const Invocation call(stale.func, stale.values.data(), stale.positional, stale.names);
+  return Execution(call, *step_for(call)).run();
+}
+
 py::object run_step(const Invocation& call, const Step& step) {
   if (step.kind == Kind::kConstant) return step.result;
   if (step.kind == Kind::kSame) return call.operands[0].object;
@@ -285,7 +296,7 @@ py::object run_step(const Invocation& call, const Step& step) {
     return Execution(call, step).run();
   const OriginScope scope(call, step);
   before_reading(call);
-  py::object result = Execution(call, step).run();
+  py::object result = call.has_copy ? run_after_refresh(call) : Execution(call, step).run();
   scope.stamp(result);
   return result;
 }
@@ -304,9 +315,7 @@ py::object execute(PyObject* func, PyObject* const* values, size_t positional, P
     return invoke(held.ptr(), func, all_of(values, positional, names), names);
   }
   const Invocation call(func, values, positional, names);
-  StepPtr step = cached_step(call);
-  if (!step) step = decided_step(call);
-  return run_step(call, *step);
+  return run_step(call, *step_for(call));
 }
 
 py::object execute_if_known(KnownFunction& known, PyObject* const* values, size_t positional,
