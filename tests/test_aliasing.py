@@ -110,6 +110,19 @@ def test_a_copy_that_gains_a_gradient_when_it_is_made_again(group):
 
 
 @on_ranks(2)
+def test_writes_to_a_view_whose_base_has_just_gained_a_gradient(group):
+    def write(y):
+        x = torch.zeros_like(y.detach())
+        top, rest = x[:1], x[1:]
+        top[:] = y[1:2]
+        top *= 2
+        rest[:1] = y[:1]
+        return x
+
+    compare(write, [torch.ones(3, 2).double()], mesh_of(group), [[Shard(1)]])
+
+
+@on_ranks(2)
 def test_a_reduction_is_forgotten_after_any_write(group):
     for write in (*WRITES, lambda p: p.data[:1].mul_(2), lambda p: p.view(-1).data.mul_(2)):
         p = counting(group, (2, 2), Shard(0)).sum(0)

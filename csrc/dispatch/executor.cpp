@@ -83,6 +83,9 @@ class Execution {
     for (const size_t index : step_.written) {
       const at::Tensor& x = call_.operands[index].tensor();
       count_write(x);
+      // If the base of a view has just gained a history, torch takes the view for a leaf and
+      // refuses the write, until something asks for the view's history.
+      if (wants_grad(x) && x.is_view()) std::ignore = x.grad_fn();
       if (step_.kind == Kind::kWhole) before.push_back(geometry_of(x));
     }
     py::object result = make_call();

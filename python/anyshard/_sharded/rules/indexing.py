@@ -147,10 +147,7 @@ def _write(x: ShardedTensor, items: list[Any], change: Callable[[Tensor], Any]) 
             _write(part, [*items[:i], range(len(span)), *items[i + 1 :]], change)
             _put_back(x, part, dim, span.start, span.stop, span.step)
             return
-    region = _region(x, items)
-    # If x is a view whose base has just gained a history, torch still takes it for a leaf, and
-    # refuses the write. A new view of x has that history.
-    change(x.squeeze([]) if region is x else region)
+    change(_region(x, items))
 
 
 def _lookup_dim(index: Any) -> int | None:
