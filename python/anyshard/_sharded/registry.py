@@ -17,7 +17,7 @@ _F = TypeVar("_F", bound=Function)
 
 
 class Way(enum.IntEnum):
-    """csrc/dispatch/executor.cpp has the same list."""
+    """csrc/dispatch/executor.h has the same list."""
 
     STEP = 0  # the rule is a pure function that gives a Step
     AS_PIECE = 1  # the piece has the answer, as for `dtype`
@@ -99,10 +99,9 @@ def name_of(func: Function) -> str:
     return str(func.__self__.__name__ if name == "__get__" else name)  # type: ignore[attr-defined]
 
 
-_IN_PLACE_OPERATORS = {
-    f"__i{name}__"
-    for name in "add sub mul div truediv floordiv mod pow and or xor lshift rshift".split()
-} | {"__setitem__"}
+# Those of Python's operators that have a reflected and an in-place form.
+OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
+_IN_PLACE_OPERATORS = {f"__i{name}__" for name in OPERATORS.split()} | {"__setitem__"}
 
 
 def is_in_place(name: str) -> bool:

@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import NamedTuple
 
 from anyshard._sharded import bypasses, dtensor, gradients, memory, placing, storage
-from anyshard._sharded.registry import RULES, Rule, Way, functions_of
+from anyshard._sharded.registry import OPERATORS, RULES, Rule, Way, functions_of
 from anyshard._sharded.rules import (
     attention,
     casts,
@@ -72,10 +72,9 @@ _POINTWISE = """
     remainder round rsqrt rsub selu sgn sigmoid sign signbit silu sin sinc sinh softplus softshrink
     softsign sqrt square sub subtract tan tanh tanhshrink threshold true_divide trunc where xlogy
 """
-_OPERATORS = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
-_SPECIAL = _methods(f"{_OPERATORS} abs neg invert eq ne lt le gt ge", "__{}__")
-_SPECIAL += " " + _methods(_OPERATORS, "__r{}__")
-_UPDATES = [f"{name}_" for name in _POINTWISE.split()] + _methods(_OPERATORS, "__i{}__").split()
+_SPECIAL = _methods(f"{OPERATORS} abs neg invert eq ne lt le gt ge", "__{}__")
+_SPECIAL += " " + _methods(OPERATORS, "__r{}__")
+_UPDATES = [f"{name}_" for name in _POINTWISE.split()] + _methods(OPERATORS, "__i{}__").split()
 _CASTS = "to type type_as cpu cuda float double half bfloat16 long int short char byte bool cfloat"
 _AS_THE_PIECE = f"""
     dtype device layout ndim dim ndimension itemsize element_size requires_grad requires_grad_

@@ -56,10 +56,9 @@ def elementwise(func: Function, *args: Any, **kwargs: Any) -> Step:
     operands = operands_in(*args, *kwargs.values())
     spec = operands[0].spec
     if not spec.partial and all(x.own_spec is spec for x in operands):
-        result, stay = (
-            None if spec.dense() is spec else spec.dense(),
-            [at(x, spec) for x in operands],
-        )
+        dense = spec.dense()
+        result = None if dense is spec else dense
+        stay = [at(x, spec) for x in operands]
         return Step(Kind.NEW, result, placed=stay, fits_any_lengths=result is None)
     signature = _signature(roles.ndims(operands), _is_linear(func, args, kwargs), False)
     step = roles.step(signature, operands)
