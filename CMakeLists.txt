@@ -82,6 +82,7 @@ target_link_libraries(core PUBLIC options)
 add_torch_layer(kernels
   csrc/kernels/copy.cpp
   csrc/kernels/dispatch.cpp
+  csrc/kernels/divergence.cpp
   csrc/kernels/indices.cpp
   csrc/kernels/loss_rows.cpp
   csrc/kernels/masked_gather.cpp
@@ -127,6 +128,7 @@ if(ANYSHARD_EXTENSION)
     csrc/autograd/collective_operators.cpp
     csrc/autograd/collectives.cpp
     csrc/autograd/devices.cpp
+    csrc/autograd/divergence.cpp
     csrc/autograd/head.cpp
     csrc/autograd/head_chunks.cpp
     csrc/autograd/link.cpp

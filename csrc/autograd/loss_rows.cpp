@@ -144,13 +144,13 @@ at::Tensor logits_gradient(const at::Tensor& logits, const RowQuery& rows, const
   return gradient_from(factors_of(rows, kept, grads), kept[1], logits, rows, in_place);
 }
 
-LogProbs exchange_stats(const GroupPtr& group, Call meeting, const at::Tensor& logits,
-                        const RowQuery& rows, bool& needs_grad) {
+at::Tensor gather_stats(const GroupPtr& group, Call meeting,
+                        c10::function_ref<at::Tensor()> own_stats, bool& needs_grad) {
   meeting.collective = Collective::AllGather;
   meeting.sizes = Sizes(group->size(), 1);
   try {
     const at::NoGradGuard below_autograd;
-    meeting.x = row_stats(logits, rows.index, rows.class_weight, rows.options()).unsqueeze(0);
+    meeting.x = own_stats().unsqueeze(0);
   } catch (...) {
     meeting.problem = std::current_exception();
   }
@@ -158,8 +158,14 @@ LogProbs exchange_stats(const GroupPtr& group, Call meeting, const at::Tensor& l
   if (needs_grad && !meeting.problem) meeting.x = meeting.x.detach().requires_grad_();
   const Result gathered = collective(group, std::move(meeting));
   needs_grad = gathered.needs_grad && at::GradMode::is_enabled();
-  return join_stats(gathered.tensor.detach(), rows.index, rows.class_weight.defined(),
-                    rows.settings);
+  return gathered.tensor.detach();
+}
+
+LogProbs exchange_stats(const GroupPtr& group, Call meeting, const at::Tensor& logits,
+                        const RowQuery& rows, bool& needs_grad) {
+  const auto own = [&] { return row_stats(logits, rows.index, rows.class_weight, rows.options()); };
+  return join_stats(gather_stats(group, std::move(meeting), own, needs_grad), rows.index,
+                    rows.class_weight.defined(), rows.settings);
 }
 
 LogProbs log_probs(const Link& link, const at::Tensor& logits, const RowQuery& rows) {

@@ -1,6 +1,8 @@
 // The log-softmax of a sharded vocabulary at chosen classes: one collective, and none in backward.
 #pragma once
 
+#include <c10/util/FunctionRef.h>
+
 #include "autograd/link.h"
 #include "kernels/loss_rows.h"
 
@@ -52,7 +54,12 @@ struct LogProbs {
 LogProbs log_probs(const Link& link, const at::Tensor& logits, const RowQuery& rows);
 
 // Below autograd, for a caller that records a node of its own. `needs_grad` goes to the other ranks
-// in the header, and comes back as whether any rank needs a gradient.
+// in the header, and comes back as whether any rank needs a gradient. Gives all the ranks' stats,
+// stacked.
+at::Tensor gather_stats(const GroupPtr& group, Call meeting,
+                        c10::function_ref<at::Tensor()> own_stats, bool& needs_grad);
+
+// The same for the loss's stats, which it also joins.
 LogProbs exchange_stats(const GroupPtr& group, Call meeting, const at::Tensor& logits,
                         const RowQuery& rows, bool& needs_grad);
 

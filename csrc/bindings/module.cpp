@@ -1,4 +1,5 @@
 #include "autograd/collective_operators.h"
+#include "autograd/divergence.h"
 #include "autograd/head.h"
 #include "autograd/masked_gather.h"
 #include "bindings/bindings.h"
@@ -7,6 +8,7 @@ PYBIND11_MODULE(_C, module) {
   anyshard::define_collective_operators();
   anyshard::define_lookup_operators();
   anyshard::define_loss_operators();
+  anyshard::define_divergence_operators();
   anyshard::define_head_operators();
 
   using namespace anyshard::bindings;

@@ -1,5 +1,6 @@
 // The parts of anyshard.vocab that communicate.
 #include "autograd/collectives.h"
+#include "autograd/divergence.h"
 #include "autograd/head.h"
 #include "bindings/bindings.h"
 #include "dispatch/origins.h"
@@ -89,6 +90,7 @@ void bind_vocab(py::module_& module) {
         return head_total(link, {input, weight, bias.value_or(at::Tensor()), rows_from(rows)},
                           factors);
       });
+  bind_linked(module, "kl_divergence", kl_divergence);
   module.def("checked_index",
              [](py::handle group, Tensor index, int64_t classes, std::optional<int64_t> ignored,
                 const std::string& what, bool may_wait) {

@@ -202,16 +202,17 @@ class Execution {
     }
     if (is_borrowed) {
       result = object_of(y.clone(at::MemoryFormat::Contiguous));
-    } else if (!y.is_contiguous() || y.is_view()) {
+    } else if (is_dense(y) && (!y.is_contiguous() || y.is_view())) {
       result = object_of(without_base(y.contiguous()));
     }
     PyObject* specs = result_spec().ptr();
-    if (!PyTuple_Check(specs)) {
-      label(result, specs);
-    } else {
+    if (PyTuple_Check(specs)) {
       TORCH_CHECK(position < items_of(specs).size(), "a step has fewer specs than results");
-      label(result, items_of(specs)[position]);
+      specs = items_of(specs)[position];
     }
+    const bool is_read_off = PyCallable_Check(specs) != 0;
+    label(result, is_read_off ? invoke(specs, result.ptr(), {}, nullptr)
+                              : py::reinterpret_borrow<py::object>(specs));
     return result;
   }
 

@@ -16,7 +16,7 @@ at::Tensor communicated(const GroupPtr& group, Call call) {
 }
 
 at::Tensor moved(const Operand& operand, const Step::Route& route) {
-  if (route.reduction) {
+  if (route.reduction && !operand.tensor().is_sparse()) {
     return communicated(route.reduction, {.collective = Collective::AllReduce,
                                           .x = operand.tensor(),
                                           .op = route.op,
@@ -38,7 +38,7 @@ at::Tensor remembered(const Operand& operand, const Step::Route& route, uint64_t
                       Compute compute) {
   const at::Tensor& x = operand.tensor();
   // A leaf that needs a gradient outlives the graph that the result belongs to.
-  if (!route.may_remember || !operand.label || x.is_inference() ||
+  if (!route.may_remember || !operand.label || x.is_inference() || x.is_sparse() ||
       (x.requires_grad() && x.is_leaf())) {
     return compute();
   }

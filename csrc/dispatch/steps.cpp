@@ -119,9 +119,7 @@ py::object null_for_none(PyObject* object) {
   return py::reinterpret_borrow<py::object>(object == Py_None ? nullptr : object);
 }
 
-bool needs_grad(const Operand& operand) {
-  return c10::GradMode::is_enabled() && operand.tensor().requires_grad();
-}
+bool needs_grad(const Operand& operand) { return wants_grad(operand.tensor()); }
 
 std::unique_ptr<Step::Route> route_of(PyObject* placed, const Operand& operand) {
   const auto fields = items_of(placed);  // operand, source, target, shared, is_fresh

@@ -2,7 +2,7 @@
 
 from anyshard import _build_check  # noqa: F401  # isort: skip  # must run before _C is loaded
 from anyshard import comm, devices, ops, vocab
-from anyshard._errors import MismatchError, NoRuleError, PeerError, ViewError
+from anyshard._errors import GatherWarning, MismatchError, NoRuleError, PeerError, ViewError
 from anyshard._layouts.layout import Layout
 from anyshard._layouts.placements import Partial, Replicate, Shard
 from anyshard._pictures import plot, visualize
@@ -21,6 +21,7 @@ from anyshard._sharded import (
 from anyshard._version import __version__ as __version__
 
 __all__ = [
+    "GatherWarning",
     "Layout",
     "MismatchError",
     "NoRuleError",

@@ -1,4 +1,4 @@
-"""The errors of the public API."""
+"""The errors and the warning of the public API."""
 
 
 class MismatchError(ValueError):
@@ -22,6 +22,12 @@ class ViewError(RuntimeError):
 
 
 class NoRuleError(NotImplementedError):
-    """An operation has no sharding rule for these operands."""
+    """An operation cannot run on these sharded operands."""
+
+    __module__ = "anyshard"
+
+
+class GatherWarning(UserWarning, NoRuleError):
+    """An operation gathered a sharded operand, for lack of a better way."""
 
     __module__ = "anyshard"

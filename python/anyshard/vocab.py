@@ -35,6 +35,7 @@ if _t.TYPE_CHECKING:
 __all__ = [
     "cross_entropy",
     "embedding",
+    "kl_div",
     "linear_cross_entropy",
     "linear_log_probs",
     "log_probs",
@@ -153,6 +154,29 @@ def log_probs(
         return _by_rule(log_probs, logits, logits, index, **options)
     vocabulary = _Pieces("vocab.log_probs", logits, sizes, group)
     return _losses.log_probs(vocabulary, _Scores(logits), index, **options)
+
+
+@_whole_or_eager
+def kl_div(
+    logits: Tensor,
+    target_logits: Tensor,
+    *,
+    temperature: float = 1.0,
+    reduction: _t.Literal["mean", "sum", "none"] = "mean",
+    sizes: Sequence[int] | None = None,
+    group: GroupLike = None,
+) -> Tensor:
+    """KL(target || input) of each row, between the softmaxes of both divided by `temperature`.
+
+    One collective forward, with `sizes` or without, and none in backward. It is differentiable in
+    both. The mean is over rows, and nothing is multiplied by the temperature squared.
+    """
+    options: dict[str, _t.Any] = {"temperature": temperature, "reduction": reduction}
+    if _has_rule(logits) or _has_rule(target_logits):
+        shard = logits if _has_rule(logits) else target_logits
+        return _by_rule(kl_div, shard, logits, target_logits, **options, sizes=sizes, group=group)
+    vocabulary = _Pieces("vocab.kl_div", logits, sizes, group, discovers=False)
+    return _losses.kl_div(vocabulary, logits, target_logits, **options)
 
 
 @_whole_or_eager

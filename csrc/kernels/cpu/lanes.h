@@ -87,7 +87,22 @@ struct Lanes {
     pair[1].store(values.data() + kHalf);
     return values;
   }
+
+  static Wide total(const Pair& pair) {
+    double result = 0;
+    for (const Wide value : scalars(pair)) result += value;
+    return static_cast<Wide>(result);
+  }
 };
+
+// Calls `visit` with a zero of the type that logits of this dtype have.
+template <class Visit>
+void with_floating_type(c10::ScalarType dtype, Visit visit) {
+  if (dtype == c10::kFloat) visit(0.0F);
+  if (dtype == c10::kDouble) visit(0.0);
+  if (dtype == c10::kBFloat16) visit(c10::BFloat16(0));
+  if (dtype == c10::kHalf) visit(c10::Half(0));
+}
 
 inline void end_streaming() {
 #if defined(CPU_CAPABILITY_AVX512) || defined(CPU_CAPABILITY_AVX2)

@@ -8,8 +8,7 @@
 #include <limits>
 #include <vector>
 
-#include "kernels/cpu/exp_cpu.h"
-#include "kernels/cpu/lanes.h"
+#include "kernels/cpu/row_maximum_cpu.h"
 #include "kernels/cpu/vector_kernels.h"
 
 namespace anyshard::cpu::CPU_CAPABILITY {
@@ -44,7 +43,7 @@ class LossRow {
       out[kSum] = 1;
       return;
     }
-    out[kMax] = width_ > 0 ? first(capped(Vec(maximum()))) : -kInfinity;
+    out[kMax] = width_ > 0 ? first(capped(Vec(row_maximum(x_, width_)))) : -kInfinity;
     const Vec shift(out[kMax] == -kInfinity ? 0 : out[kMax]);
     Pair sum{Vec(0), Vec(0)};
     Pair moment = sum;
@@ -65,11 +64,11 @@ class LossRow {
         }
       }
     });
-    out[kSum] = total(sum);
-    if (entropy()) out[kMoment] = total(moment);
+    out[kSum] = L::total(sum);
+    if (entropy()) out[kMoment] = L::total(moment);
     if (smoothed()) {
-      out[kWeighted] = total(weighted);
-      out[kWeightSum] = total(weight_sum);
+      out[kWeighted] = L::total(weighted);
+      out[kWeightSum] = L::total(weight_sum);
     }
     for_each_pick([&](int64_t j, int64_t c) { out[kStats + j] = first(capped(Vec(x_[c]))); });
   }
@@ -132,23 +131,6 @@ class LossRow {
     return has_cap() ? (x / Vec(softcap_)).tanh() * Vec(softcap_) : x;
   }
 
-  // Where the exponential hides NaN, this pass is the one that carries it on.
-  [[nodiscard]] Wide maximum() const {
-    Pair best{Vec(-kInfinity), Vec(-kInfinity)};
-    Pair nan{Vec(0), Vec(0)};
-    const auto take = [&](const Pair& x) {
-      for (int h = 0; h < 2; ++h) {
-        best[h] = at::vec::clamp_min(x[h], best[h]);
-        if constexpr (!Exp<Vec>::kKeepsNan) nan[h] = nan[h] | x[h].isnan();
-      }
-    };
-    int64_t i = 0;
-    for (; i + L::kStep <= width_; i += L::kStep) take(L::load(x_ + i));
-    if (i < width_) take(L::load(x_ + i, width_ - i, x_[i]));
-    if (std::isnan(total(nan))) return std::numeric_limits<Wide>::quiet_NaN();
-    return std::ranges::max(W::scalars(best));
-  }
-
   // Fetches the next row meanwhile: the exponentials then hide the memory's latency. The whole
   // steps start at `head`.
   template <class Step>
@@ -191,12 +173,6 @@ class LossRow {
 
   static Wide first(const Vec& v) { return W::scalars({v, v})[0]; }
 
-  static Wide total(const Pair& pair) {
-    double result = 0;
-    for (const Wide value : W::scalars(pair)) result += value;
-    return static_cast<Wide>(result);
-  }
-
   const T* x_;
   const T* next_;
   const int64_t* index_;
@@ -213,18 +189,14 @@ class LossRow {
 // Calls visit(row number, LossRow, a value of the logits' type) for each row.
 template <class Visit>
 void for_each_row(const LossRows& rows, int64_t begin, int64_t end, Visit visit) {
-  const auto typed = [&]<class T>(T zero) {
+  with_floating_type(rows.dtype, [&]<class T>(T zero) {
     const bool plain = rows.softcap == 0 && !rows.entropy && rows.weight == nullptr;
     for (int64_t row = begin; row < end; ++row) {
       const int64_t next = std::min(row + 1, end - 1);
       plain ? visit(row, LossRow<T, true>(rows, row, next), zero)
             : visit(row, LossRow<T, false>(rows, row, next), zero);
     }
-  };
-  if (rows.dtype == c10::kFloat) typed(0.0F);
-  if (rows.dtype == c10::kDouble) typed(0.0);
-  if (rows.dtype == c10::kBFloat16) typed(c10::BFloat16(0));
-  if (rows.dtype == c10::kHalf) typed(c10::Half(0));
+  });
 }
 
 inline void row_stats(const LossRows& rows, void* stats, int64_t begin, int64_t end) {

@@ -26,6 +26,15 @@ struct LossRows {
   bool streams;  // whether the gradient is written past the cache
 };
 
+// Two contiguous matrices of logits. kernels/divergence.h defines the arithmetic.
+struct DivergenceRows {
+  c10::ScalarType dtype;
+  const void* logits;
+  const void* target;
+  int64_t width;
+  double scale;
+};
+
 // Where a line of indices points: its i-th to i * step + (index - start) * stride bytes into the
 // line's part of the shard, if index - start is below `length`.
 struct ShardLine {
@@ -46,6 +55,9 @@ struct VectorKernels {
   void (*row_stats)(const LossRows& rows, void* stats, int64_t begin, int64_t end);
   void (*row_gradient)(const LossRows& rows, const void* factors, void* gradient, int64_t begin,
                        int64_t end);
+  void (*divergence_stats)(const DivergenceRows& rows, void* stats, int64_t begin, int64_t end);
+  void (*divergence_gradients)(const DivergenceRows& rows, const void* factors, void* of_logits,
+                               void* of_target, int64_t begin, int64_t end);
   // The positions of the `k` greatest of `width` values, ascending. 0 < k <= width.
   void (*top_indices)(c10::ScalarType dtype, const void* row, int64_t width, int64_t k,
                       int64_t* out);

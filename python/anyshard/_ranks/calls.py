@@ -85,6 +85,7 @@ linked_sum_grad = _either(_C.linked_sum_grad, traced.linked_sum_grad)
 log_probs = _either(_C.log_probs, traced.log_probs)
 head_log_probs = _either(_C.head_log_probs, traced.head_log_probs)
 head_total = _either(_C.head_total, traced.head_total)
+kl_divergence = _either(_C.kl_divergence, traced.kl_divergence)
 
 checked_index = _either(_C.checked_index, traced.checked_index)
 check_plain = _either(_C.check_plain, traced.check_plain)

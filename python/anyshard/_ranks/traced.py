@@ -174,6 +174,10 @@ def head_total(
     return _ops.head_total(x, weight, bias, *rows, factors, *_named(link))
 
 
+def kl_divergence(link: Link, logits: Tensor, target: Tensor, scale: float) -> Any:
+    return _ops.kl_divergence(logits, target, scale, *_named(link))[0]
+
+
 def checked_index(
     group: GroupLike, index: Tensor, classes: int, ignored: int | None, what: str, may_wait: bool
 ) -> Any:

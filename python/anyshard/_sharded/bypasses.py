@@ -16,6 +16,7 @@ from anyshard import _C
 from anyshard._errors import NoRuleError
 from anyshard._sharded import copies, gradients, state, storage
 from anyshard._sharded.mesh import on_first_mesh
+from anyshard._sharded.rules import sparse
 from anyshard._sharded.step import Function
 from anyshard._sharded.tensor import ShardedTensor, sharded_in
 from anyshard._torch import hooks, tensors
@@ -74,6 +75,15 @@ def _new_tensor(like: Tensor, data: Any, **kwargs: Any) -> Any:
 
 
 @never_compile
+def _sparse_tensor(refuse: Function, skipped: int, /, *args: Any, **kwargs: Any) -> Any:
+    """`sparse_coo_tensor` and a sparse tensor's `new`, as optimizers call them on its entries."""
+    given = args[skipped:]
+    if kwargs or len(given) != 3 or type(given[0]) is not ShardedTensor or _all_whole(*args):
+        return refuse(*args, **kwargs)
+    return sparse.from_entries(*given[:2], tuple(given[2]))
+
+
+@never_compile
 def _set_plain_grad(x: Tensor, grad: ShardedTensor) -> None:
     x.grad = gradients.piece_of(grad, None)
 
@@ -119,7 +129,10 @@ def _intercept_all() -> None:
     ]
     readers = {reader.__name__: reader for reader in public} | hooks.readers_of_memory()
     for name, reader in readers.items():
-        intercept(reader, _refusal(name))
+        handler = _refusal(name)
+        if name in ("sparse_coo_tensor", "new"):
+            handler = functools.partial(_sparse_tensor, handler, int(name == "new"))
+        intercept(reader, handler)
     for name, method in hooks.methods_of_groups():
         intercept(method, _refusal(f"ProcessGroup.{name}", _FOR_COLLECTIVES))
     hooks.before_seeding_backward(gradients.plain_seeds)

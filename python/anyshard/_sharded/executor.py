@@ -3,6 +3,7 @@ for a call, and for work that is too rare to be native."""
 
 import enum
 import functools
+import inspect
 import zlib
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +17,7 @@ from anyshard._sharded import copies, pieces, replicas
 from anyshard._sharded.caches import cached
 from anyshard._sharded.mesh import on_first_mesh
 from anyshard._sharded.registry import RULES, functions_of, is_in_place, name_of
-from anyshard._sharded.rules import fallback
+from anyshard._sharded.rules import fallback, gathering
 from anyshard._sharded.spec import Spec, mesh_of_specs
 from anyshard._sharded.step import Function, Kind, Operand, Placed, Step, composite
 from anyshard._sharded.tensor import ShardedTensor
@@ -34,12 +35,13 @@ class _Effect(enum.IntEnum):
     UNTRACKED = 4
 
 
+_UPDATES_OF_OPTIMIZERS = f"{tensors.FUSED_OPTIMIZERS} {tensors.UNSCALE}".replace("torch.", "")
 _EFFECTS = {
     name: effect
     for effect, names in {
         _Effect.KEEPS_VALUES: "clone contiguous to cpu cuda type_as full_tensor _redistributed",
         _Effect.OVERWRITES: "copy_ fill_ zero_ __setitem__",
-        _Effect.UNTRACKED: f"detach data {tensors.FUSED_OPTIMIZERS.replace('torch.', '')}",
+        _Effect.UNTRACKED: f"detach data {_UPDATES_OF_OPTIMIZERS}",
     }.items()
     for name in names.split()
 }
@@ -59,10 +61,11 @@ def step_for(
     rule = RULES.get(func)
     if not (rule and rule.always) and fallback.needs_no_rule(args, operands):
         return fallback.on_replicas(func, args, kwargs, operands)
-    if "out" in kwargs:
+    # A user's function may mean something else by `out`.
+    if "out" in kwargs and (rule or inspect.isbuiltin(func)):
         return composite(fallback.through_out)
     if rule is None:
-        return fallback.on_replicas(func, args, kwargs, operands)
+        return composite(gathering.gathered)
     return rule.function(func, *args, **kwargs)  # type: ignore[no-any-return]
 
 

@@ -30,7 +30,7 @@ def labelled(grad: Any, spec: Spec | None) -> Any:
             grad = pieces.AdjointPair.apply(
                 grad, Tensor.clone, Tensor.clone if first else torch.zeros_like
             )
-        return label(alias(grad.contiguous()), spec.of_gradient())
+        return label(alias(grad if grad.is_sparse else grad.contiguous()), spec.of_gradient())
 
 
 def _with_origin(x: Any, grad: Any) -> Any:
@@ -130,7 +130,7 @@ def backward(
 
 def grad(func: Function, outputs: Any, inputs: Any, **given: Any) -> tuple[Any, ...]:
     if given["is_grads_batched"]:
-        no_rule(func, "for batched gradients")
+        no_rule(func, "for batched gradients", "Ask for one gradient at a time.")
     grads = _backward(
         outputs, given["grad_outputs"], inputs, given["retain_graph"],
         create_graph=given["create_graph"], allow_unreachable=given["allow_unused"],

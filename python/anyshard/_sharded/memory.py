@@ -7,7 +7,7 @@ from typing import Any
 from anyshard._sharded import copies
 from anyshard._sharded.registry import no_rule
 from anyshard._sharded.rules.moves import to_spec
-from anyshard._sharded.spec import spec_of
+from anyshard._sharded.spec import scalar_on
 from anyshard._sharded.step import Function
 from anyshard._sharded.tensor import ShardedTensor
 from anyshard._torch.hooks import STAGERS
@@ -47,7 +47,7 @@ def address(func: Function, x: ShardedTensor) -> Any:
 
 def export(func: Function, x: ShardedTensor, *args: Any, **kwargs: Any) -> Any:
     if not x._spec.replicated:
-        no_rule(func, "(use full_tensor() or to_local())")
+        no_rule(func, "for a tensor that is not replicated", "Use full_tensor() or to_local().")
     return func(x.to_local(), *args, **kwargs)
 
 
@@ -60,5 +60,5 @@ def assign_data(func: Function, x: ShardedTensor, data: Any) -> None:
     if type(data) is ShardedTensor:
         x._spec, x._copy = data._spec, data._copy
     else:
-        scalar = spec_of(x._spec.mesh, (), x._spec.mesh.whole)
+        scalar = scalar_on(x._spec.mesh)
         x._spec, x._copy = scalar.viewed(data.shape, scalar.parts, data.stride()), None

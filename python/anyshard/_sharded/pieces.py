@@ -10,6 +10,7 @@ from torch import Tensor
 from anyshard import _C
 from anyshard._layouts.layout import Cut
 from anyshard._layouts.plan import Plan
+from anyshard._sharded import sparse_pieces
 from anyshard._sharded.caches import cached
 from anyshard._sharded.spec import HALVES, Spec, spec_of
 from anyshard._torch.compiler import never_compile
@@ -24,6 +25,10 @@ def redistribute(piece: Tensor, source: Spec, target: Spec) -> Tensor:
         return redistribute(flat, _flattened(source), _flattened(target)).view(target.local_shape())
     if source.parts == target.parts:
         return piece
+    if piece.is_sparse:
+        if sparse_pieces.can_move(piece, source, target):
+            return sparse_pieces.redistribute(piece, source, target)
+        return redistribute(piece.to_dense(), source, target).to_sparse(piece.sparse_dim())
     if piece.dtype in HALVES and sum(isinstance(part, str) for part in source.parts) > 1:
         # In float32, so as to round once and not after each sum.
         return redistribute(piece.float(), source, target).to(piece.dtype)

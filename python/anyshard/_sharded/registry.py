@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
@@ -47,7 +48,7 @@ def functions_of(name: str) -> list[Function]:
     """
     space, _, name = name.rpartition(".")
     found = []
-    for owner in _SPACES.get(space) or [getattr(torch, space)]:
+    for owner in _SPACES.get(space) or [operator.attrgetter(space)(torch)]:
         member: Any = getattr(owner, name.rstrip("="), None)
         if owner is torch.Tensor and hasattr(member, "__set__"):
             found.append(member.__set__ if name.endswith("=") else member.__get__)
@@ -108,8 +109,6 @@ def is_in_place(name: str) -> bool:
     return name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
 
 
-def no_rule(func: Function, when: str = "") -> NoReturn:
-    raise NoRuleError(
-        f"{name_of(func)} has no sharding rule{' ' + when if when else ''}. Call redistribute to "
-        "replicate its operands, or local_map to run it on the local pieces."
-    )
+def no_rule(func: Function, when: str, way_out: str) -> NoReturn:
+    """For the few calls that not even gathering would make right."""
+    raise NoRuleError(f"{name_of(func)} has no sharding rule {when}. {way_out}")

@@ -9,6 +9,7 @@ import torch
 
 from anyshard import _C
 from anyshard._layouts.layout import Cut, Layout, Part
+from anyshard._layouts.segments import Segments
 from anyshard._sharded.caches import cached
 from anyshard._sharded.mesh import Mesh
 
@@ -76,6 +77,28 @@ class Spec:
         """The mesh dimensions that cut any of `dims`."""
         return [m for m, part in enumerate(self.parts) if type(part) is Cut and part.dim in dims]
 
+    def cuts_along(self, dim: int) -> dict[int, _C.Runs]:
+        """The runs of each mesh dimension that cuts `dim`."""
+        return {m: p.runs for m, p in enumerate(self.parts) if type(p) is Cut and p.dim == dim}
+
+    def segments(self, dim: int) -> Segments:
+        return Segments(self.shape[dim], self.cuts_along(dim), self.mesh.coordinates)
+
+    def recut(self, dim: int, length: int, cuts: dict[int, _C.Runs]) -> "Spec":
+        """Of a new tensor, with another length and other runs along `dim`."""
+        parts = tuple(Cut(dim, cuts[m]) if m in cuts else p for m, p in enumerate(self.parts))
+        return spec_of(self.mesh, (*self.shape[:dim], length, *self.shape[dim + 1 :]), parts)
+
+    def without_cuts(self, *dims: int) -> "Spec":
+        gone = self.cutting(*dims)
+        return self.with_parts([None if m in gone else p for m, p in enumerate(self.parts)])
+
+    def only(self, dim: int) -> "Spec":
+        """Of a vector that is cut as `dim` is."""
+        cuts = self.cuts_along(dim)
+        parts = tuple(Cut(0, cuts[m]) if m in cuts else None for m in range(len(self.parts)))
+        return spec_of(self.mesh, self.shape[dim : dim + 1], parts)
+
     def global_strides(self) -> Ints:
         return contiguous_strides(self.shape) if self.strides is None else self.strides
 
@@ -115,6 +138,10 @@ _form = cached(lambda *facts: facts)
 
 def spec_of(mesh: Mesh, shape: Ints, parts: Parts) -> Spec:
     return _interned(mesh, shape, parts, None, "", ())
+
+
+def scalar_on(mesh: Mesh) -> Spec:
+    return spec_of(mesh, (), mesh.whole)
 
 
 def spec_on(mesh: Mesh, own: Spec | None, kind: type, shape: Ints) -> Spec:

@@ -57,6 +57,14 @@ def operands_in(*values: Any) -> list[Operand]:
     return [x for x in values if type(x) is Operand]
 
 
+def operands_within(value: Any) -> list[Operand]:
+    """At any depth of lists, tuples and dicts."""
+    if isinstance(value, list | tuple | dict):
+        items = value.values() if isinstance(value, dict) else value
+        return [x for item in items for x in operands_within(item)]
+    return operands_in(value)
+
+
 class Placed(NamedTuple):
     """Where an operand must be for the local call."""
 
@@ -78,8 +86,8 @@ def at(x: Operand, target: Spec, shared: Ints = (), *, is_fresh: bool = False) -
 class Kind(enum.IntEnum):
     """What the executor makes of the local call's result. csrc/dispatch/steps.h has the same list."""
 
-    NEW = 0  # `result` is its spec, or a tuple of theirs
-    VIEW = 1  # the same, for a tensor on the memory of the first operand
+    NEW = 0  # `result` is its spec or a function from its piece to that, or a tuple of those
+    VIEW = 1  # `result` is the spec of a tensor on the memory of the first operand
     WRITE = 2  # the first operand was written to, and `result` is its new spec or None
     WHOLE = 3  # all are replicated, with whatever shapes they turn out to have
     PLAIN = 4  # it stays as it is
@@ -122,8 +130,13 @@ def write(x: Operand, placed: Sequence[Placed] = (), call: Function | None = Non
 
 
 def check_writable(x: Operand) -> None:
-    if x.own_spec and x.own_spec.copied:
+    if x.own_spec:
+        check_not_copied(x.own_spec)
+
+
+def check_not_copied(spec: Spec) -> None:
+    if spec.copied:
         raise RuntimeError(
-            f"this tensor comes from {x.own_spec.copied}, so a write to it would not reach its base. "
+            f"this tensor comes from {spec.copied}, so a write to it would not reach its base. "
             "Assign to the base, as in base[index] = value, or write to a clone."
         )

@@ -3,30 +3,48 @@
 A name is the `torch` function, the method and the `F` function, where each exists.
 """
 
-import itertools
-from types import ModuleType
 from typing import NamedTuple
+
+import torch
 
 from anyshard._sharded import bypasses, dtensor, gradients, memory, placing, storage
 from anyshard._sharded.registry import OPERATORS, RULES, Rule, Way, functions_of
 from anyshard._sharded.rules import (
     attention,
+    bags,
+    batched,
     casts,
+    criteria,
+    differences,
     indexing,
     joining,
+    layers,
+    linalg,
     lookups,
     losses,
     metadata,
+    normalizations,
     norms,
     optimizers,
     pointwise,
+    positions,
     products,
+    ragged,
     random,
     reductions,
+    rewrites,
+    sampling,
+    scans,
+    scatters,
+    sparse,
+    statistics,
+    strided,
+    subscripts,
     views,
     vocabulary,
 )
 from anyshard._sharded.rules.products import by_roles
+from anyshard._sharded.rules.scatters import writing
 from anyshard._sharded.step import Function
 from anyshard._sharded.step import composite as composite_step
 from anyshard._torch import tensors
@@ -35,11 +53,10 @@ from anyshard._torch import tensors
 class Row(NamedTuple):
     names: str
     rule: Rule
-    listed: bool  # in docs/operations.md
 
 
-def step(names: str, rule: Function, *, listed: bool = True, **options: bool) -> Row:
-    return Row(names, Rule(Way.STEP, rule, **options), listed)
+def step(names: str, rule: Function, **options: bool) -> Row:
+    return Row(names, Rule(Way.STEP, rule, **options))
 
 
 def composite(names: str, body: Function, **options: bool) -> Row:
@@ -47,9 +64,33 @@ def composite(names: str, body: Function, **options: bool) -> Row:
     return step(names, lambda *args, **kwargs: composite_step(body), **options)
 
 
-def direct(names: str, body: Function, *, listed: bool = True) -> Row:
+def direct(names: str, body: Function) -> Row:
     """As `composite`, but for replicated operands too, and its operations count one by one."""
-    return Row(names, Rule(Way.DIRECT, body), listed)
+    return Row(names, Rule(Way.DIRECT, body))
+
+
+def along(names: str, parameters: str, across: Function | None = None, count: int = 1) -> Row:
+    """It needs `dim` whole, unless there is `across`: see `batched.along`."""
+    return step(names, batched.along(parameters, across, count=count))
+
+
+def batch(names: str, notation: str, parameters: str = "input", **options: bool) -> Row:
+    """It needs whole the dimensions that are "_": see `batched.by_notation`."""
+    rule = batched.by_notation(notation, parameters, **options)
+    return step(names, rule, always=options.get("random", False))
+
+
+def matrices(names: str, notation: str = "... _ _ -> ...", parameters: str = "A") -> Row:
+    """These take an empty batch, and would find a matrix of ones singular."""
+    return batch(names, notation, parameters, pads=False)
+
+
+def _each(pattern: str, names: str) -> str:
+    return " ".join(pattern.format(name) for name in names.split())
+
+
+def _in_place_too(names: str) -> str:
+    return f"{names} {_each('{}_', names)}"
 
 
 def _own_method(name: str, body: Function) -> Row:
@@ -57,7 +98,7 @@ def _own_method(name: str, body: Function) -> Row:
 
 
 def _methods(names: str, pattern: str = "{}") -> str:
-    return " ".join(f"Tensor.{pattern.format(name)}" for name in names.split())
+    return _each(f"Tensor.{pattern}", names)
 
 
 _POINTWISE = """
@@ -71,148 +112,346 @@ _POINTWISE = """
     minimum mish mul multiply nan_to_num ne neg negative not_equal pow rad2deg reciprocal relu relu6
     remainder round rsqrt rsub selu sgn sigmoid sign signbit silu sin sinc sinh softplus softshrink
     softsign sqrt square sub subtract tan tanh tanhshrink threshold true_divide trunc where xlogy
+    arccos arccosh arcsin arcsinh arctan arctan2 arctanh complex fake_quantize_per_tensor_affine fix
+    frexp gcd i0 igamma igammac isreal lcm ldexp logaddexp2 mvlgamma nextafter polar polygamma
+    resolve_conj resolve_neg positive
 """
+_NOT_POINTWISE = "softmax", "log_softmax", "logsumexp"
+_POINTWISE_SPECIAL = " ".join(
+    f"special.{name}" for name in torch.special.__all__ if name not in _NOT_POINTWISE
+)
 _SPECIAL = _methods(f"{OPERATORS} abs neg invert eq ne lt le gt ge", "__{}__")
 _SPECIAL += " " + _methods(OPERATORS, "__r{}__")
 _UPDATES = [f"{name}_" for name in _POINTWISE.split()] + _methods(OPERATORS, "__i{}__").split()
 _CASTS = "to type type_as cpu cuda float double half bfloat16 long int short char byte bool cfloat"
+_CASTS += " cdouble chalf pin_memory"
 _AS_THE_PIECE = f"""
     dtype device layout ndim dim ndimension itemsize element_size requires_grad requires_grad_
     is_leaf grad_fn retain_grad retains_grad output_nr is_cpu is_cuda is_meta is_xpu is_mps is_xla
     is_sparse is_sparse_csr is_quantized is_nested is_mkldnn is_floating_point is_complex is_signed
     is_conj is_neg is_inference is_pinned is_shared get_device storage_offset record_stream
+    is_distributed is_ipu is_maia is_mtia is_vulkan Tensor.name sparse_dim dense_dim share_memory_
     register_post_accumulate_grad_hook Tensor.__hash__ Tensor.__dir__ result_type detach_ grad_dtype
     {tensors.FACTS} {_methods(f"requires_grad grad_dtype {tensors.HOOK_TABLES}", "{}=")}
-"""
-_SAMPLERS = f"""
-    multinomial normal poisson binomial F.dropout1d F.dropout2d F.dropout3d alpha_dropout
-    feature_alpha_dropout feature_dropout native_dropout rrelu F.gumbel_softmax
-    F.multi_head_attention_forward {tensors.SAMPLERS}
 """
 _INITIALIZERS = "init.normal_ init.uniform_ init.constant_ init.kaiming_uniform_"
 _FILLS = "normal_ uniform_ random_ bernoulli_ exponential_ geometric_ cauchy_ log_normal_"
 # Facts are global whatever the layout. What only passes values on may get a buffer not yet filled.
-_FACT = {"always": True, "listed": False}
+_FACT = {"always": True}
 _PASSES = {"reads_first": False}
+_POOLS = "avg_pool{0}d lp_pool{0}d max_pool{0}d max_pool{0}d_with_indices"
+_POOLS += " adaptive_max_pool{0}d_with_indices"
+_ONE_MATRIX = """
+    cholesky cholesky_ex det eig eigh eigvals eigvalsh inv inv_ex ldl_factor ldl_factor_ex lu
+    lu_factor lu_factor_ex matrix_exp matrix_power slogdet svd svdvals
+"""
+_COPIES = """
+    alias diagonal expand narrow permute select split split_with_sizes squeeze t transpose unbind
+    unfold unsqueeze view view_as_complex view_as_real detach
+"""
+_BY_ELEMENT = """
+    binary_cross_entropy binary_cross_entropy_with_logits hinge_embedding_loss huber_loss kl_div
+    margin_ranking_loss poisson_nll_loss smooth_l1_loss soft_margin_loss
+"""
+_MADE_OF_OTHERS = """
+    F.batch_norm F.gaussian_nll_loss F.group_norm F.instance_norm F.multilabel_soft_margin_loss
+    F.normalize F.softmin F.triplet_margin_with_distance_loss Tensor.__reversed__ unravel_index
+"""
 
-TABLE: dict[ModuleType, list[Row]] = {
-    pointwise: [
-        step(f"{_POINTWISE} {_SPECIAL}", pointwise.elementwise),
-        step(" ".join(filter(functions_of, _UPDATES)), pointwise.in_place, listed=False),
-        step("copy_", pointwise.copy_, **_PASSES),
-        step("fill_", pointwise.fill_, **_PASSES),
-        step("zero_", pointwise.zero_, **_PASSES),
-    ],
-    products: [
-        step("F.linear", by_roles("... i, o i, o -> ... o", "input weight bias", added="bias")),
-        step("mm", by_roles("n i, i o -> n o", "input mat2")),
-        step("bmm", by_roles("b n i, b i o -> b n o", "input mat2")),
-        step("mv", by_roles("n i, i -> n", "input vec")),
-        step("dot", by_roles("i, i ->", "input tensor")),
-        step("outer", by_roles("n, o -> n o", "input vec2")),
-        step("addmm baddbmm", products.addmm),
-        step("matmul linalg.matmul Tensor.__matmul__ Tensor.__rmatmul__", products.matmul),
-        step("einsum", products.einsum),
-        step("F.layer_norm F.rms_norm torch.layer_norm torch.rms_norm", products.normalize),
-        composite("linalg.qr", products.qr),
-    ],
-    attention: [step("F.scaled_dot_product_attention", attention.attention)],
-    reductions: [
-        step("sum nansum mean", reductions.sum_or_mean),
-        step("any all", reductions.any_or_all),
-        step("amax amin argmax argmin", reductions.extreme),
-        composite("max min", reductions.max_or_min),
-        step("topk", reductions.topk),
-    ],
-    norms: [
-        step("linalg.vector_norm", norms.vector_norm),
-        composite("norm", norms.norm),
-        composite("linalg.norm", norms.linalg_norm),
-        composite("var std", norms.var_or_std),
-    ],
-    losses: [
-        step("softmax log_softmax special.softmax special.log_softmax", losses.softmax),
-        step("logsumexp special.logsumexp", losses.logsumexp),
-        composite("F.cross_entropy F.nll_loss", losses.cross_entropy),
-        composite(tensors.LINEAR_CROSS_ENTROPY, losses.linear_cross_entropy),
-        composite("F.mse_loss F.l1_loss", losses.distance),
-    ],
-    lookups: [
-        composite("gather", lookups.gather),
-        composite("take_along_dim", lookups.take_along_dim),
-        composite("index_select", lookups.index_select),
-        composite("F.embedding", lookups.embedding),
-        composite("scatter_add", lookups.scatter_add),
-        composite("scatter_add_", lookups.scatter_add_),
-    ],
-    views: [
-        step("Tensor.view", views.view_, **_PASSES),
-        step("reshape", views.reshape, **_PASSES),
-        step("flatten", views.flatten, **_PASSES),
-        step("unflatten", views.unflatten, **_PASSES),
-        composite("ravel", views.ravel, **_PASSES),
-        step("permute transpose swapaxes swapdims t movedim moveaxis", views.permute, **_PASSES),
-        step("Tensor.T Tensor.mT", views.permute, **_PASSES),
-        step("unsqueeze", views.unsqueeze, **_PASSES),
-        step("squeeze", views.squeeze, **_PASSES),
-        step("squeeze_ unsqueeze_ transpose_ t_", views.in_place, **_PASSES),
-        step("Tensor.expand broadcast_to", views.expand, **_PASSES),
-        composite("broadcast_tensors", views.broadcast_tensors, **_PASSES),
-        direct(_methods("view_as reshape_as expand_as"), views.like_other),
-    ],
-    indexing: [
-        step("Tensor.__getitem__", indexing.get, **_PASSES),
-        composite("Tensor.__setitem__", indexing.assign, **_PASSES),
-        step("narrow", indexing.narrow, **_PASSES),
-        composite("select", indexing.select, **_PASSES),
-        composite("unbind", indexing.unbind, **_PASSES),
-        step("split split_with_sizes chunk tensor_split", indexing.split, **_PASSES),
-    ],
-    joining: [step("cat concat concatenate", joining.cat), composite("stack", joining.stack)],
-    casts: [
-        step("detach Tensor.data", casts.detach, always=True),
-        step("clone", casts.clone, **_PASSES),
-        step("Tensor.contiguous", casts.contiguous, always=True, **_PASSES),
-        step(_methods(f"{_CASTS} cdouble"), casts.cast, **_PASSES),
-        step("empty_like zeros_like ones_like full_like", casts.like, **_PASSES),
-        step("new_empty new_zeros new_ones new_full", casts.new, **_PASSES),
-        direct("new_tensor", casts.new_tensor),
-    ],
-    random: [
-        step(_FILLS, random.fill, always=True, **_PASSES),
-        step("rand_like randn_like randint_like", random.like, always=True, **_PASSES),
-        step("bernoulli", random.bernoulli, always=True),
-        step(_SAMPLERS, random.on_replicas, always=True, listed=False),
-        direct("F.dropout", random.dropout),
-        direct("torch.dropout torch.dropout_", random.native_dropout, listed=False),
-        direct(_INITIALIZERS, random.initialize),
-    ],
-    metadata: [
-        Row(_AS_THE_PIECE, Rule(Way.AS_PIECE), False),
-        step("Tensor.shape Tensor.size", metadata.size, **_FACT),
-        step("Tensor.stride", metadata.stride, **_FACT),
-        step("numel nelement", metadata.numel, **_FACT),
-        step("Tensor.nbytes", metadata.nbytes, **_FACT),
-        step("Tensor.__len__", metadata.length, **_FACT),
-        step("Tensor.is_contiguous", metadata.is_contiguous, **_FACT),
-        step("is_same_size", metadata.is_same_size, **_FACT),
-        direct("item tolist is_nonzero", metadata.value),
-        direct(_methods("bool int float complex index", "__{}__"), metadata.value),
-        direct("Tensor.__format__", metadata.as_text),
-        composite("equal", metadata.equal),
-        composite("allclose", metadata.allclose),
-    ],
-    optimizers: [
-        direct(tensors.FOREACH, optimizers.foreach, listed=False),
-        step(tensors.FUSED_OPTIMIZERS, optimizers.fused, always=True, listed=False),
-    ],
-    vocabulary: [
-        composite("vocab.embedding", vocabulary.embedding, always=True),
-        composite("vocab.topk", vocabulary.topk, always=True),
-        composite("vocab.cross_entropy vocab.linear_cross_entropy", vocabulary.loss, always=True),
-        composite("vocab.log_probs vocab.linear_log_probs", vocabulary.loss, always=True),
-    ],
-}
+TABLE = [
+    # Corresponding elements
+    step(f"{_POINTWISE} {_SPECIAL} {_POINTWISE_SPECIAL}", pointwise.elementwise),
+    step(" ".join(filter(functions_of, _UPDATES)), pointwise.in_place),
+    step("copy_", pointwise.copy_, **_PASSES),
+    step("fill_", pointwise.fill_, **_PASSES),
+    step("zero_", pointwise.zero_, **_PASSES),
+    composite("fill", rewrites.fill),
+    composite("prelu", layers.prelu),
+    batch("bucketize", "... -> ..."),
+    batch("isin", "... -> ...", "elements"),
+    batch("searchsorted", "... _, ... v, ... _ -> ... v", "sorted_sequence input sorter"),
+    # Products
+    step("F.linear", by_roles("... i, o i, o -> ... o", "input weight bias", added="bias")),
+    step("mm", by_roles("n i, i o -> n o", "input mat2")),
+    step("bmm", by_roles("b n i, b i o -> b n o", "input mat2")),
+    step("mv", by_roles("n i, i -> n", "input vec")),
+    step("dot", by_roles("i, i ->", "input tensor")),
+    step("outer ger", by_roles("n, o -> n o", "input vec2")),
+    step("addmm baddbmm", products.addmm),
+    step("matmul linalg.matmul Tensor.__matmul__ Tensor.__rmatmul__", products.matmul),
+    step("einsum", products.einsum),
+    step("F.scaled_dot_product_attention", attention.attention),
+    composite("addmv addr addbmm", linalg.added_product),
+    composite("linalg.vecdot", linalg.vecdot),
+    composite("vdot", linalg.vdot),
+    composite("inner", linalg.inner),
+    composite("tensordot", linalg.tensordot),
+    composite("bilinear", linalg.bilinear),
+    composite("linalg.multi_dot", linalg.multi_dot),
+    composite("kron", linalg.kron),
+    step("cross linalg.cross", linalg.cross),
+    batch("cdist", "... p _, ... r _ -> ... p r", "x1 x2"),
+    # Linear algebra
+    matrices(_each("linalg.{}", _ONE_MATRIX)),
+    matrices(
+        "cholesky cholesky_inverse det geqrf inverse logdet lu matrix_exp matrix_power pinverse "
+        "qr slogdet svd",
+        parameters="input",
+    ),
+    matrices("linalg.pinv linalg.matrix_rank", "... _ _, ..., ..., ... -> ...", "A tol atol rtol"),
+    matrices("linalg.householder_product orgqr", "... _ _, ... _ -> ...", "input tau"),
+    matrices("ormqr", "... _ _, ... _, ... _ _ -> ...", "input input2 input3"),
+    matrices("cholesky_solve", "... _ k, ... _ _ -> ... _ k", "input input2"),
+    matrices("triangular_solve", "... _ _, ... _ _ -> ...", "input A"),
+    matrices("linalg.solve_triangular", "... _ _, ... _ _ -> ...", "input B"),
+    matrices("lu_solve", "... _ k, ... _ _, ... _ -> ... _ k", "input LU_data LU_pivots"),
+    matrices("linalg.lu_solve", "... _ _, ... _, ... _ _ -> ...", "LU pivots B"),
+    matrices("linalg.ldl_solve", "... _ _, ... _, ... _ k -> ... _ k", "LD pivots B"),
+    step("lu_unpack", linalg.lu_unpack),
+    step("linalg.solve linalg.solve_ex", linalg.solve),
+    step("linalg.qr", linalg.qr),
+    batch("linalg.cond", "... _ _ -> ..."),  # it leaves an empty batch out of the graph
+    step("linalg.vander", linalg.vander),
+    # Transforms
+    along(_each("fft.{}", "fft ifft rfft irfft hfft ihfft"), "input n dim=-1"),
+    along(_each("fft.{}2", "fft ifft rfft irfft hfft ihfft"), "input s dim=(-2,-1)"),
+    step(_each("fft.{}n", "fft ifft rfft irfft hfft ihfft"), layers.fft_over_several),
+    composite("fft.fftshift fft.ifftshift", rewrites.fftshift),
+    batch("stft", "... _ -> ..."),
+    batch("istft", "... _ _ -> ..."),
+    # Layers
+    step(_each("conv{0}d conv_transpose{0}d", "1 2 3"), layers.convolution),
+    step(_each("adaptive_avg_pool{0}d adaptive_max_pool{0}d", "1 2 3"), layers.adaptive_pool),
+    *(batch(_POOLS.format(n), f"...{' _' * n} -> ...") for n in (1, 2, 3)),
+    *(
+        batch(f"F.max_unpool{n}d", f"...{' _' * n}, ...{' _' * n} -> ...", "input indices")
+        for n in (1, 2, 3)
+    ),
+    step(
+        _each("F.fractional_max_pool{0}d F.fractional_max_pool{0}d_with_indices", "2 3"),
+        layers.fractional_max_pool,
+        always=True,
+    ),
+    batch(f"F.interpolate {tensors.ANTIALIASED}", "b c * -> b c"),
+    batch(
+        "F.grid_sample grid_sampler grid_sampler_2d grid_sampler_3d",
+        "b c _ _, b h w _ -> b c h w | b c _ _ _, b d h w _ -> b c d h w",
+        "input grid",
+    ),
+    batch("F.unfold", "... _ _ _ -> ..."),
+    batch("F.fold", "... _ _ -> ..."),
+    composite("pixel_shuffle", layers.pixel_shuffle),
+    composite("pixel_unshuffle", layers.pixel_unshuffle),
+    along("channel_shuffle native_channel_shuffle", "input groups dim=1"),
+    along("F.local_response_norm", "input size alpha beta k dim=1"),
+    along("F.glu", "input dim=-1"),
+    step("lstm gru rnn_tanh rnn_relu", layers.recurrent, always=True),
+    step(_each("{}_cell", "lstm gru rnn_tanh rnn_relu"), layers.cell),
+    step("F.layer_norm F.rms_norm torch.layer_norm torch.rms_norm", products.normalize),
+    step("native_layer_norm", normalizations.native_layer_norm),
+    step("torch.batch_norm torch.instance_norm native_batch_norm", normalizations.batch_norm),
+    composite(tensors.LEGIT_BATCH_NORM, normalizations.legit_batch_norm),
+    step("torch.group_norm", normalizations.group_norm),
+    composite(_MADE_OF_OTHERS, rewrites.opened),
+    # Reductions
+    step("sum nansum mean", reductions.sum_or_mean),
+    step("any all", reductions.any_or_all),
+    step("amax amin argmax argmin", reductions.extreme),
+    composite("max min", reductions.max_or_min),
+    step("topk", reductions.topk),
+    along("prod", "input dim keepdim=False", statistics.prod),
+    along("aminmax", "input dim keepdim=False", statistics.aminmax),
+    along("cosine_similarity", "x1 x2 dim=1 eps keepdim=False", statistics.cosine_similarity, 2),
+    composite("nanmean", statistics.nanmean),
+    composite("count_nonzero", statistics.count_nonzero),
+    composite("var_mean std_mean", statistics.with_mean),
+    composite("sum_to_size", statistics.sum_to_size),
+    composite("cov corrcoef", statistics.cov),
+    composite("bincount", statistics.bincount),
+    composite("histc", statistics.histc),
+    step("one_hot", statistics.one_hot),
+    composite("trapezoid trapz cumulative_trapezoid", differences.trapezoid),
+    composite("Tensor.__contains__", rewrites.contains),
+    # Norms
+    step("linalg.vector_norm", norms.vector_norm),
+    composite("norm", norms.norm),
+    composite("linalg.norm", norms.linalg_norm),
+    composite("linalg.matrix_norm", linalg.matrix_norm),
+    composite("var std", norms.var_or_std),
+    composite("dist", statistics.dist),
+    composite("pairwise_distance", statistics.pairwise_distance),
+    composite("renorm", statistics.renorm),
+    # Scans, and orders
+    along("cumsum cumprod cummax cummin logcumsumexp", "input dim", scans.scan),
+    composite("diff", differences.diff),
+    composite("gradient", differences.gradient),
+    along("sort argsort", "input dim=-1"),
+    along("msort", "input dim=0"),
+    along("median nanmedian", "input dim keepdim=False"),
+    along("mode", "input dim=-1 keepdim=False"),
+    along("kthvalue", "input k dim=-1 keepdim=False"),
+    along("hash_tensor", "input dim keepdim=False"),
+    step("quantile nanquantile", layers.quantile),
+    # Softmax and losses
+    step("softmax log_softmax special.softmax special.log_softmax", losses.softmax),
+    along(tensors.SAFE_SOFTMAX, "input dim"),
+    along(tensors.SOFTMAX_BACKWARD, "grad_output output dim", count=2),
+    step("logsumexp special.logsumexp", losses.logsumexp),
+    composite("F.cross_entropy F.nll_loss", losses.cross_entropy),
+    composite(tensors.LINEAR_CROSS_ENTROPY, losses.linear_cross_entropy),
+    composite("F.mse_loss F.l1_loss", criteria.distance),
+    step(_each("F.{}", _BY_ELEMENT), criteria.by_element),
+    step(
+        "F.cosine_embedding_loss",
+        criteria.by_row("... _, ... _, ... -> ...", "x y target", criteria.cosine_embedding),
+    ),
+    step(
+        "F.multi_margin_loss",
+        criteria.by_row("b _, b -> b", "input target", criteria.multi_margin),
+    ),
+    step("F.multilabel_margin_loss", criteria.by_row("b _, b _ -> b", "input target")),
+    composite("F.triplet_margin_loss", criteria.triplet_margin),
+    step("F.ctc_loss", criteria.ctc),
+    # Reading by index
+    composite("gather", lookups.gather),
+    composite("take_along_dim", lookups.take_along_dim),
+    composite("index_select", lookups.index_select),
+    composite("take", subscripts.take),
+    composite("F.embedding", lookups.embedding),
+    composite("F.embedding_bag", bags.embedding_bag),
+    step("Tensor.__getitem__", subscripts.get, **_PASSES),
+    composite("masked_select", ragged.masked_select),
+    composite("nonzero argwhere", ragged.nonzero),
+    composite("repeat_interleave", ragged.repeat_interleave),
+    # Writing by index
+    composite("Tensor.__setitem__", subscripts.assign, **_PASSES),
+    composite(_in_place_too("index_put"), writing(subscripts.index_put)),
+    composite(
+        _in_place_too("index_add index_copy index_fill index_reduce"), writing(scatters.by_slices)
+    ),
+    composite(_in_place_too("scatter scatter_reduce"), writing(scatters.scatter)),
+    composite(_in_place_too("put"), writing(scatters.put)),
+    composite(_in_place_too("masked_scatter"), writing(scatters.masked_scatter)),
+    composite("scatter_add", lookups.scatter_add),
+    composite("scatter_add_", lookups.scatter_add_),
+    composite("select_scatter slice_scatter diagonal_scatter", scatters.into_view),
+    composite(
+        _each("{}_", "addbmm addmm addmv addr baddbmm cumprod cumsum renorm"), rewrites.from_new
+    ),
+    # By position
+    step("flip", positions.flip),
+    composite("fliplr flipud", rewrites.flip_of_matrix),
+    composite("rot90", rewrites.rot90),
+    step("roll", positions.roll),
+    step("repeat tile", positions.repeat),
+    step("F.pad constant_pad_nd", positions.pad),
+    step(_in_place_too("triu tril"), positions.triangle),
+    composite("diag_embed", positions.diag_embed),
+    step("fill_diagonal_", positions.fill_diagonal_),
+    composite("diag", rewrites.diag),
+    composite("diagflat", rewrites.diagflat),
+    composite("trace", rewrites.trace),
+    # Views
+    step("Tensor.view", views.view_, **_PASSES),
+    step("reshape", views.reshape, **_PASSES),
+    step("flatten", views.flatten, **_PASSES),
+    step("unflatten", views.unflatten, **_PASSES),
+    composite("ravel", views.ravel, **_PASSES),
+    step("permute transpose swapaxes swapdims t movedim moveaxis", views.permute, **_PASSES),
+    step("Tensor.T Tensor.mT", views.permute, **_PASSES),
+    composite("adjoint Tensor.H Tensor.mH", rewrites.adjoint),
+    step("unsqueeze", views.unsqueeze, **_PASSES),
+    step("squeeze", views.squeeze, **_PASSES),
+    step("squeeze_ unsqueeze_ transpose_ t_ swapaxes_ swapdims_", views.in_place, **_PASSES),
+    step("Tensor.expand broadcast_to", views.expand, **_PASSES),
+    composite("broadcast_tensors", views.broadcast_tensors, **_PASSES),
+    direct(_methods("view_as reshape_as expand_as"), views.like_other),
+    composite(f"atleast_1d atleast_2d atleast_3d {tensors.AT_LEAST}", rewrites.at_least, **_PASSES),
+    composite(f"meshgrid {tensors.MESHGRID}", rewrites.meshgrid),
+    step("real imag conj view_as_real", strided.of_each_element, **_PASSES),
+    step("view_as_complex", strided.view_as_complex, **_PASSES),
+    step("Tensor.unfold", strided.unfold, **_PASSES),
+    composite("diagonal linalg.diagonal", strided.diagonal, **_PASSES),
+    composite("as_strided as_strided_copy as_strided_scatter", strided.as_strided),
+    step("narrow", indexing.narrow, **_PASSES),
+    composite("ops.aten.slice ops.aten.slice.Tensor", indexing.slice_by_name, **_PASSES),
+    composite("select", indexing.select, **_PASSES),
+    composite("unbind", indexing.unbind, **_PASSES),
+    step("split split_with_sizes chunk tensor_split", indexing.split, **_PASSES),
+    composite("hsplit vsplit dsplit", rewrites.split_by_name, **_PASSES),
+    composite(_each("unsafe_{}", "split split_with_sizes chunk"), rewrites.unsafe_split),
+    composite(_each("{}_copy", _COPIES), rewrites.copy_of_view),
+    # Joining
+    step("cat concat concatenate", joining.cat),
+    composite("stack", joining.stack),
+    composite("hstack vstack row_stack dstack column_stack", rewrites.stack_by_name),
+    composite("cartesian_prod", rewrites.cartesian_prod),
+    composite("block_diag", rewrites.block_diag),
+    # Casts, and new tensors
+    step("detach Tensor.data", casts.detach, always=True),
+    step("clone", casts.clone, **_PASSES),
+    step("Tensor.contiguous", casts.contiguous, always=True, **_PASSES),
+    step(_methods(_CASTS), casts.cast, **_PASSES),
+    step("empty_like zeros_like ones_like full_like", casts.like, **_PASSES),
+    step("new_empty new_zeros new_ones new_full", casts.new, **_PASSES),
+    composite("new_empty_strided", casts.new_empty_strided, **_PASSES),
+    direct("new_tensor", casts.new_tensor),
+    # Sparse tensors
+    step("to_dense coalesce", sparse.as_it_lies),
+    step("to_sparse", sparse.to_sparse),
+    step("sparse_mask", sparse.sparse_mask),
+    composite(f"Tensor.indices Tensor.values {tensors.SPARSE_ENTRIES}", sparse.entries),
+    composite("is_coalesced", sparse.is_coalesced),
+    # Random numbers
+    step(_FILLS, random.fill, always=True, **_PASSES),
+    step("rand_like randn_like randint_like", random.like, always=True, **_PASSES),
+    step(
+        f"bernoulli normal poisson binomial rrelu rrelu_ native_dropout {tensors.GAMMA}",
+        random.elementwise,
+        always=True,
+    ),
+    batch(tensors.DIRICHLET, "... _ -> ...", random=True),
+    step("multinomial", sampling.multinomial, always=True),
+    step("svd_lowrank pca_lowrank lobpcg", random.on_replicas, always=True),
+    step(
+        "F.dropout1d F.dropout2d F.dropout3d F.alpha_dropout F.feature_alpha_dropout "
+        "F.gumbel_softmax F.multi_head_attention_forward",
+        random.opened,
+        always=True,
+    ),
+    direct("F.dropout", random.dropout),
+    direct(
+        _in_place_too(
+            _each("torch.{}", "dropout alpha_dropout feature_dropout feature_alpha_dropout")
+        ),
+        random.native_dropout,
+    ),
+    direct(_INITIALIZERS, random.initialize),
+    # What a tensor says of itself
+    Row(_AS_THE_PIECE, Rule(Way.AS_PIECE)),
+    step("Tensor.shape Tensor.size", metadata.size, **_FACT),
+    step("Tensor.stride", metadata.stride, **_FACT),
+    step("numel nelement", metadata.numel, **_FACT),
+    step("Tensor.nbytes", metadata.nbytes, **_FACT),
+    step("Tensor.__len__", metadata.length, **_FACT),
+    step("Tensor.is_contiguous", metadata.is_contiguous, **_FACT),
+    step("is_same_size", metadata.is_same_size, **_FACT),
+    direct("item tolist is_nonzero", metadata.value),
+    direct(_methods("bool int float complex index", "__{}__"), metadata.value),
+    direct("Tensor.__format__", metadata.as_text),
+    composite("equal", metadata.equal),
+    composite("allclose", metadata.allclose),
+    # Optimizers
+    direct(tensors.FOREACH, optimizers.foreach),
+    step(tensors.FUSED_OPTIMIZERS, optimizers.fused, always=True),
+    step(tensors.UNSCALE, optimizers.unscale),
+    # A sharded vocabulary
+    composite("vocab.embedding", vocabulary.embedding, always=True),
+    composite("vocab.topk", vocabulary.topk, always=True),
+    composite("vocab.kl_div", vocabulary.kl_div, always=True),
+    composite("vocab.cross_entropy vocab.linear_cross_entropy", vocabulary.loss, always=True),
+    composite("vocab.log_probs vocab.linear_log_probs", vocabulary.loss, always=True),
+]
 
 # These are not operations on values: they let a tensor meet autograd, memory and files.
 _OTHERS = [
@@ -236,7 +475,7 @@ _OTHERS = [
     _own_method("__get_tensor_shard__", storage.chunk_at),
 ]
 
-for _row in itertools.chain(*TABLE.values(), _OTHERS):
+for _row in TABLE + _OTHERS:
     for _name in _row.names.split():
         _functions = functions_of(_name)
         assert _functions or "__" in _name, f"torch has no {_name}"  # a few operators lack a form

@@ -115,6 +115,8 @@ label: Callable[[Tensor, Spec], ShardedTensor] = _C.label
 
 def alias(x: Tensor) -> Tensor:
     """Another, plain, tensor on the same piece. Call it on pieces."""
+    if x.is_sparse:  # it has no views
+        return x.clone() if x.requires_grad else x.detach()
     return x.view_as(x)
 
 

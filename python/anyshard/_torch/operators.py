@@ -33,12 +33,16 @@ _LOCAL: dict[str, Callable[..., Any]] = {
     "top_indices": lambda logits, k: logits.new_empty((*logits.shape[:-1], k), dtype=torch.int64),
     "log_probs_gradient": lambda logits, *_: logits.new_empty(logits.shape),
     "head_gradients": lambda *head: tuple(_head_gradients(head, head[-1])),
+    "kl_divergence_gradients": lambda logits, *rest: tuple(
+        logits.new_empty(logits.shape if needed else 0) for needed in rest[-2:]
+    ),
     "unsaid_gradient": lambda g, shape, _: g.new_empty(shape),
 }
 _COMMUNICATING: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(COLLECTIVES, lambda x, shape, *_: x.new_empty(shape)),
     "checked_index": lambda index, *_: index.new_empty(index.shape),
     "log_probs": lambda logits, index, *_: tuple(_log_probs(logits, index)),
+    "kl_divergence": lambda logits, *_: tuple(_log_probs(logits, logits)[1:6]),
     "head_chunks": lambda *head: (*_log_probs(head[0], head[3]), *_head_gradients(head, head[-5])),
 }
 

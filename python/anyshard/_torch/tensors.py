@@ -1,5 +1,7 @@
 """Tensors, torch functions and autograd."""
 
+import functools
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,7 +18,19 @@ HOOK_TABLES = "_backward_hooks _post_accumulate_grad_hooks"
 FACTS = (
     f"_version _is_view _base _is_zerotensor torch._has_compatible_shallow_copy_type {HOOK_TABLES}"
 )
-SAMPLERS = "_standard_gamma _sample_dirichlet"
+GAMMA, DIRICHLET = "_standard_gamma", "_sample_dirichlet"
+# The native functions behind those of these names, which get a call that passes one list.
+MESHGRID, AT_LEAST = "_VF.meshgrid", "_VF.atleast_1d _VF.atleast_2d _VF.atleast_3d"
+# Private forms of public operations, which decompositions and other libraries call.
+SAFE_SOFTMAX = "ops.aten._safe_softmax.default"
+SOFTMAX_BACKWARD = "_softmax_backward_data _log_softmax_backward_data"
+ANTIALIASED = "_C._nn._upsample_bilinear2d_aa ops.aten._upsample_bilinear2d_aa"
+LEGIT_BATCH_NORM = "_native_batch_norm_legit"
+# What GradScaler calls on a list of gradients.
+UNSCALE = "torch._amp_foreach_non_finite_check_and_unscale_"
+# The entries of a sparse tensor, coalesced or not, as the optimizers read them.
+SPARSE_ENTRIES = "Tensor._indices Tensor._values Tensor._nnz"
+sparse_indices, sparse_values = Tensor._indices, Tensor._values
 
 # The method that torch hands to __torch_function__ for each of Python's operators.
 OPERATOR_METHODS = {
@@ -65,6 +79,28 @@ def run_backward(
     return torch.autograd.graph._engine_run_backward(
         tuple(outputs), tuple(seeds), inputs=tuple(inputs), **options
     )
+
+
+def is_view(x: Tensor) -> bool:
+    return x._is_view()
+
+
+def version_of(x: Tensor) -> int:
+    """How often it has been written to. An inference tensor keeps no count."""
+    return 0 if x.is_inference() else x._version
+
+
+@functools.cache
+def past_dispatch(function: Any) -> Callable[..., Any]:
+    """One of torch's Python functions, without the step that hands it to `__torch_function__`.
+
+    What it calls still goes there. `torch.overrides.redispatch_function` is not in torch 2.11.
+    """
+    tests = [name for name in function.__globals__ if name.startswith("has_torch_function")]
+    names = function.__globals__ | dict.fromkeys(tests, lambda *_: False)
+    twin = types.FunctionType(function.__code__, names, None, function.__defaults__)
+    twin.__kwdefaults__ = function.__kwdefaults__
+    return twin
 
 
 def snapshot(x: Tensor) -> Tensor:

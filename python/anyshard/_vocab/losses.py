@@ -1,4 +1,4 @@
-"""Cross-entropy and log-probabilities, for `vocab` and for the rules of ShardedTensor alike."""
+"""The losses and log-probabilities, for `vocab` and for the rules of ShardedTensor alike."""
 
 import math
 from operator import index as as_int
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from anyshard._ranks import calls
-from anyshard._vocab.scores import Scores
+from anyshard._vocab.scores import Scores, check_scores
 from anyshard._vocab.vocabulary import Vocabulary, as_index
 
 
@@ -112,6 +112,28 @@ def log_probs(
     picked = results[0] if several else results[0].squeeze(-1)
     extras = [results[at] for at, wanted in ((2, entropy), (1, lse)) if wanted]
     return (picked, *extras) if extras else picked
+
+
+def kl_div(
+    vocabulary: Vocabulary, logits: Tensor, target: Tensor, *, temperature: float, reduction: str
+) -> Tensor:
+    with vocabulary:
+        check_scores(logits, "logits", vocabulary.check_tensor)
+        check_scores(target, "target_logits", vocabulary.check_tensor)
+        if logits.shape != target.shape or logits.device != target.device:
+            raise ValueError(
+                f"logits have shape {tuple(logits.shape)} on {logits.device}, but target_logits "
+                f"have {tuple(target.shape)} on {target.device}"
+            )
+        check_options(reduction, 0.0)
+        temperature = _positive("temperature", temperature)
+        dtype = torch.promote_types(logits.dtype, target.dtype)
+    settings = f"{dtype}, temperature={temperature}, reduction={reduction}"
+    rows = vocabulary.divergences(logits.to(dtype), target.to(dtype), 1 / temperature, settings)
+    # Backward reads the rows, so the caller gets a copy that it may write to.
+    return (
+        rows.clone() if reduction == "none" else rows.sum() if reduction == "sum" else rows.mean()
+    )
 
 
 def _positive(name: str, value: float) -> float:

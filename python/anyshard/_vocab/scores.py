@@ -78,6 +78,10 @@ def _flat(x: Tensor) -> Tensor:
     return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
+def divergences(link: Link, logits: Tensor, target: Tensor, scale: float) -> Tensor:
+    return calls.kl_divergence(link, _flat(logits), _flat(target), scale).view(logits.shape[:-1])
+
+
 def _flat_rows(rows: Rows) -> Rows:
     return _flat(rows[0]), *rows[1:]
 

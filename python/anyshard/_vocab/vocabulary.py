@@ -12,7 +12,7 @@ from anyshard._errors import MismatchError
 from anyshard._ranks import calls
 from anyshard._ranks.traced import Link, Rows
 from anyshard._torch import compiler
-from anyshard._vocab.scores import Options, Scores
+from anyshard._vocab.scores import Options, Scores, divergences
 
 
 class Vocabulary(Protocol):
@@ -40,6 +40,9 @@ class Vocabulary(Protocol):
         factors: Sequence[Tensor],
     ) -> Tensor: ...  # fmt: skip
 
+    def divergences(self, logits: Tensor, target: Tensor, scale: float, settings: str) -> Tensor:
+        """KL(target || logits) of each row. It needs no `locate`."""
+
 
 class Pieces:
     """A vocabulary of which each rank of a group has the next stretch, in a plain tensor."""
@@ -49,9 +52,17 @@ class Pieces:
     width: int
     classes: int
 
-    def __init__(self, name: str, shard: Tensor, sizes: Sequence[int] | None, group: Any) -> None:
+    def __init__(
+        self,
+        name: str,
+        shard: Tensor,
+        sizes: Sequence[int] | None,
+        group: Any,
+        *,
+        discovers: bool = True,
+    ) -> None:
         self._name, self._shard, self._given, self._group = name, shard, sizes, group
-        self._discovers_next = sizes is None
+        self._discovers_next = discovers and sizes is None
         self.rank, self.ranks = calls.place_in(group)
 
     def __enter__(self) -> None:
@@ -111,6 +122,10 @@ class Pieces:
     ) -> Tensor:  # fmt: skip
         rows = self._rows(index, class_weight, options)
         return self._summing(scores).total(self.link, rows, factors)
+
+    def divergences(self, logits: Tensor, target: Tensor, scale: float, settings: str) -> Tensor:
+        self.agree(logits.shape[-1], settings, logits.new_empty((*logits.shape[:-1], 0)))
+        return divergences(self.link, logits, target, scale)
 
     def _rows(self, index: Tensor, class_weight: Tensor | None, options: Options) -> Rows:
         own = None if class_weight is None else class_weight.narrow(0, self.start, self.width)

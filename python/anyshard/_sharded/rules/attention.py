@@ -7,8 +7,8 @@ from torch import Tensor
 
 from anyshard import _C
 from anyshard._layouts.layout import Cut, Part
-from anyshard._sharded.registry import no_rule
-from anyshard._sharded.rules import random, roles
+from anyshard._sharded.rules import gathering, roles
+from anyshard._sharded.seeds import seeding
 from anyshard._sharded.spec import Ints, Spec, spec_of
 from anyshard._sharded.step import Function, Kind, Operand, Step, at, composite, operands_in
 
@@ -18,7 +18,7 @@ def attention(
     dropout_p: float = 0.0, is_causal: bool = False, *, scale: Any = None, enable_gqa: bool = False,
 ) -> Step:  # fmt: skip
     if is_causal and attn_mask is not None:
-        no_rule(func, "with both attn_mask and is_causal")
+        return composite(gathering.gathered)
     if is_causal and query.spec.cutting(query.ndim - 2):
         return composite(_with_causal_mask)
     operands = operands_in(query, key, value, attn_mask)
@@ -28,7 +28,7 @@ def attention(
         # Each query head must sit with its key head, so the group counts as a dimension of its own.
         heads, groups = query.shape[-3], key.shape[-3]
         if heads % groups or value.shape[-3] != groups:
-            no_rule(func, f"for {heads} query, {groups} key and {value.shape[-3]} value heads")
+            return composite(gathering.gathered)
         specs = [_by_group(spec, heads, groups) for spec in specs]
     ndims = tuple(len(spec.shape) for spec in specs)
     signature = roles.parse("... l e, ... s e, ... s v -> ... l v", ndims[:3])
@@ -44,7 +44,7 @@ def attention(
     placed = [at(*each) for each in zip(operands, targets, shared, strict=True)]
     call = _no_heads(query, result.local_shape()) if 0 in result.local_shape() else None
     if dropout_p:
-        call = random.seeding(call or func, result, query.device)
+        call = seeding(call or func, result, query.device)
     return Step(Kind.NEW, result, call, placed=placed)
 
 

@@ -87,3 +87,10 @@ def new_tensor(func: Function, x: Tensor, data: Any, **kwargs: Any) -> Tensor:
         return torch.tensor(data, **options)
     wants = options.pop("requires_grad", False)
     return data.detach().to(copy=True, **options).requires_grad_(wants)
+
+
+def new_empty_strided(func: Function, x: Tensor, size: Any, stride: Any, **kwargs: Any) -> Tensor:
+    """A plain tensor, since strides describe a whole one."""
+    options: dict[str, Any] = {"dtype": x.dtype, "device": x.device}
+    options |= {name: value for name, value in kwargs.items() if value is not None}
+    return torch.empty_strided(size, stride, **options)

@@ -7,9 +7,19 @@ import torch
 from torch import Tensor
 
 from anyshard import _C
-from anyshard._sharded.registry import is_in_place, name_of, no_rule, operation
-from anyshard._sharded.spec import spec_of
-from anyshard._sharded.step import Function, Kind, Operand, Step, at, check_writable, composite
+from anyshard._sharded.registry import is_in_place, name_of
+from anyshard._sharded.rules.moves import as_copy, is_partial, reduced, whole_of
+from anyshard._sharded.spec import scalar_on
+from anyshard._sharded.step import (
+    Function,
+    Kind,
+    Operand,
+    Step,
+    check_not_copied,
+    check_writable,
+    composite,
+    operands_within,
+)
 from anyshard._sharded.tensor import ShardedTensor, sharded_in
 
 
@@ -27,37 +37,35 @@ def needs_no_rule(args: Sequence[Any], operands: list[Operand]) -> bool:
 def on_replicas(
     func: Function, args: Sequence[Any], kwargs: dict[str, Any], operands: list[Operand]
 ) -> Step:
-    """Reduces partial operands, and never gathers a sharded one for lack of a rule."""
-    mesh, specs = operands and operands[0].mesh, [x.own_spec for x in operands if x.own_spec]
-    if not mesh or any(spec.cutting(*range(len(spec.shape))) for spec in specs):
-        no_rule(func)
+    """No operand is sharded. A Partial is reduced first."""
     partial = any([x.spec.partial for x in operands])  # noqa: C419  # each `spec` checks its mesh
     in_place = kwargs.get("inplace") or is_in_place(name_of(func))
     targets = [kwargs.get("out"), *(args[:1] if in_place else ())]
-    targets = [x for each in targets for x in (each if isinstance(each, list | tuple) else [each])]
-    written = [x for x in operands if any(x is target for target in targets)]
+    written = operands_within(targets)
     for x in written:
         check_writable(x)
-        if x.spec.partial:
-            no_rule(func, "in place on a Partial")
     if partial:
-        return composite(_on_totals)
-    scalar, indices = spec_of(mesh, (), mesh.whole), tuple(x.index for x in written)
+        return composite(through_out if kwargs.get("out") is not None else _on_totals)
+    scalar, indices = scalar_on(operands[0].mesh), tuple(x.index for x in written)
     return Step(Kind.WHOLE, scalar, written=indices, fits_any_lengths=True)
 
 
-@operation
-def _total(x: Operand) -> Step:
-    """A copy, since the function that gets it may return a view of it."""
-    whole = x.spec.reduced()
-    total = whole.viewed(whole.shape, whole.parts, whole.global_strides(), "a view of a Partial")
-    return Step(Kind.COPY, total, placed=[at(x, whole)])
-
-
 def _on_totals(func: Function, /, *args: Any, **kwargs: Any) -> Any:
-    given = _C.tensors_in((args, kwargs))
-    totals = [_total(x) if type(x) is ShardedTensor and x._spec.partial else x for x in given]
+    """They are copies, since the function may return a view of one."""
+    totals = [
+        as_copy(x, x._spec.reduced(), "a view of a Partial") if is_partial(x) else x
+        for x in _C.tensors_in((args, kwargs))
+    ]
     return call_again(func, *_C.substituted((args, kwargs), totals))
+
+
+def on_total(func: Function, x: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """An operation in place on a Partial. It runs on the total, which then becomes the first rank's
+    term, beside zeros. So `x` stays a Partial, and its aliases stay right."""
+    check_not_copied(x._spec)
+    total = reduced(x)
+    call_again(func, (total, *args), kwargs)
+    return x.copy_(total)
 
 
 def call_again(func: Function, args: Any, kwargs: Any) -> Any:
@@ -73,6 +81,9 @@ def through_out(func: Function, /, *args: Any, out: Any, **kwargs: Any) -> Any:
     for target, value in (
         [(out, result)] if isinstance(out, Tensor) else zip(out, result, strict=True)
     ):
+        if target.shape != value.shape and target.numel() == 0:  # torch resizes such an `out`
+            is_sharded = type(target) is ShardedTensor
+            target.data = (value if is_sharded else whole_of(value)).to(target.dtype, copy=True)
         if target.shape != value.shape or not torch.can_cast(value.dtype, target.dtype):
             raise RuntimeError(
                 f"{name_of(func)} gives {tuple(value.shape)}, {value.dtype}, "

@@ -1,9 +1,8 @@
 """Slices, integers and None, for reading and for writing."""
 
-import functools
 import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,16 +10,14 @@ from torch import Tensor
 
 from anyshard._layouts.layout import Cut
 from anyshard._sharded.caches import cached
-from anyshard._sharded.registry import no_rule, operation
+from anyshard._sharded.registry import operation
 from anyshard._sharded.rules import views
-from anyshard._sharded.rules.moves import as_new
 from anyshard._sharded.spec import Spec, wrap_dim
 from anyshard._sharded.step import (
     Function,
     Kind,
     Operand,
     Step,
-    composite,
     operands_in,
     view,
     write,
@@ -88,29 +85,28 @@ def _put_back(x: Operand, part: Operand, dim: int, start: int, stop: int, step: 
     return write(x, call=call)
 
 
-def _is_integer(item: Any) -> bool:
+def is_basic(item: Any) -> bool:
+    """Whether this item of an index is a slice, an integer, None or an ellipsis."""
     if isinstance(item, Tensor | Operand):
-        return item.ndim == 0 and item.dtype in (torch.int64, torch.int32)
+        is_integer = not (item.dtype.is_floating_point or item.dtype.is_complex)
+        return item.ndim == 0 and is_integer and item.dtype not in (torch.bool, torch.uint8)
+    if item is None or item is ... or isinstance(item, slice):
+        return True
     return (
         hasattr(item, "__index__") and not isinstance(item, bool) and not getattr(item, "ndim", 0)
     )
 
 
-def _spelled_out(func: Function, spec: Spec | None, index: Any) -> list[Any]:
+def spelled_out(shape: Sequence[int], index: Any) -> list[Any]:
     """One int or range for each dimension, and None for each new one."""
     items = list(index) if isinstance(index, tuple) else [index]
-    if spec is None or not all(
-        item is None or item is ... or isinstance(item, slice) or _is_integer(item)
-        for item in items
-    ):
-        no_rule(func, "for these indices (it has for slices, integers and None)")
-    spare = len(spec.shape) - sum(item is not None and item is not ... for item in items)
+    spare = len(shape) - sum(item is not None and item is not ... for item in items)
     if spare < 0 or sum(item is ... for item in items) > 1:
-        raise IndexError(f"too many indices for tensor of dimension {len(spec.shape)}")
+        raise IndexError(f"too many indices for tensor of dimension {len(shape)}")
     at = next((i for i, item in enumerate(items) if item is ...), len(items))
     items[at : at + 1] = [slice(None)] * spare
     positions = (i for i, item in enumerate(items) if item is not None)
-    for dim, (i, length) in enumerate(zip(positions, spec.shape, strict=True)):
+    for dim, (i, length) in enumerate(zip(positions, shape, strict=True)):
         if isinstance(items[i], slice):
             items[i] = range(length)[items[i]]
             if items[i].step < 0:
@@ -136,7 +132,7 @@ def _region(x: Any, items: list[Any]) -> Any:
     return x
 
 
-def _write(x: ShardedTensor, items: list[Any], change: Callable[[Tensor], Any]) -> None:
+def write_to(x: ShardedTensor, items: list[Any], change: Callable[[Tensor], Any]) -> None:
     """Calls `change` on the indexed part, as `_region` gives it, so that the write reaches `x`."""
     dims = [i for i, item in enumerate(items) if item is not None]
     for dim, i in enumerate(dims):
@@ -144,37 +140,14 @@ def _write(x: ShardedTensor, items: list[Any], change: Callable[[Tensor], Any]) 
         if isinstance(span, range) and _slice_of(x._spec, dim, span)[1] is None:
             # This step gives a copy. So write to a clone of it, and put that back.
             part = _sliced(x, dim, span.start, span.stop, span.step).clone()
-            _write(part, [*items[:i], range(len(span)), *items[i + 1 :]], change)
+            write_to(part, [*items[:i], range(len(span)), *items[i + 1 :]], change)
             _put_back(x, part, dim, span.start, span.stop, span.step)
             return
     change(_region(x, items))
 
 
-def _lookup_dim(index: Any) -> int | None:
-    """The dim of `x[:, indices]`, or None for any other kind of index."""
-    *before, last = index if isinstance(index, tuple) and index else (index,)
-    is_vector = type(last) is Operand and last.ndim > 0 and last.dtype in (torch.int64, torch.int32)
-    if not (is_vector or (isinstance(last, list) and all(type(i) is int for i in last))):
-        return None
-    if len(before) == 1 and before[0] is ...:
-        return -1
-    return len(before) if all(isinstance(s, slice) and s == slice(None) for s in before) else None
-
-
-def _look_up(dim: int, func: Function, x: Tensor, index: Any) -> Any:
-    indices = index[-1] if isinstance(index, tuple) else index
-    indices = torch.tensor(indices, dtype=torch.int64) if isinstance(indices, list) else indices
-    indices = indices.to(x.device)
-    picked = x.index_select(
-        dim, torch.where(indices < 0, indices + x.shape[dim], indices).flatten()
-    )
-    return as_new(picked.reshape(*x.shape[:dim], *indices.shape, *x.shape[dim + 1 :]))
-
-
 def get(func: Function, x: Operand, index: Any) -> Step:
-    if (dim := _lookup_dim(index)) is not None:
-        return composite(functools.partial(_look_up, wrap_dim(dim, x.ndim)))
-    spec, items = x.spec, _spelled_out(func, x.own_spec, index)
+    spec, items = x.spec, spelled_out(x.shape, index)
     picked = [dim for dim, item in enumerate(items) if isinstance(item, int)]
     local: list[Any] = []
     for dim, item in enumerate(items):
@@ -194,44 +167,6 @@ def get(func: Function, x: Operand, index: Any) -> Step:
     return Step(Kind.COMPOSITE, None, lambda x: _region(x, items).squeeze(picked), ())
 
 
-def assign(func: Function, x: Any, index: Any, value: Any) -> None:
-    if isinstance(index, Tensor) and index.dtype == torch.bool and index.dim() <= x.dim():
-        if isinstance(value, Tensor) and value.dim() > 0:
-            no_rule(func, "for a mask and more than one value")
-        x.masked_fill_(index[(..., *[None] * (x.dim() - index.dim()))], value)
-        return
-    if type(x) is not ShardedTensor or x._spec.replicated:
-        if not isinstance(value, ShardedTensor) or value._spec.replicated:
-            no_rule(func, "for a sharded index")
-        x[index] = value.full_tensor()
-        return
-    items = list(index) if isinstance(index, tuple) else [index]
-    listed = [i for i, item in enumerate(items) if type(item) is Tensor and item.dim() == 1]
-    if len(listed) == 1 and isinstance(value, int | float) and not any(i is ... for i in items):
-        at, rows, items[listed[0]] = listed[0], items[listed[0]], slice(None)
-
-        def fill_rows(region: Tensor) -> None:
-            mask = torch.zeros(region.shape[at], dtype=torch.bool, device=x.device)
-            mask[rows] = True
-            region.masked_fill_(mask[(..., *[None] * (region.dim() - at - 1))], value)
-
-        _write(x, _spelled_out(func, x._spec, tuple(items)), fill_rows)
-        return
-    items = _spelled_out(func, x._spec, index)
-    picked = [dim for dim, item in enumerate(items) if isinstance(item, int)]
-    if not isinstance(value, Tensor):
-        value = torch.tensor(value, dtype=x.dtype, device=x.device)
-    ndim = len(items) - len(picked)
-    while value.dim() > ndim and value.shape[0] == 1:
-        value = value.squeeze(0)
-    if value.dim() > ndim:
-        raise RuntimeError(f"a value of shape {tuple(value.shape)} has more than {ndim} dimensions")
-    value = value[(None,) * (ndim - value.dim())]
-    for dim in picked:
-        value = value.unsqueeze(dim)
-    _write(x, items, lambda region: region.copy_(value))
-
-
 def narrow(func: Function, input: Operand, dim: int, start: int, length: int) -> Step:
     dim, start, length = wrap_dim(dim, input.ndim), operator.index(start), operator.index(length)
     size = input.shape[dim]
@@ -239,6 +174,12 @@ def narrow(func: Function, input: Operand, dim: int, start: int, length: int) ->
     if first < 0 or length < 0 or first + length > size:
         raise RuntimeError(f"start ({start}) + length ({length}) exceeds dimension size ({size})")
     return _slicing(input, dim, first, first + length)
+
+
+def slice_by_name(
+    func: Function, input: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+) -> Tensor:
+    return input[(slice(None),) * wrap_dim(dim, input.dim()) + (slice(start, end, step),)]
 
 
 def select(func: Function, input: Tensor, dim: int, index: int) -> Tensor:
@@ -251,12 +192,12 @@ def unbind(func: Function, input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
 
 def split(func: Function, input: Operand, *args: Any, **kwargs: Any) -> Step:
     for given in operands_in(*args, *kwargs.values()):
-        if given.own_spec:
-            no_rule(func, "for sizes in a ShardedTensor")
         given.ask_for_value(Tensor.tolist)
     dim = wrap_dim(kwargs.get("dim", args[1] if len(args) > 1 else 0), input.ndim)
     sizes = [part.shape[dim] for part in func(input.probe(), *args, **kwargs)]
-    if sum(sizes) != input.shape[dim]:
-        no_rule(func, "for parts that overlap")
-    spans = list(itertools.pairwise([0, *itertools.accumulate(sizes)]))
+    starts = [0, *itertools.accumulate(sizes)]
+    if starts[-1] != input.shape[dim]:  # tensor_split at indices that do not rise: parts overlap
+        indices = args[0] if args else next(x for key, x in kwargs.items() if key != "dim")
+        starts = [0, *(range(input.shape[dim])[index:].start for index in indices)]
+    spans = [(start, start + size) for start, size in zip(starts, sizes, strict=False)]
     return Step(Kind.COMPOSITE, None, lambda x: tuple(_sliced(x, dim, *s) for s in spans), ())

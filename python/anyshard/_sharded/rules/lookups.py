@@ -1,5 +1,6 @@
 """Lookups by index. Where the looked-up dimension is sharded the result is a plain partial sum."""
 
+import math
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -8,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from anyshard import _C
-from anyshard._sharded.registry import no_rule, operation
+from anyshard._sharded.registry import operation
 from anyshard._sharded.rules import roles
-from anyshard._sharded.rules.moves import as_new, reduced
+from anyshard._sharded.rules.moves import as_new, is_partial, reduced, with_gradient_of
 from anyshard._sharded.rules.roles import Labels, Signature
 from anyshard._sharded.spec import HALVES, Spec, wrap_dim
 from anyshard._sharded.step import Function, Operand, Step
@@ -18,11 +19,18 @@ from anyshard._sharded.tensor import ShardedTensor
 from anyshard._vocab.lookups import padding_row
 
 
-def _check_index(index: Any, length: int) -> None:
+def check_index(index: Any, length: int) -> None:
     """On the index as it was given: where that is whole, every rank raises."""
     if index.dtype not in (torch.int64, torch.int32):
         raise RuntimeError(f"Expected dtype int32/int64 for index, but got {index.dtype}")
     _C.check_range(reduced(index).to_local() if type(index) is ShardedTensor else index, length)
+
+
+def wrapped(index: Tensor, length: int) -> Tensor:
+    """For an index that may count from the end."""
+    index = torch.where((index < 0) & (index >= -length), index + length, index)
+    check_index(index, length)
+    return index
 
 
 def locator(spec: Spec, dim: int) -> Callable[[Tensor], tuple[Tensor, int]]:
@@ -31,19 +39,30 @@ def locator(spec: Spec, dim: int) -> Callable[[Tensor], tuple[Tensor, int]]:
     if length == spec.local_shape()[dim]:
         return lambda index: (index, start)
 
+    period = math.lcm(*(runs.period for runs in spec.cuts_along(dim).values()))
+    one_period = _C.held_stretches(
+        [period] * (dim + 1), spec.layout._cuts, spec.mesh.coordinates, dim
+    )
+    stretches = torch.tensor(one_period, device="cpu").T.contiguous()
+    in_period, held = int(stretches[1].sum()), spec.local_shape()[dim]
+
     def among_runs(index: Tensor) -> tuple[Tensor, int]:
-        held = spec.indices(dim, index.device)
-        at = torch.searchsorted(held, index.contiguous()).clamp(max=len(held) - 1)
-        return torch.where(index < 0, index, torch.where(held[at] == index, at, len(held))), 0
+        starts, lengths = stretches.to(index.device)
+        within = (index % period).contiguous()
+        run = (torch.searchsorted(starts, within, right=True) - 1).clamp(min=0)
+        offset = within - starts[run]
+        local = index // period * in_period + (lengths.cumsum(0) - lengths)[run] + offset
+        local = torch.where((offset >= 0) & (offset < lengths[run]), local, held)
+        return torch.where(index < 0, index, local), 0
 
     return among_runs
 
 
-def _labels(ndim: int, dim: int, name: Hashable) -> Labels:
+def labels(ndim: int, dim: int, name: Hashable) -> Labels:
     return tuple(name if d == dim else f"dim {d}" for d in range(ndim))
 
 
-def _corner(x: Tensor, index: Tensor, but: int | None) -> Tensor:
+def corner(x: Tensor, index: Tensor, but: int | None) -> Tensor:
     """The part of `x` that an index which is smaller in other dimensions reaches."""
     if x.dim() != index.dim():
         raise RuntimeError("Index tensor must have the same number of dimensions as input tensor")
@@ -61,9 +80,9 @@ def _corner(x: Tensor, index: Tensor, but: int | None) -> Tensor:
 @operation
 def _picked(x: Operand, index: Operand, dim: int) -> Step:
     """`gather`, or with a vector as the index `index_select`."""
-    picks = _labels(x.ndim, dim, "pick")
+    picks = labels(x.ndim, dim, "pick")
     own = picks if index.ndim == x.ndim else ("pick",)
-    step = roles.step(Signature((_labels(x.ndim, dim, "row"), own), picks), (x, index))
+    step = roles.step(Signature((labels(x.ndim, dim, "row"), own), picks), (x, index))
     locate, shape = locator(step.placed[0].target, dim), step.result.local_shape()
     along = shape if own is picks else [n if d == dim else 1 for d, n in enumerate(shape)]
 
@@ -74,17 +93,49 @@ def _picked(x: Operand, index: Operand, dim: int) -> Step:
     return step._replace(call=call, arguments=())
 
 
+@operation
+def _with_sparse_gradient(x: Operand, index: Operand, dim: int, padding: int | None) -> Step:
+    """`gather`, or with `padding` an embedding. The table stays where it is, since a sparse gradient
+    cannot pass a collective: each rank gets all the indices that it needs instead."""
+    if padding is None:
+        picks = labels(x.ndim, dim, "pick")
+        signature = Signature((labels(x.ndim, dim, "row"), picks), picks, in_place=True)
+    else:
+        signature = roles.parse("row h, ... -> ... h", (x.ndim, index.ndim), in_place=True)
+    step = roles.step(signature, (x, index))
+    locate, shape = locator(step.placed[0].target, dim), step.result.local_shape()
+
+    def call(piece: Tensor, index: Tensor) -> Tensor:
+        (local, start), length = locate(index), piece.shape[dim]
+        local = local - start
+        held = (local >= 0) & (local < length)
+        if padding is not None:
+            skipped = locate(torch.tensor(padding, device="cpu"))[0] - start
+            options = (
+                {"padding_idx": int(skipped)} if padding >= 0 and 0 <= skipped < length else {}
+            )
+            rows = F.embedding(local[held], piece, sparse=True, **options)
+            return rows.new_zeros(shape).index_put_((held,), rows)
+        if length == 0:
+            return piece.gather(dim, local.narrow(dim, 0, 0), sparse_grad=True).sum().expand(shape)
+        return piece.gather(dim, local.clamp(0, length - 1), sparse_grad=True).where(held, 0)
+
+    return step._replace(call=call, arguments=())
+
+
 def gather(
     func: Function, input: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False
 ) -> Any:
     dim = wrap_dim(dim, input.dim())
-    if sparse_grad or (index.numel() == 0 and index.dim() != input.dim()):
-        no_rule(func, "for sparse gradients, or an empty index of another number of dimensions")
+    if index.numel() == 0 and index.dim() != input.dim():
+        return input.flatten()[:0].sum().to(input.dtype).expand(index.shape).clone()
     if 0 in (input.dim(), index.dim()):
         picked = torch.gather(input.reshape(input.shape or 1), 0, index.reshape(-1))
         return as_new(picked.reshape(index.shape))
-    x, index = _corner(input, index, dim), index if index.numel() else index.long()
-    _check_index(index, x.shape[dim])
+    x, index = corner(input, index, dim), index if index.numel() else index.long()
+    check_index(index, x.shape[dim])
+    if sparse_grad and x is input and not is_partial(x):
+        return _with_sparse_gradient(x, index, dim, None)
     return _picked(x, index, dim)
 
 
@@ -99,7 +150,7 @@ def take_along_dim(func: Function, input: Tensor, indices: Tensor, dim: Any = No
     others = [(*x.shape[:dim], 1, *x.shape[dim + 1 :]) for x in (input, indices)]
     shape = list(torch.broadcast_shapes(*others))
     shape[dim] = -1
-    indices = torch.where(indices < 0, indices + input.shape[dim], indices)
+    indices = wrapped(indices, input.shape[dim])
     return input.expand(shape).gather(dim, indices.expand(shape))
 
 
@@ -109,7 +160,7 @@ def index_select(func: Function, input: Tensor, dim: int, index: Tensor) -> Any:
     dim = wrap_dim(dim, input.dim())
     if input.dim() == 0:
         return input.gather(0, index.reshape(()))
-    _check_index(index, input.shape[dim])
+    check_index(index, input.shape[dim])
     return _picked(input, index if index.dim() else index.unsqueeze(0), dim)
 
 
@@ -126,24 +177,39 @@ def _embedded(index: Operand, table: Operand, padding: int) -> Step:
     return step._replace(call=call, arguments=())
 
 
+def prepared_table(index: Tensor, weight: Tensor, options: dict[str, Any]) -> Any:
+    """Applies an embedding's `max_norm` and `scale_grad_by_freq`."""
+    most, scales = options.get("max_norm"), options.get("scale_grad_by_freq")
+    if most is None and not scales:
+        return weight
+    flat = index.flatten()
+    uses = torch.zeros(len(weight), dtype=torch.int64, device=weight.device)
+    uses = reduced(uses.index_add(0, flat, torch.ones_like(flat, dtype=torch.int64)))[:, None]
+    if most is not None:
+        norms = torch.linalg.vector_norm(weight.detach(), options["norm_type"], 1, True)
+        weight.detach().mul_(torch.where((uses > 0) & (norms > most), most / (norms + 1e-7), 1))
+    if not (scales and weight.requires_grad):
+        return weight
+    weight = reduced(weight)
+    carrier = weight / uses.clamp(min=1)
+    return with_gradient_of(weight, carrier)
+
+
 def embedding(
     func: Function, input: Tensor, weight: Tensor, padding_idx: int | None = None, **options: Any
 ) -> Any:
-    if (
-        options.get("max_norm") is not None
-        or options.get("scale_grad_by_freq")
-        or options.get("sparse")
-    ):
-        no_rule(func, "with max_norm, scale_grad_by_freq or sparse")
     if weight.dim() != 2:
         raise RuntimeError(f"'weight' must be 2-D, but has shape {tuple(weight.shape)}")
-    _check_index(input, len(weight))
-    return _embedded(input, weight, padding_row(padding_idx, len(weight)))
+    check_index(input, len(weight))
+    table, padding = prepared_table(input, weight, options), padding_row(padding_idx, len(weight))
+    if options.get("sparse") and table is weight and not is_partial(table):
+        return _with_sparse_gradient(table, input, 0, padding)
+    return _embedded(input, table, padding)
 
 
 @operation
 def _scatter_added(x: Operand, index: Operand, src: Operand, dim: int) -> Step:
-    rows, picks = _labels(x.ndim, dim, "row"), _labels(x.ndim, dim, "pick")
+    rows, picks = labels(x.ndim, dim, "row"), labels(x.ndim, dim, "pick")
     step = roles.step(Signature((rows, picks, picks), rows, added=0), (x, index, src))
     locate, dtype = locator(step.placed[0].target, dim), x.dtype
     in_float32 = dtype == src.dtype in HALVES
@@ -160,20 +226,27 @@ def _scatter_added(x: Operand, index: Operand, src: Operand, dim: int) -> Step:
     return step._replace(call=call, arguments=(), then=lambda terms: terms.to(dtype))
 
 
+def unchanged(x: Tensor, src: Tensor) -> Tensor:
+    """The result of a scatter with no indices, which needs a gradient if its source does."""
+    if not src.requires_grad:
+        return x.clone()
+    return x - (src if src.numel() == 0 else src.flatten()[:0]).sum().to(x.dtype)
+
+
 def scatter_add(func: Function, input: Tensor, dim: int, index: Tensor, src: Tensor) -> Any:
     dim = wrap_dim(dim, input.dim())
     if index.numel() == 0:
-        nothing = src.sum() if src.numel() == 0 else src.flatten()[:0].sum()
-        return input - nothing.to(input.dtype) if src.requires_grad else input.clone()
+        return unchanged(input, src)
+    index, src = (x if x.dim() else x[None] for x in (index, src))
     if input.dim() == 0:
-        no_rule(func, "for a scalar")
-    region = _corner(input, index, dim)
-    _check_index(index, input.shape[dim])
-    result = _scatter_added(region, index, _corner(src, index, None), dim)
+        return input[None].scatter_add(0, index, src).sum(dtype=input.dtype)
+    region = corner(input, index, dim)
+    check_index(index, input.shape[dim])
+    result = _scatter_added(region, index, corner(src, index, None), dim)
     if region is input:
         return result
     whole = input.clone()
-    _corner(whole, index, dim).copy_(result)
+    corner(whole, index, dim).copy_(result)
     return whole
 
 

@@ -6,11 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from anyshard._sharded.registry import name_of, no_rule
-from anyshard._sharded.rules import roles
-from anyshard._sharded.rules.moves import as_new, reduced, with_gradient_of
+from anyshard._sharded.registry import name_of
+from anyshard._sharded.rules import gathering, roles
+from anyshard._sharded.rules.criteria import reduction_of
+from anyshard._sharded.rules.moves import as_new, reduced, whole_of, with_gradient_of
 from anyshard._sharded.rules.reductions import Dims, dims_of, reducing
-from anyshard._sharded.rules.vocabulary import ShardedVocabulary, whole_weight
+from anyshard._sharded.rules.vocabulary import ShardedVocabulary
 from anyshard._sharded.spec import wrap_dim
 from anyshard._sharded.step import Function, Operand, Step, composite
 from anyshard._sharded.tensor import sharded_in
@@ -28,7 +29,7 @@ def _normalizer(x: Tensor) -> tuple[Tensor, Tensor]:
 
 def softmax(func: Function, input: Operand, dim: Any = None, dtype: Any = None, **_: Any) -> Step:
     if dim is None:
-        no_rule(func, "without dim")
+        dim = 0 if input.ndim in (0, 1, 3) else 1  # torch's deprecated choice
     check_floating(torch.empty(0, dtype=dtype or input.dtype, device="meta"), "input")
     dim, every = wrap_dim(dim, input.ndim), tuple(range(input.ndim))
     if not input.spec.cutting(dim):
@@ -46,7 +47,7 @@ def softmax(func: Function, input: Operand, dim: Any = None, dtype: Any = None, 
 
 def logsumexp(func: Function, input: Operand, dim: Dims, keepdim: bool = False) -> Step:
     if input.dtype.is_complex:
-        no_rule(func, "for complex numbers")
+        return composite(gathering.gathered)
     dims = dims_of(dim, input.ndim)
     if not input.spec.cutting(*dims):
         return reducing(input, dims, keepdim)
@@ -81,9 +82,8 @@ def cross_entropy(
     reduction: str = "mean", label_smoothing: float = 0.0, **legacy: Any,
 ) -> Any:  # fmt: skip
     """And nll_loss."""
-    if any(value is not None for value in legacy.values()):
-        no_rule(func, "with size_average or reduce")
-    name, weight = name_of(func), whole_weight(weight)
+    reduction = reduction_of(legacy | {"reduction": reduction})
+    name, weight = name_of(func), whole_of(weight)
     options: dict[str, Any] = {
         "weight": weight,
         "ignore_index": ignore_index,
@@ -139,16 +139,7 @@ def linear_cross_entropy(
         bias = None if linear_bias is None else linear_bias.flatten()
         logits = F.linear(input, linear_weight.flatten(0, -2), bias)
         return F.cross_entropy(logits.unflatten(-1, linear_weight.shape[:-1]), target, **rest)
-    rest["weight"] = whole_weight(rest["weight"])
+    rest["weight"] = whole_of(rest["weight"])
     vocabulary = ShardedVocabulary("linear_cross_entropy", rest["reduction"])
     head = Scores(input, linear_weight, linear_bias)
     return _as_torch_gives(losses.cross_entropy(vocabulary, head, target, **rest), input)
-
-
-def distance(
-    func: Function, input: Tensor, target: Tensor, reduction: str = "mean", **others: Any
-) -> Tensor:
-    if reduction not in ("mean", "sum", "none") or any(x is not None for x in others.values()):
-        no_rule(func, f"with reduction={reduction!r} and {others}")
-    loss = (input - target).square() if name_of(func) == "mse_loss" else (input - target).abs()
-    return loss if reduction == "none" else getattr(loss, reduction)()

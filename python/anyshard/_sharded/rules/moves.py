@@ -23,8 +23,23 @@ def to_spec(x: Tensor, target: Spec) -> Any:
     return _redistributed(x, target)
 
 
+@operation
+def as_copy(x: Operand, target: Spec, reason: str) -> Step:
+    """`x` in another layout, for an operation that may give a view of it: see copies.py."""
+    copy = target.viewed(target.shape, target.parts, target.global_strides(), reason)
+    return Step(Kind.COPY, copy, placed=[at(x, target)])
+
+
+def is_partial(x: Any) -> bool:
+    return type(x) is ShardedTensor and x._spec.partial
+
+
 def reduced(x: Any) -> Any:
-    return to_spec(x, x._spec.reduced()) if type(x) is ShardedTensor and x._spec.partial else x
+    return to_spec(x, x._spec.reduced()) if is_partial(x) else x
+
+
+def whole_of(x: Any) -> Any:
+    return x.full_tensor() if type(x) is ShardedTensor else x
 
 
 def in_terms(total: Tensor, like: Spec) -> Any:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from anyshard import _C
-from anyshard._sharded.registry import name_of, no_rule
+from anyshard._sharded.registry import name_of
+from anyshard._sharded.rules import batched
 from anyshard._sharded.rules.moves import reduced
 from anyshard._sharded.rules.reductions import Dims, dims_of, reducing
 from anyshard._sharded.spec import Ints
@@ -24,7 +25,8 @@ def vector_norm(
     dims, mesh, own = dims_of(dim, x.ndim), x.mesh, dtype or x.dtype
     step, cutting = reducing(x, dims, keepdim), x.spec.cutting(*dims)
     if not cutting:
-        return step
+        is_fussy = ord < 0 or math.isinf(ord)  # torch refuses these an empty batch
+        return batched.along_dims(func, [x], dims, keepdim, ()) if is_fussy else step
     if ord == 0 or math.isinf(ord):
         return Step(Kind.COMPOSITE, None, _count_or_extreme, (ord, dims, keepdim, own))
 
@@ -62,7 +64,7 @@ def _own_norm(x: Tensor, ord: float, dims: Ints) -> tuple[Tensor, Tensor]:
 
     So such a norm is given as a constant, beside the sum of squares that stands in for it there.
     """
-    if ord < 0 and not all(x.shape[d] for d in dims):  # torch has no such norm of nothing
+    if ord < 0 and x.numel() == 0:  # torch has no such norm of nothing
         nothing = x.abs().sum(dims, True)
         return nothing + math.inf, nothing
     norm = torch.linalg.vector_norm(x, ord, dims, True)
@@ -79,7 +81,7 @@ def norm(
     dtype: Any = None,
 ) -> Any:  # fmt: skip
     if p == "nuc":
-        no_rule(func, "for the nuclear norm")
+        return torch.linalg.matrix_norm(input, p, dims_of(dim, input.dim()), keepdim, dtype=dtype)
     return torch.linalg.vector_norm(
         input, 2 if p in (None, "fro") else p, dim, keepdim, dtype=dtype
     )
@@ -90,7 +92,7 @@ def linalg_norm(
     dtype: Any = None,
 ) -> Any:  # fmt: skip
     if ord not in (None, "fro") and len(dims_of(dim, A.dim())) != 1:
-        no_rule(func, "for matrix norms other than Frobenius'")
+        return torch.linalg.matrix_norm(A, ord, dims_of(dim, A.dim()), keepdim, dtype=dtype)
     return norm(func, A, ord, dim, keepdim, dtype)
 
 

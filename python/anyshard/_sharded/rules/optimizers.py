@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anyshard import _C
 from anyshard._sharded.registry import name_of, no_rule
 from anyshard._sharded.step import Function, Kind, Operand, Step, check_writable
 from anyshard._torch.tensors import FOREACH_PREFIX
@@ -20,7 +21,7 @@ def foreach(func: Function, *args: Any, **kwargs: Any) -> Any:
         scalars = args[3].tolist() if isinstance(args[3], Tensor) else args[3]
         args, kwargs = args[:3], {"value": scalars}
     single: Any = {"norm": torch.linalg.vector_norm, "pow": torch.pow}.get(name)
-    single = single or getattr(Tensor, _OTHER_NAMES.get(name, name), None) or no_rule(func)
+    single = single or getattr(Tensor, _OTHER_NAMES.get(name, name), None) or getattr(torch, name)
 
     def entry(value: Any, i: int) -> Any:
         return value[i] if isinstance(value, list | tuple) else value
@@ -44,5 +45,25 @@ def fused(func: Function, params: list[Operand], *args: Any, **kwargs: Any) -> S
             check_writable(param)
             partial = param.own_spec and param.own_spec.partial
             if partial or (other.ndim > 0 and place(other) != place(param)):
-                no_rule(func, "for a Partial, or for state that is not sharded as its parameter is")
+                no_rule(
+                    func, "for a Partial, or for state that is not sharded as its parameter is",
+                    "Redistribute those, or pass fused=False.",
+                )  # fmt: skip
     return Step(Kind.PLAIN, written=tuple(x.index for x in params))
+
+
+def unscale(func: Function, grads: list[Operand], found_inf: Operand, *_: Any) -> Step:
+    """GradScaler's step. All ranks learn of an infinite gradient, and so skip the update alike."""
+    specs = [x.own_spec for x in grads if x.own_spec]
+    groups = {
+        id(s.mesh.groups[m]): s.mesh.groups[m] for s in specs for m, p in enumerate(s.parts) if p
+    }
+    for x in grads:
+        check_writable(x)
+
+    def call(grads: Any, found_inf: Tensor, inv_scale: Tensor) -> None:
+        func(grads, found_inf, inv_scale)
+        for group in groups.values():
+            found_inf.copy_(_C.all_reduce(group, found_inf, "max", None, None, False))
+
+    return Step(Kind.PLAIN, call=call, written=tuple(x.index for x in grads))

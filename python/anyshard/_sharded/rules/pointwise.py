@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyshard._sharded.caches import cached
-from anyshard._sharded.registry import name_of, no_rule
+from anyshard._sharded.registry import name_of
 from anyshard._sharded.rules import roles
+from anyshard._sharded.rules.fallback import on_total
 from anyshard._sharded.rules.moves import in_terms, reduced, to_spec
 from anyshard._sharded.spec import Ints, Spec
 from anyshard._sharded.step import Function, Kind, Operand, Step, at, composite, operands_in, write
@@ -16,12 +16,6 @@ from anyshard._sharded.step import Function, Kind, Operand, Step, at, composite,
 _SUMS = {"add", "sub", "subtract", "neg", "negative", "radd", "iadd", "isub"}
 _SCALINGS = {"mul", "multiply", "rmul", "imul"}
 _DIVISIONS = {"div", "divide", "true_divide", "truediv", "idiv", "itruediv"}
-
-
-@cached
-def _signature(ndims: Ints, linear: bool, in_place: bool) -> roles.Signature:
-    inputs = tuple(tuple(range(-ndim, 0)) for ndim in ndims)
-    return roles.Signature(inputs, max(inputs, key=len), linear=linear, in_place=in_place)
 
 
 def _is_linear(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -52,7 +46,7 @@ def elementwise(func: Function, *args: Any, **kwargs: Any) -> Step:
     if kwargs.get("inplace"):
         return in_place(func, *args, **kwargs)
     if func is torch.where and len(args) + len(kwargs) == 1:
-        no_rule(func, "with only a condition")
+        return Step(Kind.COMPOSITE, None, lambda x: x.nonzero(as_tuple=True), ())
     operands = operands_in(*args, *kwargs.values())
     spec = operands[0].spec
     if not spec.partial and all(x.own_spec is spec for x in operands):
@@ -60,7 +54,7 @@ def elementwise(func: Function, *args: Any, **kwargs: Any) -> Step:
         result = None if dense is spec else dense
         stay = [at(x, spec) for x in operands]
         return Step(Kind.NEW, result, placed=stay, fits_any_lengths=result is None)
-    signature = _signature(roles.ndims(operands), _is_linear(func, args, kwargs), False)
+    signature = roles.broadcasting(roles.ndims(operands), _is_linear(func, args, kwargs), False)
     step = roles.step(signature, operands)
     if step.result.partial and _endangers_terms(func, args):
         return composite(lambda f, *a, **k: in_terms(f(*map(reduced, a), **k), step.result))
@@ -70,15 +64,30 @@ def elementwise(func: Function, *args: Any, **kwargs: Any) -> Step:
 def in_place(func: Function, *args: Any, **kwargs: Any) -> Step:
     operands = operands_in(*args, *kwargs.values())
     x, linear = operands[0], _is_linear(func, args, kwargs)
-    step = roles.step(_signature(roles.ndims(operands), linear, True), operands)
+    step = roles.step(roles.broadcasting(roles.ndims(operands), linear, True), operands)
     result = write(x, step.placed[1:])
     check_fits(x.spec, step.result.shape)
     if step.result.parts != x.spec.parts:
-        # Reducing it first would change what its aliases mean.
-        no_rule(func, "in place on a Partial (the form that returns a new tensor has one)")
+        return composite(_add_to_terms if _adds_exactly(func, args, kwargs) else on_total)
     if linear and x.dtype == torch.float16 and _endangers_terms(func, args):
         return composite(lambda f, x, *a, **k: x.copy_(f(*map(reduced, (x, *a)), **k)))
     return result
+
+
+def _adds_exactly(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether what is added to a partial sum may go to one of its terms, with no collective."""
+    if len(args) != 2 or name_of(func).strip("_") not in _SUMS or set(kwargs) - {"alpha"}:
+        return False
+    x, other = args
+    is_alike = other.dtype == x.dtype if type(other) is Operand else type(other) in (int, float)
+    are_terms = all(part == "sum" for part in x.spec.parts if isinstance(part, str))
+    return is_alike and are_terms and x.dtype in (torch.float32, torch.float64)
+
+
+def _add_to_terms(func: Function, x: Any, other: Any, **options: Any) -> Any:
+    if not isinstance(other, Tensor):
+        other = torch.full((), other, dtype=x.dtype, device=x.device)
+    return func(x, to_spec(other.expand(x.shape), x._spec.dense()), **options)
 
 
 def check_fits(target: Spec, shape: Ints) -> None:
@@ -94,7 +103,7 @@ def check_fits(target: Spec, shape: Ints) -> None:
 def copy_(func: Function, x: Operand, other: Any, non_blocking: bool = False) -> Step:
     if type(other) is not Operand:
         return composite(_copy_number)
-    signature = _signature((x.ndim, other.ndim), False, True)
+    signature = roles.broadcasting((x.ndim, other.ndim), False, True)
     decision = roles.decide(signature, (x.spec.reduced(), other.spec))
     placed = at(other, decision.targets[1], decision.shared[1])
     step = write(x, [at(other, other.spec) if x.spec.partial else placed])

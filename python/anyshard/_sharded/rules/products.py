@@ -7,11 +7,9 @@ from typing import Any
 import torch
 
 from anyshard import _C
-from anyshard._sharded.registry import no_rule
-from anyshard._sharded.rules import roles, views
-from anyshard._sharded.rules.moves import to_spec
+from anyshard._sharded.rules import gathering, roles, views
 from anyshard._sharded.rules.roles import Signature
-from anyshard._sharded.step import Function, Operand, Step, operands_in
+from anyshard._sharded.step import Function, Operand, Step, composite, operands_in
 
 
 def _product(func: Function, signature: Signature, operands: Sequence[Operand]) -> Step:
@@ -63,7 +61,7 @@ def matmul(func: Function, input: Operand, other: Operand) -> Step:
 
 def einsum(func: Function, equation: Any, *given: Any) -> Step:
     if not isinstance(equation, str):
-        no_rule(func, "for subscripts given as lists")
+        return composite(gathering.gathered)
     operands = tuple(given[0]) if isinstance(given[0], list | tuple) else given
     inputs, arrow, output = equation.replace(" ", "").replace("...", ".").partition("->")
     if not arrow:
@@ -79,7 +77,7 @@ def einsum(func: Function, equation: Any, *given: Any) -> Step:
     diagonals = tuple(x for term in terms for x in term if term.count(x) > 1)
     if len(terms) == 1 and set(terms[0]) == set(result):  # torch gives a view here
         if diagonals:
-            no_rule(func, "for a view of a diagonal")
+            return composite(gathering.gathered)
         return views.permuted(operands[0].spec, tuple(terms[0].index(x) for x in result))
     return _product(func, Signature(terms, result, diagonals), operands)
 
@@ -91,8 +89,3 @@ def normalize(
     operands, last = operands_in(input, *args, *kwargs.values()), " ".join(whole)
     notation = f"... {last}, {last}, {last} -> ... {last}"
     return roles.step(roles.parse(notation, roles.ndims(operands), whole=whole), operands)
-
-
-def qr(func: Function, A: Any, mode: str = "reduced") -> Any:
-    """It needs the whole matrix. `nn.init.orthogonal_` is made of it."""
-    return func(to_spec(A, A._spec.with_parts(A._spec.mesh.whole)), mode)

@@ -1,70 +1,63 @@
 """Random operations. Replicas agree and shards differ, however the ranks were seeded."""
 
-import random
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from anyshard import _C
-from anyshard._sharded.registry import name_of, no_rule
-from anyshard._sharded.rules import casts, fallback, pointwise
-from anyshard._sharded.spec import Spec
-from anyshard._sharded.step import Function, Kind, Operand, Step, at, operands_in, write
+from anyshard._sharded.registry import name_of, operation
+from anyshard._sharded.rules import casts, fallback, gathering, pointwise, rewrites
+from anyshard._sharded.seeds import seeding
+from anyshard._sharded.step import Function, Kind, Operand, Step, composite, operands_in, write
 from anyshard._sharded.tensor import ShardedTensor
 
 
-def seeding(call: Function, spec: Spec, device: torch.device) -> Function:
-    """The first rank draws a seed, and each mixes in its coordinates along the sharded dimensions.
-
-    Every rank draws, so a recomputation under activation checkpointing gets the same seed again.
-    """
-    place = [at for at, part in zip(spec.mesh.coordinates, spec.parts, strict=True) if part]
-
-    def seeded(*args: Any, generator: Any = None, **kwargs: Any) -> Any:
-        source = generator.device if generator else "cpu"
-        seed = int(torch.randint(2**62, (), generator=generator, device=source))
-        for group in spec.mesh.groups:
-            seed = _C.share(group, [seed], "a random seed", "")[0][0]
-        own = torch.default_generator
-        if device.type != "cpu":
-            module = torch.get_device_module(device)
-            index = module.current_device() if device.index is None else device.index
-            own = module.default_generators[index]
-        state = own.get_state()
-        own.manual_seed(random.Random(f"{seed} {place}").getrandbits(63))
-        try:
-            return call(*args, **kwargs)
-        finally:
-            own.set_state(state)
-
-    return call if device.type == "meta" else seeded
-
-
 def fill(func: Function, x: Operand, *args: Any, **kwargs: Any) -> Step:
-    if operands_in(*args, *kwargs.values()) or x.spec.partial:
-        no_rule(func, "for a Partial, or with a tensor of parameters")
     pointwise.check_fits(x.spec, x.shape)
+    if operands_in(*args, *kwargs.values()) and name_of(func) == "bernoulli_":
+        return composite(_fill_by_chances)
+    if x.spec.partial:
+        return composite(lambda f, x, *a, **k: x.copy_(f(torch.empty_like(x), *a, **k)))
+    for parameter in operands_in(*args, *kwargs.values()):
+        parameter.ask_for_value(Tensor.item)
     return write(x, call=seeding(func, x.spec, x.device))
+
+
+def _fill_by_chances(func: Function, x: Tensor, p: Tensor, *, generator: Any = None) -> Tensor:
+    chances = torch.empty_like(x, dtype=p.dtype).copy_(p.detach())
+    return x.copy_(torch.bernoulli(chances, generator=generator))
 
 
 def like(func: Function, input: Operand, *args: Any, **kwargs: Any) -> Step:
     step, device = casts.like(func, input), torch.device(kwargs.get("device") or input.device)
-    return step._replace(call=seeding(step.call or func, step.result, device))
+    return step._replace(call=seeding(cast(Function, step.call), step.result, device))
 
 
-def bernoulli(func: Function, input: Operand, *args: Any, **kwargs: Any) -> Step:
-    spec = input.spec.reduced()
-    return Step(Kind.NEW, spec, seeding(func, spec, input.device), placed=[at(input, spec)])
+def elementwise(func: Function, *args: Any, **kwargs: Any) -> Step:
+    """Each element is drawn from a distribution that the operands' elements describe."""
+    operands = operands_in(*args, *kwargs.values())
+    is_in_place = kwargs.get("inplace") or name_of(func).endswith("_")
+    step = (pointwise.in_place if is_in_place else pointwise.elementwise)(func, *args, **kwargs)
+    if step.kind is Kind.COMPOSITE:
+        return step
+    call = seeding(func, step.result or operands[0].spec, operands[0].device)
+    return step._replace(call=call, fits_any_lengths=False)
 
 
 def on_replicas(func: Function, *args: Any, **kwargs: Any) -> Step:
     """These have no rule for shards, but their replicas must still agree."""
     operands = operands_in(*args, *kwargs.values())
+    if not all(x.spec.replicated for x in operands):
+        return composite(gathering.gathered)
     step = fallback.on_replicas(func, args, kwargs, operands)
-    if step.kind is Kind.COMPOSITE:
-        return step
     return step._replace(call=seeding(func, step.result, operands[0].device))
+
+
+def opened(func: Function, *args: Any, **kwargs: Any) -> Step:
+    """For a Python function of torch's, whose random operations have rules."""
+    if all(x.spec.replicated for x in operands_in(*args, *kwargs.values())):
+        return on_replicas(func, *args, **kwargs)
+    return composite(rewrites.opened)
 
 
 def dropout(
@@ -78,8 +71,30 @@ def dropout(
     return input.mul_(kept) if inplace else input * kept
 
 
+@operation
+def _one_for_each_channel(x: Operand) -> Step:
+    spec = x.spec.reduced().without_cuts(*range(2, x.ndim))
+    spec = spec.dense((*x.shape[:2], *[1] * (x.ndim - 2)))
+    return Step(Kind.NEW, spec, Tensor.new_empty, (spec.local_shape(),))
+
+
+_ALPHA = 1.7580993408473766  # minus SELU's lower bound, which a dropped element is set to
+
+
 def native_dropout(func: Function, input: Any, p: float, train: bool) -> Any:
-    return dropout(func, input, p, train, name_of(func).endswith("_"))
+    """Torch's own functions behind all the dropouts of `F`."""
+    name = name_of(func)
+    if name.rstrip("_") == "dropout" or not (0 < p < 1 and train):
+        return dropout(func, input, p, train, name.endswith("_"))
+    if "feature" in name and input.dim() < 2:
+        raise RuntimeError("Feature dropout requires at least 2 dimensions in the input")
+    kept = _one_for_each_channel(input) if "feature" in name else torch.empty_like(input)
+    kept.bernoulli_(1 - p)
+    if "alpha" not in name:
+        return input.mul_(kept / (1 - p)) if name.endswith("_") else input * (kept / (1 - p))
+    scale = ((_ALPHA**2 * p + 1) * (1 - p)) ** -0.5
+    shift = (kept - 1 + p) * (_ALPHA * scale)
+    return (input.mul_(kept * scale) if name.endswith("_") else input * (kept * scale)).add_(shift)
 
 
 def initialize(func: Function, tensor: ShardedTensor, **kwargs: Any) -> Tensor:

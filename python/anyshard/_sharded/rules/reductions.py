@@ -88,7 +88,7 @@ def _extreme(x: Operand, dims: Ints, keepdim: bool, op: str) -> Step:
 
 
 @operation
-def _positions(x: Operand, dim: int) -> Step:
+def positions(x: Operand, dim: int) -> Step:
     """Each element's global index along `dim`, to be broadcast against `x`."""
     spec = x.spec
     parts = tuple(part if m in spec.cutting(dim) else None for m, part in enumerate(spec.parts))
@@ -126,7 +126,7 @@ def _first_winner(input: Tensor, dims: Ints, keepdim: bool, op: str) -> Any:
         return best if keepdim else as_new(best.squeeze(dims))
     wins = (x == _extreme(x, dims, True, op)) | x.isnan()
     for d in dims:
-        index = index * x.shape[d] + _positions(x, d)
+        index = index * x.shape[d] + positions(x, d)
     return _extreme(torch.where(wins, index, x.numel()), dims, keepdim, "min")
 
 

@@ -1,13 +1,14 @@
 """Most rules only give each dimension a role, and this works out where the operands must be.
 
 A dimension corresponds to others (nothing moves if it is sharded), or is summed (the result is a
-Partial), or is needed whole (the shard goes).
+Partial), or is needed whole (the shard goes: to a dimension that corresponds, or to all ranks).
 """
 
 import math
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
+from anyshard import _C
 from anyshard._layouts.layout import Cut, Part
 from anyshard._sharded.caches import cached
 from anyshard._sharded.spec import Spec, spec_of
@@ -28,6 +29,7 @@ class Signature(NamedTuple):
     added: int | None = None  # an operand that is added to the sum, so that only one rank keeps it
     linear: bool = False  # whether partial sums may stay so, where all operands are
     in_place: bool = False  # the first operand is the output, and cannot move
+    swaps: bool = False  # whether a shard along a whole label moves to a label of the output
 
 
 class Decision(NamedTuple):
@@ -64,13 +66,19 @@ def decide(signature: Signature, specs: tuple[Spec, ...]) -> Decision:
     targets: list[list[Part]] = [[] for _ in specs]
     shared: list[list[int]] = [[] for _ in specs]
     output: list[Part] = []
+    choices = [
+        _choose(signature, specs, [spec.parts[m] for spec in specs], dims)
+        for m in range(len(mesh.shape))
+    ]
     for m in range(len(mesh.shape)):
         parts = [spec.parts[m] for spec in specs]
         if signature.linear and parts[0] in ("sum", "avg") and parts.count(parts[0]) == len(parts):
             for target in (*targets, output):
                 target.append(parts[0])
             continue
-        chosen = _choose(signature, specs, parts, dims)
+        if choices[m] is None and signature.swaps:
+            choices[m] = _taker(signature, specs, m, dims, choices)
+        chosen = choices[m]
         if chosen is None:
             for target in (*targets, output):
                 target.append(None)
@@ -120,6 +128,47 @@ def _choose(
             if name in dims[i] and name not in signature.whole:
                 kept[name, part.runs] = kept.get((name, part.runs), 0) + math.prod(specs[i].shape)
     return max(kept, key=kept.__getitem__, default=None)
+
+
+def _cuts_whole(signature: Signature, operand: int, spec: Spec, m: int) -> bool:
+    part = spec.parts[m]
+    is_whole = type(part) is Cut and signature.inputs[operand][part.dim] in signature.whole
+    return is_whole and spec.mesh.shape[m] > 1
+
+
+def _taker(
+    signature: Signature, specs: tuple[Spec, ...], m: int, dims: list[dict[Hashable, int]],
+    choices: list[Any],
+) -> tuple[Hashable, Any] | None:  # fmt: skip
+    """The longest label that can take a shard from a whole one, of the largest such operand."""
+    losing = [i for i, spec in enumerate(specs) if _cuts_whole(signature, i, spec, m)]
+    if not losing:
+        return None
+    i = max(losing, key=lambda i: math.prod(specs[i].shape))
+    free = [name for name in dims[i] if name in signature.output and name not in signature.whole]
+    earlier = {name: [c[1] for c in choices if c and c[0] == name] for name in free}
+    length = {name: specs[i].shape[dims[i][name]] for name in free}
+    room = {name: length[name] / math.prod(runs.ranks for runs in earlier[name]) for name in free}
+    name = max(free, key=room.__getitem__, default=None)
+    if not free or room[name] <= 1:  # one rank would get it all
+        return None
+    return name, _C.deal(length[name], specs[i].mesh.shape[m], 1, 1, 1, earlier[name])
+
+
+def gathered_in(signature: Signature, placed: Sequence[Placed]) -> list[int]:
+    """The operands that have a shard along a whole label, which no other takes."""
+    return [
+        i
+        for i, (_, source, target, _, _) in enumerate(placed)
+        if math.prod(source.shape) > 0
+        and any(_cuts_whole(signature, i, source, m) and not p for m, p in enumerate(target.parts))
+    ]
+
+
+@cached
+def broadcasting(ndims: tuple[int, ...], linear: bool = False, in_place: bool = False) -> Signature:
+    inputs = tuple(tuple(range(-ndim, 0)) for ndim in ndims)
+    return Signature(inputs, max(inputs, key=len), linear=linear, in_place=in_place)
 
 
 def step(signature: Signature, operands: Sequence[Operand]) -> Step:

@@ -18,7 +18,7 @@ from anyshard._sharded.step import Function, Kind, Operand, Step, at, composite,
 from anyshard._sharded.tensor import alias
 
 
-def _ints_of(args: Sequence[Any], kwargs: dict[str, Any]) -> Ints:
+def ints_of(args: Sequence[Any], kwargs: dict[str, Any]) -> Ints:
     """The ints of `f(2, 3)`, `f((2, 3))` or `f(size=(2, 3))`."""
     args = (*args, *kwargs.values())
     args = args[0] if len(args) == 1 and isinstance(args[0], list | tuple) else args
@@ -45,16 +45,34 @@ def _viewed(x: Operand, requested: Ints) -> Step:
 
 
 def view_(func: Function, x: Operand, *args: Any, **kwargs: Any) -> Step:
-    shape = _ints_of(args, kwargs)
+    shape = ints_of(args, kwargs)
     if not (shape and isinstance(dtype := shape[0], torch.dtype)):
         return _viewed(x, shape)
-    if x.spec.partial or dtype.itemsize != x.dtype.itemsize:
-        no_rule(func, "to a dtype of another size, or of a Partial")
-    return view(x.spec, Tensor.view, dtype)
+    if x.spec.partial:
+        no_rule(func, "for a Partial as another dtype", "Redistribute it first.")
+    if dtype.itemsize == x.dtype.itemsize:
+        return view(x.spec, Tensor.view, dtype)
+    spec, last = x.spec, x.ndim - 1
+    probe = torch.empty_strided(x.shape, spec.global_strides(), dtype=x.dtype, device="meta")
+    result, old, new = probe.view(dtype), x.dtype.itemsize, dtype.itemsize
+    if any(size * old % new for runs in spec.cuts_along(last).values() for size in runs.sizes()):
+        raise ViewError(f"cannot view {x.dtype} as {dtype}: a run ends inside an element of that")
+    cuts = {
+        m: _C.Runs([size * old // new for size in runs.sizes()], runs.repeat, runs.ranks)
+        for m, runs in spec.cuts_along(last).items()
+    }
+    parts, seams = (
+        spec.recut(last, result.shape[-1], cuts).parts,
+        [s * old // new for s in spec.seams],
+    )
+    viewed = spec.viewed(result.shape, parts, result.stride(), seams=tuple(seams))
+    if 0 in (local_shape := viewed.local_shape()):  # torch checks the strides of nothing too
+        return view(viewed, lambda piece: piece.flatten().view(dtype).view(local_shape))
+    return view(viewed, Tensor.view, dtype)
 
 
 def reshape(func: Function, input: Operand, *args: Any, **kwargs: Any) -> Step:
-    spec, shape = input.spec, tuple(_C.view_shape(input.shape, _ints_of(args, kwargs)))
+    spec, shape = input.spec, tuple(_C.view_shape(input.shape, ints_of(args, kwargs)))
     if not shape:
         return squeeze(func, input)
     try:
@@ -159,7 +177,7 @@ def squeezed(spec: Spec, gone: list[int]) -> tuple[Spec, Spec | None]:
 
 def squeeze(func: Function, input: Operand, *args: Any, **kwargs: Any) -> Step:
     every = range(input.ndim)
-    asked = [wrap_dim(d, input.ndim) for d in _ints_of(args, kwargs)] if args or kwargs else every
+    asked = [wrap_dim(d, input.ndim) for d in ints_of(args, kwargs)] if args or kwargs else every
     gone = [d for d in every if d in asked and input.shape[d] == 1]
     result, source = squeezed(input.spec, gone)
     if source is None:
@@ -178,7 +196,7 @@ def in_place(func: Function, x: Operand, *args: Any, **kwargs: Any) -> Step:
         step = (unsqueeze if method is Tensor.unsqueeze else permute)(method, x, *args, **kwargs)
         return Step(Kind.WRITE, step.result, written=(x.index,))
     if x.requires_grad:
-        no_rule(func, "for a tensor that requires grad")
+        no_rule(func, "for a tensor that requires grad", "Use squeeze.")
     return composite(_squeeze_in_place)
 
 
@@ -189,7 +207,7 @@ def _squeeze_in_place(func: Function, x: Tensor, *args: Any, **kwargs: Any) -> T
 
 def expand(func: Function, input: Operand, *args: Any, **kwargs: Any) -> Step:
     spec = input.spec
-    probe = spec.probe().expand(_ints_of(args, kwargs))
+    probe = spec.probe().expand(ints_of(args, kwargs))
     added, shape = probe.dim() - input.ndim, probe.shape
     if owned := spec.cutting(*(d for d, n in enumerate(spec.shape) if shape[added + d] != n)):
         parts = tuple(None if m in owned else part for m, part in enumerate(spec.parts))

@@ -12,14 +12,15 @@ from torch import Tensor
 from anyshard import _C
 from anyshard._layouts.layout import Cut, Part
 from anyshard._sharded.registry import name_of, operation
+from anyshard._sharded.rules import roles
 from anyshard._sharded.rules.lookups import locator
-from anyshard._sharded.rules.moves import reduced
+from anyshard._sharded.rules.moves import reduced, whole_of
 from anyshard._sharded.spec import spec_of
 from anyshard._sharded.step import Function, Kind, Operand, Step, at, operands_in
 from anyshard._sharded.tensor import ShardedTensor
 from anyshard._torch.tensors import snapshot
 from anyshard._vocab import lookups, losses
-from anyshard._vocab.scores import Options, Scores, check_scores
+from anyshard._vocab.scores import Options, Scores, check_scores, divergences
 from anyshard._vocab.vocabulary import Pieces
 
 
@@ -58,6 +59,21 @@ class ShardedVocabulary(contextlib.nullcontext[None]):
     ) -> Any:
         header = self._name, self._settings, self._shared
         return _log_probs(scores.tensors, index, class_weight, options, factors, *header)
+
+    def divergences(self, logits: Tensor, target: Tensor, scale: float, settings: str) -> Any:
+        return _divergences(logits, target, scale, self._name, settings)
+
+
+@operation
+def _divergences(logits: Operand, target: Operand, scale: float, name: str, settings: str) -> Step:
+    """The classes stay where they are along the first mesh dimension that cuts them."""
+    both = roles.decide(roles.broadcasting((logits.ndim,) * 2), (logits.spec, target.spec)).output
+    m, *others = both.cutting(logits.ndim - 1) or [None]
+    spec = both.with_parts([None if i in others else part for i, part in enumerate(both.parts)])
+    link = _C.Group.stand_in() if m is None else logits.mesh.groups[m], name, settings, []
+    result = spec.without_cuts(logits.ndim - 1).dense(spec.shape[:-1])
+    placed = [at(logits, spec), at(target, spec)]
+    return Step(Kind.NEW, result, lambda x, y: divergences(link, x, y, scale), (), placed)
 
 
 @operation
@@ -135,10 +151,6 @@ def best_along(x: Operand, k: int, dim: int, largest: bool) -> Step:
     return Step(Kind.NEW, (result, result), call, (), [at(x, source)])
 
 
-def whole_weight(weight: Any) -> Any:
-    return weight.full_tensor() if type(weight) is ShardedTensor else weight
-
-
 def loss(func: Function, *tensors: Tensor, sizes: Any, group: Any, **options: Any) -> Any:
     """The four functions of `vocab` that take logits or a head, and an index."""
     name = name_of(func)
@@ -147,8 +159,12 @@ def loss(func: Function, *tensors: Tensor, sizes: Any, group: Any, **options: An
     vocabulary = ShardedVocabulary(f"vocab.{name}", options.get("reduction"))
     if "weight" not in options:
         return losses.log_probs(vocabulary, Scores(*scores), index, **options)
-    options["weight"] = whole_weight(options["weight"])
+    options["weight"] = whole_of(options["weight"])
     return losses.cross_entropy(vocabulary, Scores(*scores), index, **options)
+
+
+def kl_div(func: Function, *logits: Tensor, sizes: Any, group: Any, **options: Any) -> Any:
+    return losses.kl_div(ShardedVocabulary("vocab.kl_div"), *logits, **options)
 
 
 def embedding(func: Function, index: Tensor, weight: Tensor, padding_idx: Any, **_: Any) -> Any:

@@ -1,0 +1,96 @@
+"""The last resort: an operation gets its operands whole, and the user a warning."""
+
+import inspect
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anyshard import _C
+from anyshard._errors import GatherWarning
+from anyshard._sharded.registry import is_in_place, name_of, no_rule
+from anyshard._sharded.rules.fallback import call_again
+from anyshard._sharded.rules.moves import as_copy, to_spec
+from anyshard._sharded.seeds import seeding
+from anyshard._sharded.spec import Spec, scalar_on
+from anyshard._sharded.step import Function, check_not_copied
+from anyshard._sharded.tensor import ShardedTensor, mesh_among, spec_in
+from anyshard._torch.tensors import version_of
+
+_FOR_ANY = "If it can run on each piece alone, use local_map or register_rule."
+
+
+def _depth_of_user() -> int:
+    """The `stacklevel` of the nearest code that is neither anyshard's nor torch's."""
+    frame, depth = inspect.currentframe(), 0
+    while frame and str(frame.f_globals.get("__name__")).partition(".")[0] in ("anyshard", "torch"):
+        frame, depth = frame.f_back, depth + 1
+    return depth
+
+
+def warn(func: Function, operands: Sequence[Any], way_out: str = _FOR_ANY) -> None:
+    size = sum(math.prod(x.shape) * x.dtype.itemsize for x in operands)
+    listed = " and ".join(f"{tuple(x.shape)} as {list(x.placements)}" for x in operands)
+    name = name_of(func) if name_of(func).endswith("__") else name_of(func).lstrip("_")
+    message = f"{name} gathers {size} bytes to every rank, of shape {listed}. {way_out}"
+    warnings.warn(GatherWarning(message), stacklevel=_depth_of_user())
+
+
+def _is_spread(spec: Spec) -> bool:
+    return any(spec.mesh.shape[m] > 1 for m in spec.cutting(*range(len(spec.shape))))
+
+
+def gathered(func: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Any function, as a composite. What it writes to goes back to the pieces, and a view of an
+    operand is a copy."""
+    given = _C.tensors_in((args, kwargs))
+    mesh = mesh_among(given)
+    apart = {id(x): x for x in given if not spec_in(x, mesh).replicated}
+    updated = []
+    if args and (kwargs.get("inplace") or is_in_place(name_of(func))):
+        updated = [x for x in _C.tensors_in(args[0]) if id(x) in apart]
+    for x in updated:
+        check_not_copied(x._spec)
+    if spread := [x for x in apart.values() if _is_spread(x._spec)]:
+        warn(func, spread)
+
+    def whole_of(x: Any) -> Any:
+        target = x._spec.with_parts(mesh.whole)
+        if x.is_sparse or any(x is y for y in updated):
+            return to_spec(x, target)
+        return as_copy(x, target, "an operation that gathered its operand")
+
+    wholes = {key: whole_of(x) for key, x in apart.items()}
+    before = {key: (_state(whole), whole.grad_fn) for key, whole in wholes.items()}
+    args, kwargs = _C.substituted((args, kwargs), [wholes.get(id(x), x) for x in given])
+    call = seeding(
+        lambda *a, **k: call_again(func, a, k), scalar_on(mesh), given[0].device, maybe=True
+    )
+    result = call(*args, **kwargs)
+    for key, (state, history) in before.items():
+        x, whole = apart[key], wholes[key]
+        if any(x is y for y in updated) or _state(whole) != state:
+            with torch.set_grad_enabled(torch.is_grad_enabled() and whole.grad_fn is not history):
+                _write_back(func, x, whole)
+    originals = {id(whole): apart[key] for key, whole in wholes.items()}
+    return _C.substituted(result, [originals.get(id(y), y) for y in _C.tensors_in(result)])
+
+
+def _state(whole: ShardedTensor) -> tuple[int, int]:
+    """A user's function may write to any operand, and not every write counts as a version."""
+    piece = whole.detach().to_local()
+    is_cheap = piece.is_cpu or piece.is_inference()
+    is_readable = piece.layout == torch.strided and not piece.is_meta
+    return version_of(whole), _C.checksum(piece, 0) if is_cheap and is_readable else 0
+
+
+def _write_back(func: Function, x: ShardedTensor, whole: Tensor) -> None:
+    if whole.shape == x.shape:
+        x.copy_(whole)
+    elif x._spec.partial:
+        no_rule(func, "to resize in place on a Partial", "Redistribute it first.")
+    else:
+        x.data = whole

@@ -1,0 +1,191 @@
+"""Torch's functions that write by index, in place or to a copy."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anyshard._sharded.registry import name_of, operation
+from anyshard._sharded.rules import batched, lookups, puts, ragged, roles
+from anyshard._sharded.rules.fallback import on_total
+from anyshard._sharded.rules.lookups import check_index, corner, wrapped
+from anyshard._sharded.rules.moves import as_new, is_partial, whole_of
+from anyshard._sharded.rules.pointwise import check_fits
+from anyshard._sharded.rules.puts import How
+from anyshard._sharded.spec import wrap_dim
+from anyshard._sharded.step import Function, Operand, Step, write
+from anyshard._sharded.tensor import ShardedTensor, sharded_in
+
+
+def writing(body: Function) -> Function:
+    """`body` gets the name of the method that writes in place, and whether it is to."""
+
+    def composite(func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        name = name_of(func)
+        in_place = name.endswith("_")
+        if in_place and is_partial(input):
+            return on_total(func, input, *args, **kwargs)
+        result = body(name.rstrip("_") + "_", in_place, input, *args, **kwargs)
+        return input if in_place else result
+
+    return composite
+
+
+def _flatly(x: Tensor, in_place: bool, change: Callable[[Tensor, bool], Tensor]) -> Any:
+    """`change(vector, in_place)` on all of x's elements."""
+    if in_place and x.is_contiguous():
+        return change(x.view(-1), True)
+    result = as_new(change((x.clone() if in_place else x).reshape(-1), False).reshape(x.shape))
+    return x.copy_(result) if in_place else result
+
+
+def _as_values(value: Any, x: Tensor) -> Tensor:
+    is_tensor = isinstance(value, Tensor)
+    return value if is_tensor else torch.full((), value, dtype=x.dtype, device=x.device)  # type: ignore[no-any-return]
+
+
+def by_slices(
+    method: str, in_place: bool, x: Tensor, dim: int, index: Tensor, source: Any = None,
+    reduce: str | None = None, *, value: Any = None, **options: Any,
+) -> Any:  # fmt: skip
+    """index_add, index_copy, index_fill and index_reduce."""
+    dim, source = wrap_dim(dim, x.dim()), _as_values(value if source is None else source, x)
+    how = method, tuple((options | ({"reduce": reduce} if reduce else {})).items())
+    if index.dim() > 1:
+        raise IndexError(
+            f"{method}(): Index is supposed to be a vector, but has {index.dim()} dims"
+        )
+    if x.dim() == 0:
+        index, source = index.flatten(), source if method == "index_fill_" else source.flatten()
+        return _flatly(x, in_place, lambda y, now: _slices(y, 0, index, source, how, now))
+    return _slices(x, dim, index.flatten(), source, how, in_place)
+
+
+def _slices(x: Tensor, dim: int, index: Tensor, source: Tensor, how: How, in_place: bool) -> Any:
+    if how[0] == "index_fill_":
+        if source.dim():
+            raise RuntimeError(f"index_fill_ takes a 0-d value, but got a {source.dim()}-D one")
+        return puts.put(x, dim, [wrapped(index, x.shape[dim])], source, how, in_place)
+    source = source if source.dim() else source[None]
+    if source.shape != (expected := (*x.shape[:dim], len(index), *x.shape[dim + 1 :])):
+        raise RuntimeError(f"{how[0]}(): source must have shape {expected}, not {source.shape}")
+    check_index(index, x.shape[dim])
+    return puts.put(x, dim, [index], source, how, in_place)
+
+
+def put(
+    method: str, in_place: bool, x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False
+) -> Any:
+    if index.numel() != source.numel():
+        raise IndexError(f"put_(): got {index.numel()} indices for {source.numel()} values")
+    rows, how = (
+        [wrapped(index, x.numel()).flatten()],
+        puts.ACCUMULATE if accumulate else puts.ASSIGN,
+    )
+    return _flatly(x, in_place, lambda y, now: puts.put(y, 0, rows, source.flatten(), how, now))
+
+
+def _scatter_locally(x: Tensor, index: Tensor, src: Tensor, dim: int, how: How, now: bool) -> Any:
+    return getattr(x, how[0] if now else how[0][:-1])(dim, index, src, **dict(how[1]))
+
+
+@operation
+def _scatter(x: Operand, index: Operand, src: Operand, dim: int, how: How, now: bool) -> Step:
+    """Along a dimension that `x` has whole."""
+    rows, picks = (lookups.labels(x.ndim, dim, name) for name in ("row", "pick"))
+    if not now:
+        inputs, output = (
+            [(x, rows), (index, picks), (src, picks)],
+            lookups.labels(x.ndim, dim, None),
+        )
+        return batched.step(_scatter_locally, inputs, [output], pads=False)
+    check_fits(x.spec, x.shape)
+    signature = roles.Signature((rows, picks, picks), rows, ("pick",), in_place=True)
+    return write(x, roles.step(signature, (x, index, src)).placed[1:], _scatter_locally)
+
+
+def scatter(
+    method: str, in_place: bool, x: Tensor, dim: int, index: Tensor, src: Any = None,
+    reduce: str | None = None, *, value: Any = None, **options: Any,
+) -> Any:  # fmt: skip
+    """And scatter_reduce."""
+    dim, src = wrap_dim(dim, x.dim()), value if src is None else src
+    how = method, tuple((options | ({"reduce": reduce} if reduce else {})).items())
+    if not isinstance(src, Tensor):
+        src = torch.full_like(index, src, dtype=x.dtype)
+        if reduce:  # the form of `scatter` that reduces a tensor is deprecated
+            how = "scatter_reduce_", (("reduce", {"add": "sum", "multiply": "prod"}[reduce]),)
+    if index.numel() == 0:
+        return x.copy_(lookups.unchanged(x, src)) if in_place else lookups.unchanged(x, src)
+    index, src = (y if y.dim() else y[None] for y in (index, src))
+    if x.dim() == 0:
+        return _flatly(x, in_place, lambda y, now: _elements(y, 0, index, src, how, now))
+    return _elements(x, dim, index, src, how, in_place)
+
+
+def _elements(x: Tensor, dim: int, index: Tensor, src: Tensor, how: How, in_place: bool) -> Any:
+    region, src = corner(x, index, dim), corner(src, index, None)
+    check_index(index, x.shape[dim])
+    if type(x) is ShardedTensor and x._spec.cutting(dim):
+        flat: Any = 0
+        for d, length in enumerate(x.shape):
+            along = torch.arange(index.shape[d], device=x.device).view(-1, *[1] * (x.dim() - 1 - d))
+            flat = flat * length + (index if d == dim else along)
+        rows = [flat.long().flatten()]
+        return _flatly(x, in_place, lambda y, now: puts.put(y, 0, rows, src.flatten(), how, now))
+    apply = _scatter if sharded_in((x, index, src)) else _scatter_locally
+    if in_place or region is x:
+        return apply(region, index, src, dim, how, in_place)
+    whole = x.clone()
+    apply(corner(whole, index, dim), index, src, dim, how, True)
+    return whole
+
+
+def masked_scatter(method: str, in_place: bool, x: Tensor, mask: Tensor, source: Tensor) -> Any:
+    if mask.dtype != torch.bool or source.dtype != x.dtype:
+        raise RuntimeError(
+            f"masked_scatter needs a boolean mask and a source of {x.dtype}, "
+            f"but got {mask.dtype} and {source.dtype}"
+        )
+    x = x if in_place else torch.where(mask, x, x)  # a copy, in the shape and the layout of both
+    if type(x) is not ShardedTensor or x._spec.replicated:
+        return x.masked_scatter_(whole_of(mask), whole_of(source))
+    mask = mask.expand(x.shape)
+    if (count := int(mask.sum())) > source.numel():
+        raise RuntimeError(f"the mask picks {count} elements, but source has {source.numel()}")
+    ragged.put_masked(x, 0, mask, source.flatten()[:count])
+    return x
+
+
+def into_view(func: Function, input: Tensor, src: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """select_scatter, slice_scatter and diagonal_scatter."""
+    result = input.clone()
+    index, order = _PARTS[name_of(func)](result, *args, **kwargs)
+    if src.shape != (shape := order(torch.empty(input.shape, device="meta"))[index].shape):
+        raise RuntimeError(f"expected src of shape {tuple(shape)}, but got {tuple(src.shape)}")
+    order(result)[index] = src.to(input.dtype)
+    return result
+
+
+def _selected(x: Tensor, dim: int, index: Any) -> tuple[Any, Function]:
+    return (slice(None),) * wrap_dim(dim, x.dim()) + (index,), lambda y: y
+
+
+def _sliced(x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
+    return _selected(x, dim, slice(start, end, step))
+
+
+def _diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> tuple[Any, Function]:
+    length = torch.empty(x.shape, device="meta").diagonal(offset, dim1, dim2).shape[-1]
+    along = torch.arange(length, device="cpu")
+    order = functools.partial(torch.movedim, source=(dim1, dim2), destination=(-2, -1))
+    return (..., along + max(-offset, 0), along + max(offset, 0)), order
+
+
+_PARTS: dict[str, Function] = {
+    "select_scatter": _selected,
+    "slice_scatter": _sliced,
+    "diagonal_scatter": _diagonal,
+}

@@ -1,0 +1,114 @@
+"""Sparse tensors, as far as a table's gradient and the optimizers need them.
+
+A piece is a sparse tensor of the piece's shape, with local indices.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from anyshard._layouts.layout import Cut
+from anyshard._sharded.registry import name_of, operation
+from anyshard._sharded.rules import gathering, ragged, roles
+from anyshard._sharded.spec import Spec, moved_dims, spec_of
+from anyshard._sharded.step import Function, Kind, Operand, Step, at, composite
+from anyshard._sharded.tensor import ShardedTensor
+from anyshard._torch import tensors
+
+
+def as_it_lies(func: Function, x: Operand, *args: Any, **kwargs: Any) -> Step:
+    """to_dense and coalesce."""
+    spec = x.spec.reduced()
+    return Step(Kind.NEW, spec, placed=[at(x, spec)])
+
+
+def to_sparse(func: Function, x: Operand, *args: Any, **kwargs: Any) -> Step:
+    if kwargs.get("layout") not in (None, torch.sparse_coo):
+        return composite(gathering.gathered)
+    return as_it_lies(func, x)
+
+
+def sparse_mask(func: Function, x: Operand, mask: Operand) -> Step:
+    every = tuple(f"dim {d}" for d in range(x.ndim))
+    return roles.step(roles.Signature((every, every), every, in_place=True), (mask, x))
+
+
+@operation
+def _entries_by_row(x: Operand) -> Step:
+    def call(piece: Tensor) -> Tensor:
+        return tensors.sparse_indices(piece)[0].bincount(minlength=len(piece))
+
+    return Step(Kind.NEW, x.spec.only(0), call, ())
+
+
+@operation
+def _values(x: Operand, result: Spec, is_differentiable: bool) -> Step:
+    return Step(
+        Kind.VIEW, result, Tensor.values if is_differentiable else tensors.sparse_values, ()
+    )
+
+
+@operation
+def _indices(x: Operand, result: Spec) -> Step:
+    spec = x.spec
+
+    def call(piece: Tensor) -> Tensor:
+        own = tensors.sparse_indices(piece)
+        return torch.cat([spec.indices(0, own.device)[own[:1]], own[1:]])
+
+    return Step(Kind.NEW, result, call, ())
+
+
+def entries(func: Function, x: Any) -> Any:
+    """The indices, the values or their number. Each entry stays with the rank that has its row."""
+    name, count = name_of(func), x.sparse_dim()
+    if not x.is_sparse or not count or x._spec.partial or x._spec.cutting(*range(1, count)):
+        return gathering.gathered(func, x)
+    if not name.startswith("_") and not _is_coalesced(x):
+        raise RuntimeError(f"Cannot get {name} on an uncoalesced tensor, please call .coalesce()")
+    rows = ragged.stretched(x._spec, 0, _entries_by_row(x))
+    if "values" in name:
+        parts = moved_dims(rows.parts, [max(d - count + 1, 0) for d in range(x.dim())])
+        return _values(
+            x, spec_of(rows.mesh, rows.shape[:1] + rows.shape[count:], parts), name == "values"
+        )
+    if "indices" in name:
+        parts = moved_dims(rows.only(0).parts, [1])
+        return _indices(x, spec_of(rows.mesh, (count, rows.shape[0]), parts))
+    return rows.shape[0]
+
+
+@operation
+def _own_is_coalesced(x: Operand) -> Step:
+    parts = tuple("min" if type(part) is Cut else None for part in x.spec.parts)
+
+    def call(piece: Tensor) -> Tensor:
+        return torch.tensor(piece.is_coalesced(), device=piece.device)
+
+    return Step(Kind.NEW, spec_of(x.mesh, (), parts), call, ())
+
+
+def _is_coalesced(x: ShardedTensor) -> bool:
+    return not x._spec.partial and bool(_own_is_coalesced(x))
+
+
+def is_coalesced(func: Function, x: ShardedTensor) -> bool:
+    return _is_coalesced(x)
+
+
+@operation
+def from_entries(indices: Operand, values: Operand, shape: tuple[int, ...]) -> Step:
+    """`sparse_coo_tensor`. Where the entries are sharded, each rank's are a term of the sum."""
+    count, dense = indices.shape[0], tuple(f"dim {d}" for d in range(1, values.ndim))
+    signature = roles.Signature((("of", "n"), ("n", *dense)), dense, ("of",))
+    step = roles.step(signature, (indices, values))
+    if shape[count:] != step.result.shape:
+        raise RuntimeError(f"values of shape {values.shape} do not fit a size of {shape}")
+    result = spec_of(values.mesh, shape, moved_dims(step.result.parts, range(count, len(shape))))
+    local_shape = result.local_shape()
+
+    def call(indices: Tensor, values: Tensor) -> Tensor:
+        return torch.sparse_coo_tensor(indices, values, local_shape, check_invariants=True)
+
+    return step._replace(result=result, call=call, arguments=())

@@ -1,0 +1,261 @@
+"""Runs PyTorch's own samples of every operation (OpInfo) on sharded operands, beside plain torch.
+
+As a script it prints the figures and the list of docs/operations.md:
+
+    python tests/census.py [--dtensor] [--samples 6] [NAME ...]
+"""
+
+import argparse
+import collections
+import functools
+import random
+import warnings
+from typing import NamedTuple
+
+import torch
+from torch.distributed.tensor import DTensor, placement_types
+from torch.testing import assert_close
+
+import anyshard
+import jobs
+import pool
+from anyshard import _C, GatherWarning, NoRuleError, Shard, ViewError
+from sharding import random_placements, sharded, whole
+
+jobs.preload("torch.testing._internal.common_methods_invocations")
+
+# Their values are random or not defined, so only the results' shapes and dtypes are compared.
+NO_VALUES = """
+    bernoulli cauchy exponential geometric log_normal multinomial normal uniform rand_like
+    randint_like randn_like svd_lowrank pca_lowrank empty_like new_empty new_empty_strided
+    alpha_dropout dropout dropout2d dropout3d feature_alpha_dropout rrelu fractional_max_pool2d
+    fractional_max_pool3d multi_head_attention_forward resize_ resize_as_
+""".split()
+
+
+class Verdict(NamedTuple):
+    kind: str  # "right", "refused" or "wrong"
+    detail: str = ""
+    gathers: bool = False
+    communicates_needlessly: bool = False
+
+
+@functools.cache
+def operations():
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    return {op.full_name: op for op in op_db if op.supported_dtypes("cpu")}
+
+
+def samples_of(op, count, rng):
+    kinds = torch.float64, torch.int64, torch.complex128, torch.float32, torch.bool
+    if (dtype := next((k for k in kinds if op.supports_dtype(k, "cpu")), None)) is None:
+        return []
+    torch.manual_seed(0)
+    gradients = op.supports_autograd and (dtype.is_floating_point or dtype.is_complex)
+    samples = [
+        (sample.input, sample.args, sample.kwargs)
+        for sample in op.sample_inputs("cpu", dtype, requires_grad=gradients)
+        if _C.tensors_in(sample.input)
+    ]
+    samples = [s for s in samples if all(x.layout == torch.strided for x in _C.tensors_in(s))]
+    return rng.sample(samples, min(count, len(samples)))
+
+
+def call(function, sample, operands):
+    first, args, kwargs = _C.substituted(sample, operands)
+    result = function(first, *args, **kwargs)
+    return list(result) if isinstance(result, tuple | list) else [result]
+
+
+def gathered(y):
+    y = y.full_tensor() if isinstance(y, DTensor) else whole(y)
+    return y.to_dense() if isinstance(y, torch.Tensor) else y
+
+
+def outcome(function, sample, place, gradients=True):
+    """Gives the results, the operands afterwards, and the gradients. Also gives the collectives."""
+    leaves = [
+        x.detach().clone().requires_grad_(gradients and x.requires_grad)
+        for x in _C.tensors_in(sample)
+    ]
+    operands = [place(x, i) for i, x in enumerate(leaves)]
+    with anyshard.trace() as trace:
+        results = call(function, sample, operands)
+    results = [gathered(y) for y in results]
+    wanted = [y for y in _C.tensors_in(results) if y.requires_grad]
+    weights = [torch.linspace(0.5, 2, y.numel()).to(y.dtype).view(y.shape) for y in wanted]
+    if wanted:
+        torch.autograd.backward(wanted, weights)
+    needs = [y.requires_grad for y in _C.tensors_in(results)]
+    grads = [torch.zeros_like(x) if x.grad is None else x.grad.to_dense() for x in leaves]
+    return [results, needs, [gathered(x.detach()) for x in operands], grads], trace.calls
+
+
+def expected_of(function, sample):
+    """Also whether torch has a gradient for it. None if torch refuses the sample."""
+    for gradients in (True, False):
+        try:
+            return outcome(function, sample, lambda x, _: x.clone(), gradients)[0], gradients
+        except (RuntimeError, TypeError, ValueError, AssertionError):
+            continue
+    return None
+
+
+def judge(op, function, sample, expected, place, refusals=(NoRuleError, ViewError)):
+    values, gradients = expected
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        try:
+            actual, calls = outcome(function, sample, place, gradients)
+        except Exception as error:
+            return Verdict("refused" if isinstance(error, refusals) else "wrong", repr(error)[:300])
+    if op.name.rpartition(".")[2] in NO_VALUES or sample[2].get("dropout_p"):
+        actual, values = ([y.to("meta") for y in _C.tensors_in(v[0])] for v in (actual, values))
+        calls = []  # they have to agree on a seed
+    try:
+        assert_close(actual, values, equal_nan=True)
+    except Exception as error:
+        return Verdict("wrong", " ".join(str(error).split())[:300])
+    return Verdict("right", "", any(w.category is GatherWarning for w in caught), bool(calls))
+
+
+def pieces_would_do(op, sample, dim, ranks, results):
+    """Whether the results of the input's pieces, each alone, join up to the right ones."""
+    first, *others = (x.detach() for x in _C.tensors_in(sample))
+    if first.shape[dim] < 2 or not results or not all(y.numel() for y in _C.tensors_in(results)):
+        return False
+
+    def join_up(parts, y):
+        for d in range(y.dim()):
+            if sum(part.shape[d] for part in parts) == y.shape[d]:
+                joined = torch.cat(parts, d)
+                if joined.shape == y.shape and torch.allclose(joined, y, equal_nan=True):
+                    return True
+        return False
+
+    try:
+        pieces = first.chunk(ranks, dim)
+        each = [call(op, sample, [x.clone() for x in (piece, *others)]) for piece in pieces]
+        return all(map(join_up, zip(*each, strict=True), results))
+    except Exception:
+        return False
+
+
+def along_each_dim(group, name, count, dtensor=False):
+    """The input is cut as `chunk` cuts it, which DTensor can express too. The rest is replicated."""
+    op, mesh, verdicts = operations()[name], pool.mesh_of(group), []
+    for sample in samples_of(op, count, random.Random(name)):
+        expected = expected_of(op, sample)
+        for dim in range(_C.tensors_in(sample)[0].dim() if expected else 0):
+
+            def place(x, i, dim=dim):
+                if not dtensor:
+                    return x.clone() if i else sharded(x, mesh, [Shard(dim)])
+                everywhere = DTensor.from_local(x.clone(), mesh, [placement_types.Replicate()])
+                return (
+                    everywhere if i else everywhere.redistribute(mesh, [placement_types.Shard(dim)])
+                )
+
+            found = judge(op, op, sample, expected, place, *[Exception] * dtensor)
+            needless = found.communicates_needlessly and pieces_would_do(
+                op, sample, dim, group.size(), expected[0][0]
+            )
+            where = f"dim {dim} of {summary(sample)}: {found.detail}"
+            verdicts.append(found._replace(detail=where, communicates_needlessly=needless))
+    return verdicts
+
+
+def in_any_layouts(group, name, count, seed=0):
+    """Every operand gets a layout at random, or stays plain. The form in place runs too."""
+    op, mesh, rng, verdicts = (
+        operations()[name],
+        pool.mesh_of(group),
+        random.Random(f"{name}{seed}"),
+        [],
+    )
+    for sample in samples_of(op, count, rng):
+        for function in filter(None, (op, op.inplace_variant)):
+            if (expected := expected_of(function, sample)) is None:
+                continue
+            shapes = [x.shape for x in _C.tensors_in(sample)]
+            chosen = [random_placements(rng, shape, mesh) for shape in shapes]
+            if len(shapes) > 1 and rng.random() < 0.5:
+                chosen[rng.randrange(len(shapes))] = None
+
+            def place(x, i, chosen=chosen):
+                return (
+                    x.clone() if chosen[i] is None else sharded(x, mesh, chosen[i], False).clone()
+                )
+
+            found = judge(op, function, sample, expected, place)
+            form = "" if function is op else "in place, "
+            where = f"{form}{chosen} of {summary(sample)}: {found.detail}"
+            verdicts.append(found._replace(detail=where, communicates_needlessly=False))
+    return verdicts
+
+
+def summary(sample):
+    shapes = [f"<{list(x.shape)}>" for x in _C.tensors_in(sample)]
+    return repr(_C.substituted(sample, shapes))[:200]
+
+
+def _of_several(group, check, names, **options):
+    with warnings.catch_warnings(action="ignore"):
+        return {name: check(group, name, **options) for name in names}
+
+
+def take(check, ranks, transport, names, **options):
+    """The verdicts on each operation that has samples, as all the ranks found them."""
+    found = {}
+    for name in names:
+        try:
+            each = pool.run(_of_several, ranks, transport, check=check, names=[name], **options)
+        except AssertionError as error:
+            found[name] = [Verdict("wrong", str(error)[-300:])]
+            continue
+        if verdicts := each[0][name]:
+            kinds = {tuple(verdict.kind for verdict in theirs[name]) for theirs in each}
+            found[name] = verdicts + [Verdict("wrong", "the ranks disagree")] * (len(kinds) > 1)
+    return found
+
+
+def names_of_operations():
+    return pool.run(lambda _: list(operations()), 1, "shm")[0]
+
+
+def worst(verdicts):
+    return max((verdict.kind for verdict in verdicts), key=["right", "refused", "wrong"].index)
+
+
+def that_gather(found):
+    names = {name for name, verdicts in found.items() if any(each.gathers for each in verdicts)}
+    return sorted(name.replace("nn.functional.", "F.") for name in names)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="*", help="of OpInfo's operations; all if none is given")
+    parser.add_argument("--samples", type=int, default=6, help="of each operation")
+    parser.add_argument("--dtensor", action="store_true", help="take DTensor's census instead")
+    parser.add_argument("--layouts", type=int, metavar="RANKS", help="place all operands at random")
+    parser.add_argument("--seed", type=int, default=0, help="of those layouts")
+    args = parser.parse_args()
+    names = args.names or names_of_operations()
+    if args.layouts:
+        found = take(in_any_layouts, args.layouts, "shm", names, count=args.samples, seed=args.seed)
+    else:
+        found = take(along_each_dim, 3, "shm", names, count=args.samples, dtensor=args.dtensor)
+    for name, verdicts in found.items():
+        faults = [v for v in verdicts if v.kind != "right" or v.communicates_needlessly]
+        for v in faults[:2]:
+            print(f"{name}: {'communicates' if v.kind == 'right' else v.kind} on {v.detail}")
+    print(f"{len(found)} operations:", dict(collections.Counter(map(worst, found.values()))))
+    needless = sum(any(v.communicates_needlessly for v in each) for each in found.values())
+    print(f"{needless} communicate where the pieces alone would do")
+    print("These gather:", *that_gather(found))
+
+
+if __name__ == "__main__":
+    import census  # the ranks find its functions by this name
+
+    census.main()
