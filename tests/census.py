@@ -178,6 +178,8 @@ def in_any_layouts(group, name, count, seed=0):
             if (expected := expected_of(function, sample)) is None:
                 continue
             shapes = [x.shape for x in _C.tensors_in(sample)]
+            if function is not op and expected[0][2][0].numel() > shapes[0].numel():
+                continue  # torch lets a few of them grow their operand
             chosen = [random_placements(rng, shape, mesh) for shape in shapes]
             if len(shapes) > 1 and rng.random() < 0.5:
                 chosen[rng.randrange(len(shapes))] = None

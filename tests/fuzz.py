@@ -20,13 +20,12 @@ from torch.testing import assert_close
 import anyshard
 import pool
 import programs
-from anyshard import NoRuleError, Partial, ViewError, comm
+from anyshard import Partial, ViewError, comm
 from sharding import whole
 
 # What docs/sharded.md says is refused. Any other error is a failure.
 REFUSALS = {
     "a view that would move data": (ViewError, ""),
-    "in place on a Partial": (NoRuleError, "in place on a Partial"),
     "a write to a copy": (RuntimeError, "would not reach its base"),
 }
 TOLERANCES = {torch.float64: 1e-6, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}

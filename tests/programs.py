@@ -130,7 +130,7 @@ class _Writer:
             variables = self.replay([*self.lines, line])
             most = 48 if self.half else 1e4
             fits = all(x.numel() <= 8**3 and (x.abs() <= most).all() for x in variables.values())
-        except (RuntimeError, IndexError, ValueError):
+        except (RuntimeError, IndexError, ValueError, ZeroDivisionError):
             fits = False
         if fits:
             self.lines.append(line)
@@ -225,7 +225,7 @@ class _Writer:
 
     def source(self, target):
         """What to write. Torch leaves the result undefined where that overlaps its target."""
-        written = eval(target, dict(self.variables))
+        written = eval(target, self.replay(self.lines) | names())
         name = self.broadcastable(written.shape)
         known = self.variables.get(name)
         overlaps = known is not None and known.untyped_storage() is written.untyped_storage()
@@ -305,6 +305,110 @@ class _Writer:
     def compute_softmax(self):
         self.rounds()
         return f"{self.x}.{self.pick('softmax', 'log_softmax', 'logsumexp')}({self.dim()})"
+
+    def compute_scan(self):
+        name, d = (
+            self.pick("cumsum", "cumsum", "cumprod", "cummax", "cummin", "logcumsumexp"),
+            self.dim(),
+        )
+        if name in ("cummax", "cummin"):
+            self.needs_exact_values()
+            return f"{self.x}.{name}({d}).{self.pick('values', f'indices.to({self.x}.dtype)')}"
+        if name != "cumsum":
+            self.rounds()
+        return f"{self.x}.{name}({d})"
+
+    def compute_by_position(self):
+        d, k, times = self.dim(), self.number(-3, 3), [self.number(0, 2) for _ in self.shape]
+        calls = f"flip({d})", f"roll({k}, {d})", f"roll({k})", f"repeat({times})", f"diff(dim={d})"
+        calls += f"triu({k})", f"tril({k})", f"repeat_interleave({abs(k)}, {d})", f"diag_embed({k})"
+        return f"{self.x}.{self.pick(*calls)}"
+
+    def compute_pad(self):
+        mode = self.pick("constant", "reflect", "replicate", "circular")
+        sides = [self.number(-1, 2) for _ in range(self.pick(2, 4))]
+        return f"F.pad({self.x}[None], {sides}, {mode!r})[0].clone()"
+
+    def compute_along(self):
+        """These need their dimension whole."""
+        self.needs_exact_values()
+        d = self.dim()
+        if self.half or self.pick(True, True, False):
+            return f"{self.x}.sort(dim={d}, stable=True).values"
+        self.rounds()
+        return f"torch.fft.fft({self.x}, dim={d}).real.clone()"
+
+    def mask(self, shape):
+        self.needs_exact_values()
+        return f"{self.operand(shape)} > 0"
+
+    def compute_ragged(self):
+        d, kind = self.dim(), self.pick("mask", "mask", "nonzero", "repeats")
+        if kind == "repeats":
+            return f"{self.x}.repeat_interleave({self.indices((self.shape[d],), 3)}, {d})"
+        if kind == "nonzero":
+            return f"({self.mask(self.shape)}).nonzero().to({self.x}.dtype)"
+        first = d % len(self.shape)
+        mask = self.mask(self.shape[first : self.number(first + 1, len(self.shape))])
+        return f"{self.x}[{':, ' * first}{mask}]"
+
+    def distinct(self, limit, count):
+        listed = self.rng.sample(range(limit), count)
+        tensor = f"here(torch.tensor({listed}).long())"
+        return (
+            tensor if self.pick(True, False) else f"spread({tensor}, {self.index_places((count,))})"
+        )
+
+    def advanced_index(self):
+        """No element is picked twice, since torch does not say which write to it would win."""
+        d = self.number(0, len(self.shape) - 1)
+        count, items = self.number(0, self.shape[d]), []
+        for n in self.shape:
+            items.append(self.pick(":", ":", "::2", "1:", "-1", self.indices((count,), n)))
+        items[d] = self.distinct(self.shape[d], count)
+        items.insert(self.number(0, len(items)), self.pick("...", "...", "None", "True"))
+        return ", ".join(items)
+
+    def compute_advanced(self):
+        return f"{self.x}[{self.advanced_index()}]"
+
+    def write_advanced(self):
+        target = f"{self.x}[{self.advanced_index()}]"
+        return f"{target} {self.pick('=', '=', '+=')} {self.source(target)}.clone()"
+
+    def write_values_by_mask(self):
+        target = f"{self.x}[{self.mask(self.shape[: self.number(1, len(self.shape))])}]"
+        return f"{target} = {self.source(target)}.clone()"
+
+    def by_index(self, suffix):
+        d, kind = self.dim(), self.pick("index_add", "index_copy", "index_fill", "scatter_reduce")
+        shape = list(self.shape)
+        shape[d] = count = self.number(0, self.shape[d])
+        index, source = self.indices((count,), self.shape[d]), f"{self.operand(shape)}.clone()"
+        if kind == "index_copy":
+            index = self.distinct(self.shape[d], count)
+        if kind == "scatter_reduce":
+            self.needs_exact_values()
+            index = self.indices(shape, self.shape[d])
+            source += f", {self.pick('sum', 'amax')!r}, include_self={self.pick(True, False)}"
+        return f"{self.x}.{kind}{suffix}({d}, {index}, {3 if kind == 'index_fill' else source})"
+
+    def compute_by_index(self):
+        return self.by_index("")
+
+    def write_by_index(self):
+        return self.by_index("_")
+
+    def write_nonlinear(self):
+        self.needs_exact_values()
+        return f"{self.x}.{self.pick('clamp_(-1, 2)', 'square_()', 'triu_()', f'cumsum_({self.dim()})')}"
+
+    def view_diagonal(self):
+        return f"{self.x}.diagonal({self.number(-2, 2)}, {self.dim()}, {self.dim()})"
+
+    def reduce_product(self):
+        self.rounds()
+        return f"{self.x}.prod({self.dim()}, {self.pick(False, True)})"
 
     def reduce_sum(self):
         return f"{self.x}.sum({self.pick('', self.dims())})"

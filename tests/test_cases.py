@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import anyshard
-from anyshard import NoRuleError, Partial, Replicate, Shard, ViewError
+from anyshard import Partial, Replicate, Shard, ViewError
 from layouts import numbered
 from pool import mesh_of, on_ranks
 from sharding import compare
@@ -72,9 +72,7 @@ def test_squeezing_the_sharded_dimension(group):
 def test_a_partial_is_reduced_before_anything_but_a_sum(group):
     p = anyshard.from_local(torch.tensor(1.0 + dist.get_rank()), mesh_of(group), [Partial()])
     assert ((p + 1).item(), p.clamp(max=2).item()) == (4, 2)
-    with pytest.raises(NoRuleError, match="in place on a Partial"):
-        p.add_(1)
-    assert (p.mul_(2) + 1).item() == 7  # and what it remembered of its reduction is gone
+    assert (p.add_(1).mul_(2) + 1).item() == 9  # and what it remembered of its reduction is gone
 
 
 @on_ranks(2)

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import warnings
 
 import pytest
 import torch
@@ -146,13 +147,6 @@ def test_local_map_sums_the_gradient_of_a_replicated_argument(group):
 @on_ranks(2)
 def test_what_has_no_rule(group):
     x = sharded(X, mesh_of(group), [Shard(1)])
-    with (
-        anyshard.trace() as trace,
-        pytest.raises(NoRuleError, match="cummax.*redistribute.*local_map"),
-    ):
-        x.cummax(0)
-    assert not trace.calls
-    assert torch.equal(x.redistribute([Replicate()]).cummax(0).values.full_tensor(), X)
     with pytest.raises(TypeError, match="to_local"):
         comm.all_reduce(x, group=group)
     with pytest.raises(NoRuleError):
@@ -161,13 +155,19 @@ def test_what_has_no_rule(group):
         x.set_(X)
     assert x.new_tensor(x).shape == X.shape
 
-    @anyshard.register_rule(torch.logcumsumexp)
+    def softest(x, dim):
+        if torch.overrides.has_torch_function_unary(x):
+            return torch.overrides.handle_torch_function(softest, (x,), x, dim)
+        return x.logcumsumexp(dim)
+
+    @anyshard.register_rule(softest)
     def _(x, dim):
         rows = x.redistribute([Shard(1 - dim)])
-        return anyshard.local_map(torch.logcumsumexp, rows.placements)(rows, dim)
+        return anyshard.local_map(softest, rows.placements)(rows, dim)
 
-    compare(lambda x: torch.logcumsumexp(x, 1), [X], mesh_of(group), [[Shard(1)]])
-    compare(lambda x: torch.logcumsumexp(x, 1), [X], mesh_of(group), [[Replicate()]])
+    with warnings.catch_warnings(action="error"):
+        compare(lambda x: softest(x, 1), [X], mesh_of(group), [[Shard(1)]])
+        compare(lambda x: softest(x, 1), [X], mesh_of(group), [[Replicate()]])
 
 
 @on_ranks(4, transports=["shm"])

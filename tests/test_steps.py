@@ -88,8 +88,8 @@ def test_what_aliases_what():
 
 
 def test_refusals():
-    with pytest.raises(NoRuleError, match="in place on a Partial"):
-        on_three(T.exp_, (f(4),), [P])
+    with pytest.raises(NoRuleError, match="Partial as another dtype"):
+        on_three(T.view, (f(4), torch.int64), [P])
     with pytest.raises(ViewError, match="boundary"):
         on_three(T.view, (f(4, 6), 3, 8), [S0])
     with pytest.raises(RuntimeError, match="do not match"):

@@ -255,7 +255,7 @@ TABLE = [
     composite(_MADE_OF_OTHERS, rewrites.opened),
     # Reductions
     step("sum nansum mean", reductions.sum_or_mean),
-    step("any all", reductions.any_or_all),
+    step(f"any all {tensors.ANY_OR_ALL}", reductions.any_or_all),
     step("amax amin argmax argmin", reductions.extreme),
     composite("max min", reductions.max_or_min),
     step("topk", reductions.topk),
@@ -372,7 +372,7 @@ TABLE = [
     step("view_as_complex", strided.view_as_complex, **_PASSES),
     step("Tensor.unfold", strided.unfold, **_PASSES),
     composite("diagonal linalg.diagonal", strided.diagonal, **_PASSES),
-    composite("as_strided as_strided_copy as_strided_scatter", strided.as_strided),
+    composite("as_strided as_strided_ as_strided_copy as_strided_scatter", strided.as_strided),
     step("narrow", indexing.narrow, **_PASSES),
     composite("ops.aten.slice ops.aten.slice.Tensor", indexing.slice_by_name, **_PASSES),
     composite("select", indexing.select, **_PASSES),
@@ -397,7 +397,8 @@ TABLE = [
     composite("new_empty_strided", casts.new_empty_strided, **_PASSES),
     direct("new_tensor", casts.new_tensor),
     # Sparse tensors
-    step("to_dense coalesce", sparse.as_it_lies),
+    step("to_dense", sparse.as_it_lies),
+    step("coalesce", sparse.coalesce),
     step("to_sparse", sparse.to_sparse),
     step("sparse_mask", sparse.sparse_mask),
     composite(f"Tensor.indices Tensor.values {tensors.SPARSE_ENTRIES}", sparse.entries),

@@ -25,6 +25,7 @@ MESHGRID, AT_LEAST = "_VF.meshgrid", "_VF.atleast_1d _VF.atleast_2d _VF.atleast_
 SAFE_SOFTMAX = "ops.aten._safe_softmax.default"
 SOFTMAX_BACKWARD = "_softmax_backward_data _log_softmax_backward_data"
 ANTIALIASED = "_C._nn._upsample_bilinear2d_aa ops.aten._upsample_bilinear2d_aa"
+ANY_OR_ALL = "_is_any_true _is_all_true"
 LEGIT_BATCH_NORM = "_native_batch_norm_legit"
 # What GradScaler calls on a list of gradients.
 UNSCALE = "torch._amp_foreach_non_finite_check_and_unscale_"

@@ -9,9 +9,9 @@ from torch import Tensor
 from anyshard._sharded.registry import operation
 from anyshard._sharded.rules import batched, gathering, roles
 from anyshard._sharded.rules.lookups import check_index, locator, prepared_table
-from anyshard._sharded.rules.moves import whole_of
+from anyshard._sharded.rules.moves import to_spec, whole_of
 from anyshard._sharded.step import Function, Operand, Step, operands_in
-from anyshard._sharded.tensor import sharded_in
+from anyshard._sharded.tensor import ShardedTensor, sharded_in
 from anyshard._vocab.lookups import padding_row
 
 
@@ -60,7 +60,7 @@ def _greatest_locally(rows: Tensor, counts: Tensor, starts: Tensor) -> Tensor:
 
 
 @operation
-def _greatest(rows: Operand, counts: Operand, starts: Operand) -> Step:
+def _greatest(rows: Operand, counts: Operand, starts: Operand | None) -> Step:
     notation = "b _ h, b _ -> b h | _ h, _ -> _ h"
     return batched.notated(_greatest_locally, notation, (rows, counts), (rows, counts, starts))
 
@@ -96,13 +96,14 @@ def embedding_bag(func: Function, input: Tensor, weight: Tensor, **options: Any)
             starts = starts[:-1]
     if not sharded_in((table, input, factors)):
         return func(input, weight, **options | {"offsets": whole_of(options["offsets"])})
-    counts = input != padding
-    if mode == "max":
-        rows = F.embedding(input, table)
-        return _greatest(rows, counts, torch.zeros(0) if starts is None else starts)
+    if mode == "max":  # a bag's indices must be on one rank
+        if type(input) is ShardedTensor:
+            input = to_spec(input, input._spec.without_cuts(input.dim() - 1))
+        return _greatest(F.embedding(input, table), input != padding, starts)
     sums = _sums(table, input, factors, starts, padding, options["sparse"])
     if mode == "sum":
         return sums
+    counts = input != padding
     if starts is None:
         return sums / counts.sum(1, True).clamp(min=1)
     places = torch.arange(len(input), device=starts.device)

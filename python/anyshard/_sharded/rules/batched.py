@@ -9,6 +9,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from anyshard import _C
@@ -74,6 +75,9 @@ def _on_one_row(
         if dims:
             zeros = pieces[i].sum(dims, True, dtype=pieces[i].dtype)
             pieces[i] = zeros + 1 if zeros.is_floating_point() or zeros.is_complex() else zeros
+        elif pieces[i].requires_grad:  # that row may give NaN, which must not reach a weight
+            never = pieces[i].new_zeros((), dtype=torch.bool)
+            pieces[i] = torch.where(never, pieces[i], pieces[i].detach())
     args, kwargs = _C.substituted((args, kwargs), pieces)
     result = func(*args, **kwargs)
     results = _C.tensors_in(result)

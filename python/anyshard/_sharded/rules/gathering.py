@@ -90,7 +90,8 @@ def _state(whole: ShardedTensor) -> tuple[int, int]:
 def _write_back(func: Function, x: ShardedTensor, whole: Tensor) -> None:
     if whole.shape == x.shape:
         x.copy_(whole)
-    elif x._spec.partial:
-        no_rule(func, "to resize in place on a Partial", "Redistribute it first.")
+    elif x._spec.partial or whole.requires_grad:
+        way_out = "Use the form that returns a new tensor."
+        no_rule(func, "to reshape in place on a Partial, or a tensor that requires grad", way_out)
     else:
         x.data = whole

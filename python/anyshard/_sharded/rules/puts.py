@@ -57,9 +57,13 @@ def _put(
     x: Operand, indices: list[Operand], values: Operand, first: int, how: How, in_place: bool,
     may_sum: bool,
 ) -> Step:  # fmt: skip
-    after, picked = first + len(indices), torch.broadcast_shapes(*(i.shape for i in indices))
+    after, picked = (
+        first + len(indices),
+        torch.broadcast_tensors(*map(Operand.probe, indices))[0].shape,
+    )
     shape = (*x.shape[:first], *picked, *x.shape[after:])
-    if torch.broadcast_shapes(values.shape, shape) != shape:
+    fits = (n in (1, wanted) for n, wanted in zip(values.shape[::-1], shape[::-1], strict=False))
+    if values.ndim > len(shape) or not all(fits):
         raise RuntimeError(
             f"shape mismatch: value tensor of shape {list(values.shape)} cannot be broadcast to "
             f"indexing result of shape {list(shape)}"

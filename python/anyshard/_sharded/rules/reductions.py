@@ -67,8 +67,10 @@ def sum_or_mean(
 
 def any_or_all(func: Function, input: Operand, dim: Dims = None, keepdim: bool = False) -> Step:
     dims = () if dim in ((), []) else dims_of(dim, input.ndim)
-    step = reducing(input, dims, keepdim, "max" if name_of(func) == "any" else "min")
-    return step._replace(call=func, arguments=(dims, keepdim), then=reduced)
+    call, op = (Tensor.any, "max") if "any" in name_of(func) else (Tensor.all, "min")
+    return reducing(input, dims, keepdim, op)._replace(
+        call=call, arguments=(dims, keepdim), then=reduced
+    )
 
 
 @operation

@@ -114,7 +114,7 @@ def stack_by_name(func: Function, tensors: Sequence[Tensor]) -> Tensor:
 def meshgrid(func: Function, *tensors: Any, indexing: str | None = None) -> tuple[Tensor, ...]:
     tensors, count = _one_or_several(tensors), len(_one_or_several(tensors))  # type: ignore[assignment]
     probes = [torch.empty(x.shape, dtype=x.dtype, device="meta") for x in tensors]
-    shape = func(*probes, indexing=indexing or "ij")[0].shape
+    shape = torch.meshgrid(*probes, indexing=indexing or "ij")[0].shape
     dims = [1, 0, *range(2, count)] if indexing == "xy" and count > 1 else range(count)
     return tuple(
         _at_least(1, x)[tuple(slice(None) if d == dim else None for d in range(count))].expand(

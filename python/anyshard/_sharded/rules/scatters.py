@@ -11,7 +11,7 @@ from anyshard._sharded.registry import name_of, operation
 from anyshard._sharded.rules import batched, lookups, puts, ragged, roles
 from anyshard._sharded.rules.fallback import on_total
 from anyshard._sharded.rules.lookups import check_index, corner, wrapped
-from anyshard._sharded.rules.moves import as_new, is_partial, whole_of
+from anyshard._sharded.rules.moves import as_new, is_partial, reduced, whole_of
 from anyshard._sharded.rules.pointwise import check_fits
 from anyshard._sharded.rules.puts import How
 from anyshard._sharded.spec import wrap_dim
@@ -27,7 +27,7 @@ def writing(body: Function) -> Function:
         in_place = name.endswith("_")
         if in_place and is_partial(input):
             return on_total(func, input, *args, **kwargs)
-        result = body(name.rstrip("_") + "_", in_place, input, *args, **kwargs)
+        result = body(name.rstrip("_") + "_", in_place, reduced(input), *args, **kwargs)
         return input if in_place else result
 
     return composite

@@ -8,19 +8,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anyshard import _C
 from anyshard._layouts.layout import Cut
 from anyshard._sharded.registry import name_of, operation
 from anyshard._sharded.rules import gathering, ragged, roles
 from anyshard._sharded.spec import Spec, moved_dims, spec_of
 from anyshard._sharded.step import Function, Kind, Operand, Step, at, composite
-from anyshard._sharded.tensor import ShardedTensor
+from anyshard._sharded.tensor import ShardedTensor, alias
 from anyshard._torch import tensors
 
 
 def as_it_lies(func: Function, x: Operand, *args: Any, **kwargs: Any) -> Step:
-    """to_dense and coalesce."""
     spec = x.spec.reduced()
     return Step(Kind.NEW, spec, placed=[at(x, spec)])
+
+
+def coalesce(func: Function, x: Operand) -> Step:
+    """Torch gives a piece itself if that is coalesced, which it may be on some ranks only."""
+    return as_it_lies(func, x)._replace(call=lambda piece: alias(piece.coalesce()))
 
 
 def to_sparse(func: Function, x: Operand, *args: Any, **kwargs: Any) -> Step:
@@ -32,6 +37,27 @@ def to_sparse(func: Function, x: Operand, *args: Any, **kwargs: Any) -> Step:
 def sparse_mask(func: Function, x: Operand, mask: Operand) -> Step:
     every = tuple(f"dim {d}" for d in range(x.ndim))
     return roles.step(roles.Signature((every, every), every, in_place=True), (mask, x))
+
+
+@operation
+def _align(x: Operand, mesh_dims: list[int]) -> Step:
+    """Ranks that part a dense dimension are to list the same entries. But torch leaves out those
+    that are empty or all zeros on a rank, so this puts them back. The tensor's value stays."""
+
+    def call(piece: Tensor, *_: Any) -> None:
+        for group in (x.mesh.groups[m] for m in mesh_dims):
+            own, values = tensors.sparse_indices(piece), tensors.sparse_values(piece)
+            lists = _C.all_gather_list(group, own, None)
+            if all(torch.equal(own, each) for each in lists):
+                continue
+            union, places = torch.cat([own, *lists], 1).unique(dim=1, return_inverse=True)
+            rows = values.new_zeros(union.shape[1], *values.shape[1:])
+            rows.index_add_(0, places[: len(values)], values)
+            options = {"check_invariants": False, "is_coalesced": True}
+            with torch.no_grad():
+                piece.copy_(torch.sparse_coo_tensor(union, rows, piece.shape, **options))
+
+    return Step(Kind.PLAIN, call=call)
 
 
 @operation
@@ -67,6 +93,7 @@ def entries(func: Function, x: Any) -> Any:
         return gathering.gathered(func, x)
     if not name.startswith("_") and not _is_coalesced(x):
         raise RuntimeError(f"Cannot get {name} on an uncoalesced tensor, please call .coalesce()")
+    _align(x, x._spec.cutting(*range(count, x.dim())))
     rows = ragged.stretched(x._spec, 0, _entries_by_row(x))
     if "values" in name:
         parts = moved_dims(rows.parts, [max(d - count + 1, 0) for d in range(x.dim())])

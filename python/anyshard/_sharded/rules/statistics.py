@@ -105,7 +105,7 @@ def cosine_similarity(func: Function, x1: Any, x2: Any, dim: int = 1, eps: float
 
 
 def renorm(func: Function, input: Tensor, p: float, dim: int, maxnorm: float) -> Any:
-    func(torch.zeros([0] * input.dim(), dtype=input.dtype, device="cpu"), p, dim, maxnorm)  # checks
+    func(torch.zeros([1] * input.dim(), dtype=input.dtype, device="cpu"), p, dim, maxnorm)  # checks
     others = [d for d in range(input.dim()) if d != dim % input.dim()]
     norm = torch.linalg.vector_norm(input, p, others, True)
     return input * torch.where(norm > maxnorm, maxnorm / (norm + 1e-7), 1)

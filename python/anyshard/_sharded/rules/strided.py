@@ -107,6 +107,8 @@ def _of_square(x: Operand, row: int, column: int) -> Step:
 def as_strided(func: Function, *args: Any, **kwargs: Any) -> Any:
     """And its other forms. They name memory, which a gathered tensor has as torch would lay it out
     only if it is contiguous, and starts its storage."""
+    if name_of(func).endswith("_"):
+        no_rule(func, "for a sharded tensor, whose memory is on several ranks", "Use as_strided.")
     scatters = "scatter" in name_of(func)
     given = bound(f"input {'src' * scatters} size stride storage_offset", args, kwargs)
     x, spec = given["input"], spec_or_none(given["input"])

@@ -38,7 +38,7 @@ class _Index(NamedTuple):
                 found[entry] = wrapped(tensor, lengths[self.dim_of(entry)])
         shapes = [tuple(tensor.shape) for tensor in found.values()]
         try:
-            torch.broadcast_shapes(*shapes)
+            torch.broadcast_tensors(*(torch.empty(shape, device="meta") for shape in shapes))
         except RuntimeError:
             raise IndexError(
                 f"shape mismatch: indexing tensors could not be broadcast together with {shapes}"
@@ -209,7 +209,7 @@ def index_put(
             x[tuple(indices)] += values
         return x
     if index.only_mask() and type(x) is ShardedTensor and not x._spec.replicated:
-        x = x if in_place else reduced(x).clone()
+        x = x if in_place else x.clone()
         x[indices[0]] = x[indices[0]] + values if accumulate else values
         return x
     how = puts.ACCUMULATE if accumulate else puts.ASSIGN

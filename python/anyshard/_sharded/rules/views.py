@@ -195,8 +195,10 @@ def in_place(func: Function, x: Operand, *args: Any, **kwargs: Any) -> Step:
     if method is not Tensor.squeeze:
         step = (unsqueeze if method is Tensor.unsqueeze else permute)(method, x, *args, **kwargs)
         return Step(Kind.WRITE, step.result, written=(x.index,))
+    if (step := squeeze(method, x, *args, **kwargs)).kind is Kind.VIEW:
+        return Step(Kind.WRITE, step.result, Tensor.squeeze_, step.arguments, written=(x.index,))
     if x.requires_grad:
-        no_rule(func, "for a tensor that requires grad", "Use squeeze.")
+        no_rule(func, "along a sharded dimension of a tensor that requires grad", "Use squeeze.")
     return composite(_squeeze_in_place)
 
 
