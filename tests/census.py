@@ -73,10 +73,10 @@ def gathered(y):
     return y.to_dense() if isinstance(y, torch.Tensor) else y
 
 
-def outcome(function, sample, place, gradients=True):
+def outcome(function, sample, place, order):
     """Gives the results, the operands afterwards, and the gradients. Also gives the collectives."""
     leaves = [
-        x.detach().clone().requires_grad_(gradients and x.requires_grad)
+        x.detach().clone().requires_grad_(order > 0 and x.requires_grad)
         for x in _C.tensors_in(sample)
     ]
     operands = [place(x, i) for i, x in enumerate(leaves)]
@@ -85,6 +85,11 @@ def outcome(function, sample, place, gradients=True):
     results = [gathered(y) for y in results]
     wanted = [y for y in _C.tensors_in(results) if y.requires_grad]
     weights = [torch.linspace(0.5, 2, y.numel()).to(y.dtype).view(y.shape) for y in wanted]
+    if wanted and order == 2:
+        inputs = [x for x in leaves if x.requires_grad]
+        found = torch.autograd.grad(wanted, inputs, weights, create_graph=True, allow_unused=True)
+        found = [g.abs().square().sum() for g in found if g is not None and g.requires_grad]
+        wanted, weights = wanted + found, weights + [None] * len(found)
     if wanted:
         torch.autograd.backward(wanted, weights)
     needs = [y.requires_grad for y in _C.tensors_in(results)]
@@ -92,21 +97,21 @@ def outcome(function, sample, place, gradients=True):
     return [results, needs, [gathered(x.detach()) for x in operands], grads], trace.calls
 
 
-def expected_of(function, sample):
-    """Also whether torch has a gradient for it. None if torch refuses the sample."""
-    for gradients in (True, False):
+def expected_of(function, sample, highest=1):
+    """Also how many derivatives torch has of it. None if torch refuses the sample."""
+    for order in range(highest, -1, -1):
         try:
-            return outcome(function, sample, lambda x, _: x.clone(), gradients)[0], gradients
+            return outcome(function, sample, lambda x, _: x.clone(), order)[0], order
         except (RuntimeError, TypeError, ValueError, AssertionError):
             continue
     return None
 
 
 def judge(op, function, sample, expected, place, refusals=(NoRuleError, ViewError)):
-    values, gradients = expected
+    values, order = expected
     with warnings.catch_warnings(record=True, action="always") as caught:
         try:
-            actual, calls = outcome(function, sample, place, gradients)
+            actual, calls = outcome(function, sample, place, order)
         except Exception as error:
             return Verdict("refused" if isinstance(error, refusals) else "wrong", repr(error)[:300])
     if op.name.rpartition(".")[2] in NO_VALUES or sample[2].get("dropout_p"):
@@ -165,7 +170,7 @@ def along_each_dim(group, name, count, dtensor=False):
     return verdicts
 
 
-def in_any_layouts(group, name, count, seed=0):
+def in_any_layouts(group, name, count, seed=0, order=1):
     """Every operand gets a layout at random, or stays plain. The form in place runs too."""
     op, mesh, rng, verdicts = (
         operations()[name],
@@ -175,7 +180,7 @@ def in_any_layouts(group, name, count, seed=0):
     )
     for sample in samples_of(op, count, rng):
         for function in filter(None, (op, op.inplace_variant)):
-            if (expected := expected_of(function, sample)) is None:
+            if (expected := expected_of(function, sample, order)) is None:
                 continue
             shapes = [x.shape for x in _C.tensors_in(sample)]
             if function is not op and expected[0][2][0].numel() > shapes[0].numel():
@@ -201,9 +206,9 @@ def summary(sample):
     return repr(_C.substituted(sample, shapes))[:200]
 
 
-def _of_several(group, check, names, **options):
+def _quietly(group, check, **options):
     with warnings.catch_warnings(action="ignore"):
-        return {name: check(group, name, **options) for name in names}
+        return check(group, **options)
 
 
 def take(check, ranks, transport, names, **options):
@@ -211,13 +216,12 @@ def take(check, ranks, transport, names, **options):
     found = {}
     for name in names:
         try:
-            each = pool.run(_of_several, ranks, transport, check=check, names=[name], **options)
-        except AssertionError as error:
-            found[name] = [Verdict("wrong", str(error)[-300:])]
-            continue
-        if verdicts := each[0][name]:
-            kinds = {tuple(verdict.kind for verdict in theirs[name]) for theirs in each}
-            found[name] = verdicts + [Verdict("wrong", "the ranks disagree")] * (len(kinds) > 1)
+            each = pool.run(_quietly, ranks, transport, check=check, name=name, **options)
+        except AssertionError as error:  # a hang, or an error in the census itself
+            each = [[Verdict("wrong", str(error)[-300:])]]
+        if each[0]:
+            kinds = {tuple(verdict.kind for verdict in theirs) for theirs in each}
+            found[name] = each[0] + [Verdict("wrong", "the ranks disagree")] * (len(kinds) > 1)
     return found
 
 
@@ -229,9 +233,19 @@ def worst(verdicts):
     return max((verdict.kind for verdict in verdicts), key=["right", "refused", "wrong"].index)
 
 
+def needless(found):
+    return [name for name, each in found.items() if any(v.communicates_needlessly for v in each)]
+
+
 def that_gather(found):
-    names = {name for name, verdicts in found.items() if any(each.gathers for each in verdicts)}
-    return sorted(name.replace("nn.functional.", "F.") for name in names)
+    """The public ones, without the names of their variants."""
+    names = {operation_of(name) for name, each in found.items() if any(v.gathers for v in each)}
+    return sorted(name for name in names if not name.startswith(("_", "torch.", "native_")))
+
+
+def operation_of(name):
+    words = name.replace("nn.functional.", "F.").split(".")
+    return ".".join(words[: 1 + (words[0] in ("F", "fft", "linalg", "masked", "special", "torch"))])
 
 
 def main():
@@ -241,10 +255,19 @@ def main():
     parser.add_argument("--dtensor", action="store_true", help="take DTensor's census instead")
     parser.add_argument("--layouts", type=int, metavar="RANKS", help="place all operands at random")
     parser.add_argument("--seed", type=int, default=0, help="of those layouts")
+    parser.add_argument("--order", type=int, default=1, help="of the derivatives, in those layouts")
     args = parser.parse_args()
     names = args.names or names_of_operations()
     if args.layouts:
-        found = take(in_any_layouts, args.layouts, "shm", names, count=args.samples, seed=args.seed)
+        found = take(
+            in_any_layouts,
+            args.layouts,
+            "shm",
+            names,
+            count=args.samples,
+            seed=args.seed,
+            order=args.order,
+        )
     else:
         found = take(along_each_dim, 3, "shm", names, count=args.samples, dtensor=args.dtensor)
     for name, verdicts in found.items():
@@ -252,8 +275,7 @@ def main():
         for v in faults[:2]:
             print(f"{name}: {'communicates' if v.kind == 'right' else v.kind} on {v.detail}")
     print(f"{len(found)} operations:", dict(collections.Counter(map(worst, found.values()))))
-    needless = sum(any(v.communicates_needlessly for v in each) for each in found.values())
-    print(f"{needless} communicate where the pieces alone would do")
+    print(len(needless(found)), "communicate where the pieces alone would do:", *needless(found))
     print("These gather:", *that_gather(found))
 
 

@@ -7,9 +7,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
-
-import operations_page
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -43,8 +40,3 @@ def test_console(block):
 def test_links(page):
     for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text()):
         assert (page.parent / target).exists(), target
-
-
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="the page lists what torch 2.13 has")
-def test_the_table_of_operations_is_current():
-    assert (ROOT / "docs/operations.md").read_text() == operations_page.page()

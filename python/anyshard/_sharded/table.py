@@ -200,7 +200,7 @@ TABLE = [
     ),
     matrices("linalg.pinv linalg.matrix_rank", "... _ _, ..., ..., ... -> ...", "A tol atol rtol"),
     matrices("linalg.householder_product orgqr", "... _ _, ... _ -> ...", "input tau"),
-    matrices("ormqr", "... _ _, ... _, ... _ _ -> ...", "input input2 input3"),
+    batch("ormqr", "... _ _, ... _, ... _ _ -> ...", "input input2 input3"),
     matrices("cholesky_solve", "... _ k, ... _ _ -> ... _ k", "input input2"),
     matrices("triangular_solve", "... _ _, ... _ _ -> ...", "input A"),
     matrices("linalg.solve_triangular", "... _ _, ... _ _ -> ...", "input B"),

@@ -3,11 +3,10 @@
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from anyshard import _C
 from anyshard._layouts.layout import Cut, Part
-from anyshard._sharded.rules import gathering, roles
+from anyshard._sharded.rules import batched, gathering, roles
 from anyshard._sharded.seeds import seeding
 from anyshard._sharded.spec import Ints, Spec, spec_of
 from anyshard._sharded.step import Function, Kind, Operand, Step, at, composite, operands_in
@@ -42,7 +41,8 @@ def attention(
     if grouped:
         targets, result = tuple(map(_by_head, targets)), _by_head(result)
     placed = [at(*each) for each in zip(operands, targets, shared, strict=True)]
-    call = _no_heads(query, result.local_shape()) if 0 in result.local_shape() else None
+    empty = batched.emptied(result)
+    call = batched.on_one_row(func, placed, [empty]) if empty else None
     if dropout_p:
         call = seeding(call or func, result, query.device)
     return Step(Kind.NEW, result, call, placed=placed)
@@ -55,19 +55,6 @@ def _with_causal_mask(
     mask = torch.ones(query.shape[-2], key.shape[-2], dtype=torch.bool, device=key.device).tril()
     options = dict(zip(("attn_mask", "dropout_p"), args, strict=False)) | kwargs
     return func(query, key, value, **options | {"attn_mask": mask, "is_causal": False})
-
-
-def _no_heads(query: Operand, shape: list[int]) -> Function:
-    """The kernels refuse an empty operand, but this rank must still be in the graph."""
-    kind = query.device.type
-    lowered = torch.is_autocast_enabled(kind) and query.dtype != torch.float64
-
-    def call(*args: Any, **kwargs: Any) -> Tensor:
-        sums = [x.sum() for x in _C.tensors_in((args, kwargs)) if x.is_floating_point()]
-        dtype = torch.get_autocast_dtype(kind) if lowered else query.dtype
-        return torch.stack(sums).sum().to(dtype).expand(shape)
-
-    return call
 
 
 def _by_group(spec: Spec, heads: int, groups: int) -> Spec:

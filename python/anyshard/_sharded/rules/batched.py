@@ -22,7 +22,7 @@ from anyshard._sharded.rules.reductions import dims_of
 from anyshard._sharded.rules.roles import Labels, Signature
 from anyshard._sharded.seeds import seeding
 from anyshard._sharded.spec import Spec, moved_dims, spec_of
-from anyshard._sharded.step import Function, Kind, Operand, Step, composite, operands_within
+from anyshard._sharded.step import Function, Kind, Operand, Placed, Step, composite, operands_within
 
 
 def step(
@@ -40,16 +40,9 @@ def step(
     if lost := roles.gathered_in(signature, placing.placed):
         return composite(functools.partial(_after_gathering, signature, placing, lost))
     spec, call = placing.result, func
-    cut = {outputs[0][part.dim] for part in spec.parts if type(part) is Cut}
-    lengths = zip(outputs[0], spec.local_shape(), spec.shape, strict=True)
-    if pads and (empty := {name for name, own, n in lengths if name in cut and own == 0 < n}):
-        inputs_at = {
-            x.index: [d for d, name in enumerate(names) if name in empty and target.shape[d] and
-                      target.cutting(d)]
-            for x, names, (_, _, target, _, _) in zip(operands, labels, placing.placed, strict=True)
-        }  # fmt: skip
-        outputs_at = [[d for d, name in enumerate(each) if name in empty] for each in outputs]
-        call = functools.partial(_on_one_row, func, inputs_at, outputs_at)
+    if pads and (empty := [outputs[0][d] for d in emptied(spec)]):
+        outputs_at = [[each.index(name) for name in empty] for each in outputs]
+        call = on_one_row(func, placing.placed, outputs_at)
     readers = tuple(functools.partial(_spec_like, spec, outputs[0], each) for each in outputs)
     call = seeding(call, spec, operands[0].device) if random else call
     result = readers if len(readers) > 1 else readers[0]
@@ -64,27 +57,34 @@ def _spec_like(first: Spec, first_labels: Labels, labels: Labels, piece: Tensor)
     return spec_of(first.mesh, tuple(shape), moved_dims(first.parts, where))
 
 
-def _on_one_row(
-    func: Function, inputs_at: dict[int, list[int]], outputs_at: list[list[int]], /, *args: Any,
-    **kwargs: Any,
-) -> Any:  # fmt: skip
+def emptied(spec: Spec) -> list[int]:
+    """The dimensions of which there is something, but not on this rank."""
+    return [d for d, own in enumerate(spec.local_shape()) if own == 0 < spec.shape[d]]
+
+
+def on_one_row(func: Function, placed: Sequence[Placed], outputs_at: list[list[int]]) -> Function:
     """Many kernels refuse an empty batch, or leave it out of the graph. So a rank with nothing
-    computes one row of ones, and drops the result."""
-    pieces = _C.tensors_in((args, kwargs))
-    for i, dims in inputs_at.items():
-        if dims:
-            zeros = pieces[i].sum(dims, True, dtype=pieces[i].dtype)
-            pieces[i] = zeros + 1 if zeros.is_floating_point() or zeros.is_complex() else zeros
-        elif pieces[i].requires_grad:  # that row may give NaN, which must not reach a weight
-            never = pieces[i].new_zeros((), dtype=torch.bool)
-            pieces[i] = torch.where(never, pieces[i], pieces[i].detach())
-    args, kwargs = _C.substituted((args, kwargs), pieces)
-    result = func(*args, **kwargs)
-    results = _C.tensors_in(result)
-    for i, dims in zip(range(len(results)), itertools.cycle(outputs_at)):
-        for dim in dims:
-            results[i] = results[i].narrow(dim, 0, 0)
-    return _C.substituted(result, results)
+    computes one row of ones, and drops it from the dimensions `outputs_at` of each result."""
+    inputs_at = {each.operand: emptied(each.target) for each in placed}
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        pieces = _C.tensors_in((args, kwargs))
+        for i, dims in inputs_at.items():
+            if dims:
+                zeros = pieces[i].sum(dims, True, dtype=pieces[i].dtype)
+                pieces[i] = zeros + 1 if zeros.is_floating_point() or zeros.is_complex() else zeros
+            elif pieces[i].requires_grad:  # that row may give NaN, which must not reach a weight
+                never = pieces[i].new_zeros((), dtype=torch.bool)
+                pieces[i] = torch.where(never, pieces[i], pieces[i].detach())
+        args, kwargs = _C.substituted((args, kwargs), pieces)
+        result = func(*args, **kwargs)
+        results = _C.tensors_in(result)
+        for i, dims in zip(range(len(results)), itertools.cycle(outputs_at)):
+            for dim in dims:
+                results[i] = results[i].narrow(dim, 0, 0)
+        return _C.substituted(result, results)
+
+    return call
 
 
 def _after_gathering(

@@ -45,8 +45,9 @@ def _own_scan(x: Operand, dim: int, name: str) -> Step:
             return [scanning(piece, dim, dtype=piece.dtype)]
         if name == "logcumsumexp":
             return [scanning(piece, dim)]
-        values, indices = scanning(piece, dim)
-        return [values, spec.indices(dim, piece.device)[indices]]
+        # Torch's own derivative has another graph for an empty piece, and `gather`'s has not.
+        indices = scanning(piece.detach(), dim).indices
+        return [piece.gather(dim, indices), spec.indices(dim, piece.device)[indices]]
 
     return Step(Kind.NEW, spec.dense(), call, (), [at(x, spec)])
 

@@ -32,6 +32,8 @@ def _own_products(x: Operand, dims: Ints) -> Step:
 
     def call(piece: Tensor) -> Tensor:
         for dim in dims:
+            if piece.shape[dim] == 1:  # torch's derivative would have another graph on this rank
+                piece = torch.cat([piece, torch.ones_like(piece)], dim)
             piece = piece.prod(dim, True, dtype=piece.dtype)
         return piece[(None,) * len(cutting)]
 
