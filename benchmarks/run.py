@@ -28,6 +28,7 @@ import lookups
 import loss
 import model
 import open_mpi
+import sampling
 import sharded
 from timing import Row
 
@@ -47,6 +48,7 @@ SUITES = {
     "head": Suite([loss.linear_cross_entropy]),
     "lookups": Suite([lookups.lookups]),
     "sharded": Suite([sharded.extra_costs, sharded.beside_dtensor]),
+    "sampling": Suite([sampling.along_the_vocabulary, sampling.kl_div]),
     "llama": Suite([llama.beside_hand_placed]),
     "model": Suite([model.beside_dtensor]),
     "memory": Suite(

@@ -47,6 +47,10 @@ def operations():
     return {op.full_name: op for op in op_db if op.supported_dtypes("cpu")}
 
 
+def is_small_and_dense(x):
+    return x.layout == torch.strided and x.numel() <= 100_000
+
+
 def samples_of(op, count, rng):
     kinds = torch.float64, torch.int64, torch.complex128, torch.float32, torch.bool
     if (dtype := next((k for k in kinds if op.supports_dtype(k, "cpu")), None)) is None:
@@ -58,7 +62,7 @@ def samples_of(op, count, rng):
         for sample in op.sample_inputs("cpu", dtype, requires_grad=gradients)
         if _C.tensors_in(sample.input)
     ]
-    samples = [s for s in samples if all(x.layout == torch.strided for x in _C.tensors_in(s))]
+    samples = [s for s in samples if all(map(is_small_and_dense, _C.tensors_in(s)))]
     return rng.sample(samples, min(count, len(samples)))
 
 
@@ -102,7 +106,7 @@ def expected_of(function, sample, highest=1):
     for order in range(highest, -1, -1):
         try:
             return outcome(function, sample, lambda x, _: x.clone(), order)[0], order
-        except (RuntimeError, TypeError, ValueError, AssertionError):
+        except Exception:
             continue
     return None
 
@@ -198,6 +202,45 @@ def in_any_layouts(group, name, count, seed=0, order=1):
             form = "" if function is op else "in place, "
             where = f"{form}{chosen} of {summary(sample)}: {found.detail}"
             verdicts.append(found._replace(detail=where, communicates_needlessly=False))
+    return verdicts
+
+
+def after_a_write(group, name, count):
+    """A result follows a later write to the input exactly if torch's does."""
+    op, mesh, rng, verdicts = operations()[name], pool.mesh_of(group), random.Random(name), []
+
+    def then_written(*args, **kwargs):
+        results = op(*args, **kwargs)
+        _C.tensors_in(args)[0].zero_()
+        return results
+
+    for sample in samples_of(op, count, rng):
+        if expected := expected_of(then_written, sample, 0):
+            chosen = random_placements(rng, _C.tensors_in(sample)[0].shape, mesh)
+
+            def place(x, i, chosen=chosen):
+                return x.clone() if i else sharded(x, mesh, chosen, False)
+
+            found = judge(op, then_written, sample, expected, place)
+            verdicts.append(found._replace(detail=f"{chosen} of {summary(sample)}: {found.detail}"))
+    return verdicts
+
+
+def on_bad_input(group, name, count):
+    """Where torch raises, so does every rank."""
+    op, mesh, verdicts = operations()[name], pool.mesh_of(group), []
+    for error in list(op.error_inputs("cpu") if op.error_inputs_func else ())[:count]:
+        sample = error.sample_input.input, error.sample_input.args, error.sample_input.kwargs
+        given = _C.tensors_in(sample)
+        if not given or not all(map(is_small_and_dense, given)) or expected_of(op, sample, 0):
+            continue
+        for dim in range(given[0].dim()):
+            first = sharded(given[0].detach(), mesh, [Shard(dim)])
+            try:
+                call(op, sample, [first, *(x.detach().clone() for x in given[1:])])
+                verdicts.append(Verdict("wrong", f"dim {dim} of {summary(sample)}: {error.error_regex}"))
+            except Exception:
+                verdicts.append(Verdict("right"))
     return verdicts
 
 

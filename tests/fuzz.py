@@ -98,7 +98,9 @@ class Run:
         for name, (ours, theirs) in zip(self.variables(), results, strict=True):
             assert ours.requires_grad == theirs.requires_grad, f"requires_grad of {name}"
         results = [pair for pair in results if pair[1].requires_grad]
-        orders = ["first"] if self.program.dtype in programs.HALVES else ["first", "second"]
+        # Torch's second derivative of logcumsumexp is wrong for some inputs, such as [0, 2, 1, 2].
+        once = self.program.dtype in programs.HALVES or "logcumsumexp" in str(self.program.lines)
+        orders = ["first"] if once else ["first", "second"]
         for order in orders:
             if not results:
                 return

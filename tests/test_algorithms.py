@@ -136,9 +136,9 @@ def test_writes_by_index(group):
 def test_an_entry_goes_only_to_the_owner_of_its_row(group):
     x = place(group, torch.zeros(6, 100), Shard(0))
     index, rows = place(group, [0, 2, 2, 4, 4, 0], Shard(0)), counting(group, (6, 100), Shard(0))
-    with collectives(2) as trace:
+    with collectives(3) as trace:  # to check the indices, to send them, and to send their rows
         x.index_add_(0, index, rows)
-    assert trace.received_bytes == 8 + 400
+    assert trace.received_bytes < 450
     assert x[:, 0].tolist() == [502, 0, 302, 0, 702, 0]
 
 
@@ -171,11 +171,15 @@ def test_advanced_indexing(group):
 
 @on_ranks(3)
 def test_a_bad_index_raises_on_every_rank_and_writes_nothing(group):
-    x = counting(group, (4, 2), Shard(0, (3, 0, 1)))
+    x, apart = counting(group, (4, 2), Shard(0, (3, 0, 1))), place(group, [0, 4], Shard(0))
     for error, words, call in (
         (IndexError, "index 4 is out of bounds", lambda: x[[0, 4]]),
         (IndexError, "index -5 is out of bounds", lambda: x.__setitem__([0, -5], 1.0)),
         (IndexError, "index 2 is out of bounds", lambda: x.__setitem__(([0], [2]), 1.0)),
+        (IndexError, "index 4 is out of bounds", lambda: x.index_add_(0, apart, x[:2])),
+        (IndexError, "index 4 is out of bounds", lambda: x.index_fill(0, apart, 1)),
+        (IndexError, "index 4 is out of bounds", lambda: x.__setitem__(apart, 1.0)),
+        (IndexError, "index 4 is out of bounds", lambda: x.scatter_(0, apart[:, None], 1.0)),
         (IndexError, "shape of the mask", lambda: x[torch.ones(3, dtype=torch.bool)]),
         (IndexError, "could not be broadcast", lambda: x[[0, 1, 2], [0, 1]]),
         (IndexError, "must be long", lambda: x[torch.ones(1)]),

@@ -111,12 +111,12 @@ def test_a_write_reaches_the_base_or_raises(group):
             try:
                 part(x).fill_(-1)
             except RuntimeError as error:
-                assert "would not reach its base" in str(error) or "no sharding rule" in str(error)
+                assert "would not reach its base" in str(error)
                 refused[-1] += "x"
             else:
                 assert x.tolist() == expected.tolist()
                 refused[-1] += "."
-    assert refused == ["x..x..xx..", "xx.x..xx.x", ".....x.x..", ".......x..", ".........."]
+    assert refused == ["x..x..x...", "xx.x..x..x", ".....x....", "..........", ".........."]
 
 
 @on_ranks(3)

@@ -143,3 +143,27 @@ def test_views_as_another_dtype_never_communicate(group):
     x.neg_()
     for view in views:
         assert_close(view.full_tensor(), x.full_tensor()[: len(view)].view(view.dtype))
+
+
+@on_ranks(2)
+def test_what_names_memory_is_never_answered_by_a_gathered_copy(group):
+    x = counting(group, (2, 2), Shard(0)).T
+    with warnings.catch_warnings(action="error"):
+        assert x.dim_order() == (1, 0)
+        assert getattr(x, "const_data_ptr", x.data_ptr)() == x.to_local().data_ptr()
+        with pytest.raises(NoRuleError, match="__cuda_array_interface__.*to_local"):
+            _ = x.__cuda_array_interface__
+        x.grad = x.clone()
+        del x.grad
+    assert x.grad is None
+
+
+@on_ranks(2)
+def test_a_packed_sequence(group):
+    lstm, x = torch.nn.LSTM(2, 3).double(), torch.randn(4, 2, 2, dtype=torch.float64)
+
+    def last_state(x):
+        return lstm(torch.nn.utils.rnn.pack_padded_sequence(x, [4, 2]))[1][0]
+
+    with warnings.catch_warnings(action="ignore", category=GatherWarning):
+        compare(last_state, [x], mesh_of(group), [[Shard(1)]])

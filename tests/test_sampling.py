@@ -17,6 +17,8 @@ from pool import EVERYWHERE, mesh_of, on_device, on_ranks
 from sharding import sharded
 
 WEIGHTS = torch.tensor([4.0, 0, 1, 2, 0, 3])
+# Without replacement, the chance of each ordered pair.
+PAIRS = WEIGHTS[:, None] * WEIGHTS / (WEIGHTS.sum() - WEIGHTS[:, None]) * (1 - torch.eye(6))
 ROWS = 6000
 
 
@@ -38,8 +40,6 @@ def assert_frequencies(samples, chances):
 def test_multinomial(group, seeds):
     mesh = mesh_of(group)
     torch.manual_seed(dist.get_rank() if seeds == "apart" else 0)
-    # Without replacement, the chance of each ordered pair.
-    pairs = WEIGHTS[:, None] * WEIGHTS / (WEIGHTS.sum() - WEIGHTS[:, None]) * (1 - torch.eye(6))
     for placements in layouts(mesh):
         x = sharded(on_device(WEIGHTS).repeat(ROWS, 1), mesh, placements)
         with warnings.catch_warnings(action="error"):
@@ -48,9 +48,23 @@ def test_multinomial(group, seeds):
         assert (one.shape, one.dtype) == ((ROWS, 1), torch.int64)
         assert_frequencies(one, WEIGHTS)
         assert_frequencies(two[:, 0] * 6 + two[:, 1], WEIGHTS.outer(WEIGHTS).flatten())
-        assert_frequencies(distinct[:, 0] * 6 + distinct[:, 1], pairs.flatten())
+        assert_frequencies(distinct[:, 0] * 6 + distinct[:, 1], PAIRS.flatten())
         tokens = torch.cat([one, two, distinct], 1).cpu()
         assert all(torch.equal(tokens, each) for each in comm.all_gather_list(tokens, group=group))
+
+
+@on_ranks(2, transports=["shm"])
+def test_multinomial_of_long_rows_which_it_searches_by_blocks(group):
+    places = torch.tensor([0, 1, 255, 600, 1198, 1199])
+    weights = torch.zeros(1200).index_copy(0, places, WEIGHTS)
+    x = sharded(weights.repeat(ROWS, 1), mesh_of(group), [Shard(1, (599, 601))])
+    two, distinct = (x.multinomial(2, each).full_tensor() for each in (True, False))
+    assert torch.isin(two, places).all() and torch.isin(distinct, places).all()
+    for samples, chances in ((two, WEIGHTS.outer(WEIGHTS)), (distinct, PAIRS)):
+        first, second = torch.searchsorted(places, samples).T
+        assert_frequencies(first * 6 + second, chances.flatten())
+    lone = sharded(torch.eye(1200)[:1], mesh_of(group), [Shard(1)]).multinomial(2).tolist()[0]
+    assert lone[0] == 0 < lone[1] < 1200  # as in torch, what has no weight comes last
 
 
 @on_ranks(3)

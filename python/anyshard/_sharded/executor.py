@@ -16,8 +16,15 @@ from anyshard import _C
 from anyshard._sharded import copies, pieces, replicas
 from anyshard._sharded.caches import cached
 from anyshard._sharded.mesh import on_first_mesh
-from anyshard._sharded.registry import RULES, functions_of, is_in_place, name_of
-from anyshard._sharded.rules import fallback, gathering
+from anyshard._sharded.registry import (
+    RULES,
+    functions_of,
+    is_in_place,
+    is_property,
+    name_of,
+    no_rule,
+)
+from anyshard._sharded.rules import fallback, gathering, random
 from anyshard._sharded.spec import Spec, mesh_of_specs
 from anyshard._sharded.step import Function, Kind, Operand, Placed, Step, composite
 from anyshard._sharded.tensor import ShardedTensor
@@ -64,9 +71,12 @@ def step_for(
     # A user's function may mean something else by `out`.
     if "out" in kwargs and (rule or inspect.isbuiltin(func)):
         return composite(fallback.through_out)
-    if rule is None:
-        return composite(gathering.gathered)
-    return rule.function(func, *args, **kwargs)  # type: ignore[no-any-return]
+    if rule is None and is_property(func):  # it tells of the tensor itself, not of its values
+        no_rule(func, "for a tensor that is not replicated", "Use full_tensor() or to_local().")
+    step: Step = rule.function(func, *args, **kwargs) if rule else composite(gathering.gathered)
+    if step.call is gathering.gathered and all(x.spec.replicated for x in operands):
+        return random.on_replicas(func, *args, **kwargs)  # only random rules are asked about those
+    return step
 
 
 @never_compile

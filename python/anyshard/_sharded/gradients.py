@@ -79,12 +79,13 @@ def get_grad(func: Function, x: ShardedTensor) -> Any:
         )
 
 
-def set_grad(func: Function, x: Any, grad: Any) -> None:
-    spec = spec_or_none(x)
+def set_grad(func: Function, x: Any, *given: Any) -> None:
+    """Or, with nothing given, deletes it."""
+    spec, grad = spec_or_none(x), given[0] if given else None
     if spec is None or spec_or_none(grad) is not spec.of_gradient():
         grad = piece_of(grad, spec)
     with as_pieces():
-        func(x, grad)
+        func(x, *[grad][: len(given)])
 
 
 def register_hook(func: Function, x: ShardedTensor, hook: Callable[[Any], Any]) -> Any:

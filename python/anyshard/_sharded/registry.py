@@ -44,14 +44,14 @@ _SPACES: dict[str, list[Any]] = {
 def functions_of(name: str) -> list[Function]:
     """The function, the method and the property called `name`, where each exists.
 
-    A name that ends in "=" is the property's setter.
+    A name that ends in "=" is the property's setter and deleter.
     """
     space, _, name = name.rpartition(".")
     found = []
     for owner in _SPACES.get(space) or [operator.attrgetter(space)(torch)]:
         member: Any = getattr(owner, name.rstrip("="), None)
         if owner is torch.Tensor and hasattr(member, "__set__"):
-            found.append(member.__set__ if name.endswith("=") else member.__get__)
+            found += [member.__set__, member.__delete__] if name.endswith("=") else [member.__get__]
         elif callable(member):
             found.append(member)
     return found
@@ -95,9 +95,13 @@ def register_rule(*functions: Function) -> Callable[[_F], _F]:
     return register
 
 
+def is_property(func: Function) -> bool:
+    return getattr(func, "__name__", "") in ("__get__", "__set__", "__delete__")
+
+
 def name_of(func: Function) -> str:
-    name = getattr(func, "__name__", type(func).__name__)
-    return str(func.__self__.__name__ if name == "__get__" else name)  # type: ignore[attr-defined]
+    named = func.__self__ if is_property(func) else func  # type: ignore[attr-defined]
+    return getattr(getattr(named, "fget", named), "__name__", type(named).__name__)
 
 
 # Those of Python's operators that have a reflected and an in-place form.

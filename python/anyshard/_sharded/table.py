@@ -124,13 +124,14 @@ _SPECIAL = _methods(f"{OPERATORS} abs neg invert eq ne lt le gt ge", "__{}__")
 _SPECIAL += " " + _methods(OPERATORS, "__r{}__")
 _UPDATES = [f"{name}_" for name in _POINTWISE.split()] + _methods(OPERATORS, "__i{}__").split()
 _CASTS = "to type type_as cpu cuda float double half bfloat16 long int short char byte bool cfloat"
-_CASTS += " cdouble chalf pin_memory"
+_CASTS += " cdouble chalf pin_memory xpu mtia"
 _AS_THE_PIECE = f"""
     dtype device layout ndim dim ndimension itemsize element_size requires_grad requires_grad_
     is_leaf grad_fn retain_grad retains_grad output_nr is_cpu is_cuda is_meta is_xpu is_mps is_xla
     is_sparse is_sparse_csr is_quantized is_nested is_mkldnn is_floating_point is_complex is_signed
     is_conj is_neg is_inference is_pinned is_shared get_device storage_offset record_stream
-    is_distributed is_ipu is_maia is_mtia is_vulkan Tensor.name sparse_dim dense_dim share_memory_
+    is_distributed is_ipu is_maia is_mtia is_vulkan Tensor.name storage_type
+    sparse_dim dense_dim share_memory_
     register_post_accumulate_grad_hook Tensor.__hash__ Tensor.__dir__ result_type detach_ grad_dtype
     {tensors.FACTS} {_methods(f"requires_grad grad_dtype {tensors.HOOK_TABLES}", "{}=")}
 """
@@ -156,6 +157,7 @@ _BY_ELEMENT = """
 _MADE_OF_OTHERS = """
     F.batch_norm F.gaussian_nll_loss F.group_norm F.instance_norm F.multilabel_soft_margin_loss
     F.normalize F.softmin F.triplet_margin_with_distance_loss Tensor.__reversed__ unravel_index
+    module_load
 """
 
 TABLE = [
@@ -436,6 +438,7 @@ TABLE = [
     step("Tensor.nbytes", metadata.nbytes, **_FACT),
     step("Tensor.__len__", metadata.length, **_FACT),
     step("Tensor.is_contiguous", metadata.is_contiguous, **_FACT),
+    step("dim_order", metadata.dim_order, **_FACT),
     step("is_same_size", metadata.is_same_size, **_FACT),
     direct("item tolist is_nonzero", metadata.value),
     direct(_methods("bool int float complex index", "__{}__"), metadata.value),
@@ -461,7 +464,7 @@ _OTHERS = [
     direct("Tensor.register_hook", gradients.register_hook),
     direct("Tensor.backward autograd.backward", gradients.backward),
     direct("autograd.grad", gradients.grad),
-    direct("data_ptr untyped_storage Tensor.storage", memory.address),
+    direct(f"data_ptr untyped_storage Tensor.storage {tensors.CONST_DATA_PTR}", memory.address),
     direct(_methods("numpy __array__ __dlpack__ __dlpack_device__"), memory.export),
     direct("Tensor.data=", memory.assign_data),
     direct(bypasses.COLLECTIVES, bypasses.collective),

@@ -79,7 +79,7 @@ def gathered(func: Function, /, *args: Any, **kwargs: Any) -> Any:
     return _C.substituted(result, [originals.get(id(y), y) for y in _C.tensors_in(result)])
 
 
-def _state(whole: ShardedTensor) -> tuple[int, int]:
+def _state(whole: Any) -> tuple[int, int]:
     """A user's function may write to any operand, and not every write counts as a version."""
     piece = whole.detach().to_local()
     is_cheap = piece.is_cpu or piece.is_inference()

@@ -19,17 +19,29 @@ from anyshard._sharded.tensor import ShardedTensor
 from anyshard._vocab.lookups import padding_row
 
 
-def check_index(index: Any, length: int) -> None:
-    """On the index as it was given: where that is whole, every rank raises."""
+def check_index(index: Any, length: int, together: bool = False) -> None:
+    """On the index as it was given: where that is whole, every rank raises.
+
+    `together` is for an operation that may go on to communicate. Every rank then raises in any case.
+    """
     if index.dtype not in (torch.int64, torch.int32):
         raise RuntimeError(f"Expected dtype int32/int64 for index, but got {index.dtype}")
+    if together and type(index) is ShardedTensor and not index._spec.replicated and index.numel():
+        index = torch.tensor(span_of(index), device="cpu")
     _C.check_range(reduced(index).to_local() if type(index) is ShardedTensor else index, length)
 
 
-def wrapped(index: Tensor, length: int) -> Tensor:
+def span_of(x: Tensor) -> list[Any]:
+    """The least and the greatest value, in one collective."""
+    wide = x.detach().to(torch.float64 if x.is_floating_point() else torch.int64).flatten()
+    most, least = torch.stack([wide, -wide]).amax(1).tolist()
+    return [-least, most]
+
+
+def wrapped(index: Tensor, length: int, together: bool = False) -> Tensor:
     """For an index that may count from the end."""
     index = torch.where((index < 0) & (index >= -length), index + length, index)
-    check_index(index, length)
+    check_index(index, length, together)
     return index
 
 
@@ -110,11 +122,9 @@ def _with_sparse_gradient(x: Operand, index: Operand, dim: int, padding: int | N
         local = local - start
         held = (local >= 0) & (local < length)
         if padding is not None:
-            skipped = locate(torch.tensor(padding, device="cpu"))[0] - start
-            options = (
-                {"padding_idx": int(skipped)} if padding >= 0 and 0 <= skipped < length else {}
-            )
-            rows = F.embedding(local[held], piece, sparse=True, **options)
+            skipped = int(locate(torch.tensor(padding, device="cpu"))[0]) - start
+            own_padding = skipped if 0 <= skipped < length else None
+            rows = F.embedding(local[held], piece, own_padding, sparse=True)
             return rows.new_zeros(shape).index_put_((held,), rows)
         if length == 0:
             return piece.gather(dim, local.narrow(dim, 0, 0), sparse_grad=True).sum().expand(shape)
@@ -200,7 +210,7 @@ def embedding(
 ) -> Any:
     if weight.dim() != 2:
         raise RuntimeError(f"'weight' must be 2-D, but has shape {tuple(weight.shape)}")
-    check_index(input, len(weight))
+    check_index(input, len(weight), bool(options.get("sparse")))
     table, padding = prepared_table(input, weight, options), padding_row(padding_idx, len(weight))
     if options.get("sparse") and table is weight and not is_partial(table):
         return _with_sparse_gradient(table, input, 0, padding)

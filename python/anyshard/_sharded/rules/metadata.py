@@ -40,6 +40,10 @@ def is_contiguous(func: Function, x: Operand, memory_format: Any = torch.contigu
     return constant(func(x.spec.probe(), memory_format=memory_format))
 
 
+def dim_order(func: Function, x: Operand, **options: Any) -> Step:
+    return constant(func(x.spec.probe(), **options))
+
+
 def is_same_size(func: Function, input: Operand, other: Operand) -> Step:
     return constant(input.shape == other.shape)
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from anyshard._sharded.arguments import bound
@@ -58,7 +59,7 @@ def _normalize_channels(func: Function, *args: Any, **kwargs: Any) -> Any:
     given, name = bound(_PARAMETERS, args, kwargs), name_of(func)
     input, weight, bias, *running, training, momentum, eps = list(given.values())[:8]
     if not given.get("use_input_stats", training):
-        result = torch.batch_norm(input, weight, bias, *running, False, momentum, eps, False)
+        result = F.batch_norm(input, running[0], running[1], weight, bias, False, momentum, eps)
         return result, input.new_empty(0), input.new_empty(0)
     x = _widened(input)
     dims = [d for d in range(x.dim()) if d > 1 or (d == 0 and name != "instance_norm")]
@@ -114,4 +115,5 @@ def native_layer_norm(func: Function, *args: Any, **kwargs: Any) -> Step:
 
 def legit_batch_norm(func: Function, input: Tensor, weight: Any, bias: Any, *rest: Any) -> Any:
     """It may be called without running statistics."""
-    return torch.native_batch_norm(input, weight, bias, *[None] * (5 - len(rest)), *rest)
+    arguments: Any = (None,) * (5 - len(rest)) + rest
+    return torch.native_batch_norm(input, weight, bias, *arguments)

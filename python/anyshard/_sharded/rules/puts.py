@@ -76,10 +76,11 @@ def _put(
         (own, *others), own, () if may_sum else picks, 0 if may_sum else None, in_place=in_place
     )
     step = roles.step(signature, (x, *indices, values))
-    target, placed, routed = step.placed[0].target, list(step.placed), []
-    if values.ndim or how[0] != "index_fill_":
+    target, placed, has_values = step.placed[0].target, list(step.placed), how[0] != "index_fill_"
+    routed: list[int] = []
+    if has_values:
         placed[1:], routed = _kept_for_routing(target, range(first, after), picks, others, placed)
-    select = _selector(target, first, len(indices), routed, how[0] != "index_fill_")
+    select = _selector(target, first, len(indices), routed, has_values)
 
     def call(piece: Tensor, indices: list[Tensor], values: Tensor, *_: Any) -> Tensor:
         if select:

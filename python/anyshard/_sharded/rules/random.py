@@ -8,7 +8,16 @@ from torch import Tensor
 from anyshard._sharded.registry import name_of, operation
 from anyshard._sharded.rules import casts, fallback, gathering, pointwise, rewrites
 from anyshard._sharded.seeds import seeding
-from anyshard._sharded.step import Function, Kind, Operand, Step, composite, operands_in, write
+from anyshard._sharded.step import (
+    Function,
+    Kind,
+    Operand,
+    Step,
+    composite,
+    operands_in,
+    operands_within,
+    write,
+)
 from anyshard._sharded.tensor import ShardedTensor
 
 
@@ -38,7 +47,7 @@ def elementwise(func: Function, *args: Any, **kwargs: Any) -> Step:
     operands = operands_in(*args, *kwargs.values())
     is_in_place = kwargs.get("inplace") or name_of(func).endswith("_")
     step = (pointwise.in_place if is_in_place else pointwise.elementwise)(func, *args, **kwargs)
-    if step.kind is Kind.COMPOSITE:
+    if step.kind is Kind.COMPOSITE or kwargs.get("training") is False:
         return step
     call = seeding(func, step.result or operands[0].spec, operands[0].device)
     return step._replace(call=call, fits_any_lengths=False)
@@ -46,7 +55,7 @@ def elementwise(func: Function, *args: Any, **kwargs: Any) -> Step:
 
 def on_replicas(func: Function, *args: Any, **kwargs: Any) -> Step:
     """These have no rule for shards, but their replicas must still agree."""
-    operands = operands_in(*args, *kwargs.values())
+    operands = operands_within((args, kwargs))
     if not all(x.spec.replicated for x in operands):
         return composite(gathering.gathered)
     step = fallback.on_replicas(func, args, kwargs, operands)

@@ -66,7 +66,7 @@ def flip_of_matrix(func: Function, input: Tensor) -> Tensor:
 def rot90(func: Function, input: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Any:
     if len(dims_of(dims, input.dim())) != 2 or not dims:
         raise RuntimeError(f"expected two rotation dims, but got {dims}")
-    flipped = input.flip([(), dims[1:], dims, dims[:1]][k % 4])
+    flipped = input.flip(list([(), dims[1:], dims, dims[:1]][k % 4]))
     return as_new(flipped.transpose(*dims)) if k % 2 else flipped
 
 
@@ -79,7 +79,7 @@ def split_by_name(func: Function, input: Tensor, *args: Any, **kwargs: Any) -> A
     """hsplit, vsplit and dsplit."""
     func(torch.empty(input.shape, device="meta"), *args, **kwargs)  # checks them
     dim = {"v": 0, "h": min(1, input.dim() - 1), "d": 2}[name_of(func)[0]]
-    return input.tensor_split(*args, **kwargs, dim=dim)
+    return input.tensor_split(*(*args, *kwargs.values(), dim))
 
 
 def unsafe_split(func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -1,7 +1,7 @@
 """`multinomial` on a sharded dimension. A rank sends a few numbers for each sample of a row.
 
-Each rank draws its own candidates, and gives each a key: a weight divided by an exponential random
-number. Of several such keys, each is the greatest with a chance in proportion to its weight.
+Each rank draws its own candidates, and gives each a wait: an exponential random number divided by
+a weight. Of several waits, each is the shortest with a chance in proportion to its weight.
 """
 
 import math
@@ -16,25 +16,49 @@ from anyshard._sharded.rules import random
 from anyshard._sharded.seeds import seeding
 from anyshard._sharded.step import Function, Kind, Operand, Step, at
 
-
-def _race(weights: Tensor) -> Tensor:
-    noise = torch.empty_like(weights).exponential_()
-    return weights / noise.clamp_(min=torch.finfo(noise.dtype).tiny)
-
-
-def _with_replacement(weights: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
-    """A sample's key stands for all of this rank's weight. So one pass serves, and no noise."""
-    running = weights.cumsum(-1, dtype=torch.float64)
-    total = running[..., -1:]
-    draws = total * (1 - total.new_empty(*total.shape[:-1], count).uniform_())
-    picks = torch.searchsorted(running, draws).clamp_(max=weights.shape[-1] - 1)
-    return _race(total.expand(draws.shape).contiguous()), picks, total
+# A random number for each class would take most of the time. So a draw picks a block of this many
+# classes by their sum, and looks only into that.
+_BLOCK = 256
+_LAST = torch.finfo(torch.float64).max  # the wait of a class with no weight
 
 
-def _without_replacement(weights: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
-    wide = weights.to(torch.promote_types(weights.dtype, torch.float32))
-    keys, picks = _race(wide).topk(min(count, weights.shape[-1]))
-    return keys, picks, weights.sum(-1, True, dtype=torch.float64)
+def _waits(weights: Tensor) -> Tensor:
+    noise = torch.empty(weights.shape, dtype=weights.dtype, device=weights.device).exponential_()
+    return noise.clamp_(min=torch.finfo(noise.dtype).tiny) / weights.abs()  # not -inf at -0.0
+
+
+def _draw(weights: Tensor, count: int) -> Tensor:
+    """Indices along the last dimension, each drawn by itself."""
+    running = weights.cumsum(-1)
+    marks = running[..., -1:] * (1 - running.new_empty(*running.shape[:-1], count).uniform_())
+    return torch.searchsorted(running, marks).clamp_(max=weights.shape[-1] - 1)
+
+
+def _candidates(weights: Tensor, count: int, independent: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """Their waits and their indices, and each row's total weight."""
+    width, wide = weights.shape[-1], torch.promote_types(weights.dtype, torch.float32)
+    block = _BLOCK if count * _BLOCK < width else 1
+    whole, rest = weights.split([width - width % block, width % block], -1)
+    sums = whole.unflatten(-1, (width // block, block)).sum(-1, dtype=wide)
+    if width % block:
+        sums = torch.cat([sums, rest.sum(-1, True, dtype=wide)], -1)
+    sums = sums.double()
+    total = sums.sum(-1, True)
+    if independent:  # a sample's wait stands for all of this rank's weight
+        waits, blocks = _waits(total.expand(*total.shape[:-1], count)), _draw(sums, count)
+    else:  # the first classes to arrive lie in the first blocks to
+        waits, blocks = _waits(sums).topk(min(count, sums.shape[-1]), largest=False)
+    classes = blocks[..., None] * block + torch.arange(block, device=blocks.device)
+    inside = weights.gather(-1, classes.flatten(-2).clamp(max=width - 1)).view(classes.shape)
+    inside = inside.double().masked_fill(classes >= width, 0)
+    if independent:
+        return waits, classes.gather(-1, _draw(inside, 1))[..., 0], total
+    # A block arrives with its first class. The others wait on from then, as if they had just begun.
+    own = _waits(inside)
+    own = (own - own.amin(-1, True) + waits[..., None]).nan_to_num(_LAST, _LAST)
+    own = own.masked_fill(classes >= width, math.inf).flatten(-2)
+    waits, where = own.topk(min(count, own.shape[-1]), largest=False)
+    return waits, classes.flatten(-2).gather(-1, where), total
 
 
 def _check(totals: Tensor) -> None:
@@ -63,15 +87,14 @@ def multinomial(
 
     def call(input: Tensor, *_: Any, **__: Any) -> Tensor:
         weights = input.detach()
-        # A row has its total, the keys and the indices. Float64 holds all of them exactly.
-        row = weights.new_full((*weights.shape[:-1], 1 + 2 * count), -1, dtype=torch.float64)
+        # A row has its total, the waits and the indices. Float64 holds all of them exactly.
+        row = weights.new_full((*weights.shape[:-1], 1 + 2 * count), math.inf, dtype=torch.float64)
         row[..., 0] = 0
         if weights.shape[-1]:
-            draw = _with_replacement if independent else _without_replacement
-            keys, picks, total = draw(weights, count)
+            waits, picks, total = _candidates(weights, count, independent)
             row[..., :1] = total.masked_fill(weights.amin(-1, True) < 0, math.nan)
-            row[..., 1 : 1 + keys.shape[-1]] = keys
-            row[..., 1 + count :][..., : keys.shape[-1]] = spec.indices(dim, row.device)[picks]
+            row[..., 1 : 1 + waits.shape[-1]] = waits
+            row[..., 1 + count :][..., : waits.shape[-1]] = spec.indices(dim, row.device)[picks]
         for group in groups:
             rows = _C.all_gather(group, row[None], 0, [1] * group.size, None, None, False, False)
             row = _winners(rows, count, independent)
@@ -83,11 +106,11 @@ def multinomial(
 
 
 def _winners(rows: Tensor, count: int, independent: bool) -> Tensor:
-    totals, keys, picks = rows.split([1, count, count], -1)
+    totals, waits, picks = rows.split([1, count, count], -1)
     if independent:
-        keys, where = keys.max(0)
+        waits, where = waits.min(0)
         picks = picks.gather(0, where[None])[0]
     else:
-        keys, where = keys.movedim(0, -2).flatten(-2).topk(count)
+        waits, where = waits.movedim(0, -2).flatten(-2).topk(count, largest=False)
         picks = picks.movedim(0, -2).flatten(-2).gather(-1, where)
-    return torch.cat([totals.sum(0), keys, picks], -1)
+    return torch.cat([totals.sum(0), waits, picks], -1)

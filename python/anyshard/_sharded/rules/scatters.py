@@ -16,7 +16,7 @@ from anyshard._sharded.rules.pointwise import check_fits
 from anyshard._sharded.rules.puts import How
 from anyshard._sharded.spec import wrap_dim
 from anyshard._sharded.step import Function, Operand, Step, write
-from anyshard._sharded.tensor import ShardedTensor, sharded_in
+from anyshard._sharded.tensor import ShardedTensor, sharded_in, spec_or_none
 
 
 def writing(body: Function) -> Function:
@@ -43,7 +43,7 @@ def _flatly(x: Tensor, in_place: bool, change: Callable[[Tensor, bool], Tensor])
 
 def _as_values(value: Any, x: Tensor) -> Tensor:
     is_tensor = isinstance(value, Tensor)
-    return value if is_tensor else torch.full((), value, dtype=x.dtype, device=x.device)  # type: ignore[no-any-return]
+    return value if is_tensor else torch.full((), value, dtype=x.dtype, device=x.device)
 
 
 def by_slices(
@@ -67,11 +67,11 @@ def _slices(x: Tensor, dim: int, index: Tensor, source: Tensor, how: How, in_pla
     if how[0] == "index_fill_":
         if source.dim():
             raise RuntimeError(f"index_fill_ takes a 0-d value, but got a {source.dim()}-D one")
-        return puts.put(x, dim, [wrapped(index, x.shape[dim])], source, how, in_place)
+        return puts.put(x, dim, [wrapped(index, x.shape[dim], True)], source, how, in_place)
     source = source if source.dim() else source[None]
     if source.shape != (expected := (*x.shape[:dim], len(index), *x.shape[dim + 1 :])):
         raise RuntimeError(f"{how[0]}(): source must have shape {expected}, not {source.shape}")
-    check_index(index, x.shape[dim])
+    check_index(index, x.shape[dim], True)
     return puts.put(x, dim, [index], source, how, in_place)
 
 
@@ -81,7 +81,7 @@ def put(
     if index.numel() != source.numel():
         raise IndexError(f"put_(): got {index.numel()} indices for {source.numel()} values")
     rows, how = (
-        [wrapped(index, x.numel()).flatten()],
+        [wrapped(index, x.numel(), True).flatten()],
         puts.ACCUMULATE if accumulate else puts.ASSIGN,
     )
     return _flatly(x, in_place, lambda y, now: puts.put(y, 0, rows, source.flatten(), how, now))
@@ -125,10 +125,16 @@ def scatter(
     return _elements(x, dim, index, src, how, in_place)
 
 
+def _is_cut(x: Tensor, dim: int) -> bool:
+    return type(x) is ShardedTensor and bool(x._spec.cutting(dim))
+
+
 def _elements(x: Tensor, dim: int, index: Tensor, src: Tensor, how: How, in_place: bool) -> Any:
     region, src = corner(x, index, dim), corner(src, index, None)
-    check_index(index, x.shape[dim])
-    if type(x) is ShardedTensor and x._spec.cutting(dim):
+    alike = [spec and spec.parts for spec in map(spec_or_none, (region, index))]
+    is_local = alike[0] == alike[1] or (alike[0] is None and not in_place and region is x)
+    check_index(index, x.shape[dim], not is_local or _is_cut(index, dim))
+    if _is_cut(x, dim):
         flat: Any = 0
         for d, length in enumerate(x.shape):
             along = torch.arange(index.shape[d], device=x.device).view(-1, *[1] * (x.dim() - 1 - d))

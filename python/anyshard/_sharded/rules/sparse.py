@@ -53,7 +53,7 @@ def _align(x: Operand, mesh_dims: list[int]) -> Step:
             union, places = torch.cat([own, *lists], 1).unique(dim=1, return_inverse=True)
             rows = values.new_zeros(union.shape[1], *values.shape[1:])
             rows.index_add_(0, places[: len(values)], values)
-            options = {"check_invariants": False, "is_coalesced": True}
+            options: dict[str, Any] = {"check_invariants": False, "is_coalesced": True}
             with torch.no_grad():
                 piece.copy_(torch.sparse_coo_tensor(union, rows, piece.shape, **options))
 

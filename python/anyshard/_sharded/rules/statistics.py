@@ -12,6 +12,7 @@ from anyshard._layouts.layout import Cut
 from anyshard._sharded.arguments import bound
 from anyshard._sharded.registry import name_of, operation
 from anyshard._sharded.rules import gathering, roles
+from anyshard._sharded.rules.lookups import span_of
 from anyshard._sharded.rules.moves import as_new, reduced, to_spec
 from anyshard._sharded.rules.reductions import dims_of, reducing
 from anyshard._sharded.spec import HALVES, Ints, spec_of
@@ -134,17 +135,10 @@ def one_hot(func: Function, tensor: Operand, num_classes: int = -1) -> Step:
     return Step(Kind.NEW, spec.dense((*spec.shape, int(num_classes))), placed=[at(tensor, spec)])
 
 
-def _span(x: Tensor) -> list[Any]:
-    """The least and the greatest value, in one collective."""
-    wide = x.detach().to(torch.float64 if x.is_floating_point() else torch.int64).flatten()
-    most, least = torch.stack([wide, -wide]).amax(1).tolist()
-    return [-least, most]
-
-
 def _with_classes_counted(func: Function, tensor: Tensor, num_classes: int = -1) -> Any:
     if tensor.numel() == 0:
         raise RuntimeError("Can not infer total number of classes from empty tensor.")
-    least, most = _span(tensor)
+    least, most = span_of(tensor)
     if least < 0:
         raise RuntimeError("Class values must be non-negative.")
     return F.one_hot(tensor, int(most) + 1)
@@ -167,7 +161,7 @@ def _bins(x: Operand, weights: Operand | None, length: int) -> Step:
 def bincount(func: Function, input: Tensor, weights: Any = None, minlength: int = 0) -> Any:
     if input.numel() == 0:
         return torch.zeros(0, dtype=input.dtype, device=input.device).bincount(None, minlength)
-    least, most = _span(input)
+    least, most = span_of(input)
     if input.is_floating_point() or least < 0 or minlength < 0:
         raise RuntimeError("bincount only supports 1-d non-negative integral inputs.")
     return _bins(input, weights, max(most + 1, minlength))
@@ -183,7 +177,7 @@ def _histogram(x: Operand, bins: int, low: float, high: float) -> Step:
 
 def histc(func: Function, input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Any:
     if min == max and input.numel():
-        min, max = _span(input)
+        min, max = span_of(input)
     if not (math.isfinite(min) and math.isfinite(max)):
         raise RuntimeError(f"torch.histc: range of [{min}, {max}] is not finite")
     return _histogram(input, bins, *((min - 1, max + 1) if min == max else (min, max)))

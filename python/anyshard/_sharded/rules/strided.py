@@ -89,8 +89,8 @@ def _of_square(x: Operand, row: int, column: int) -> Step:
 
         def copy(piece: Tensor) -> Tensor:
             held = result.indices(len(kept), piece.device)
-            where = (torch.searchsorted(spec.indices(d, held.device), held) for d in (row, column))
-            return piece.movedim((row, column), (-2, -1))[(..., *where)]
+            i, j = (torch.searchsorted(spec.indices(d, held.device), held) for d in (row, column))
+            return piece.movedim((row, column), (-2, -1))[..., i, j]
 
         return Step(Kind.COPY, result, copy)
     result = spec.viewed(*geometry, seams=(stride * length,) if cuts else ())

@@ -28,14 +28,14 @@ class _Index(NamedTuple):
         (entry, tensor), *others = self.tensors.items()
         return (entry, tensor) if tensor.dtype == torch.bool and not others else None
 
-    def integers(self, lengths: Sequence[int]) -> dict[int, Tensor]:
+    def integers(self, lengths: Sequence[int], together: bool = True) -> dict[int, Tensor]:
         """One tensor in range for each entry. `lengths` are those of `x[basic]`."""
         found: dict[int, Tensor] = {}
         for entry, tensor in self.tensors.items():
             if tensor.dtype == torch.bool:
                 found.update(enumerate(tensor.nonzero(as_tuple=True), entry))
             else:
-                found[entry] = wrapped(tensor, lengths[self.dim_of(entry)])
+                found[entry] = wrapped(tensor, lengths[self.dim_of(entry)], together)
         shapes = [tuple(tensor.shape) for tensor in found.values()]
         try:
             torch.broadcast_tensors(*(torch.empty(shape, device="meta") for shape in shapes))
@@ -118,7 +118,7 @@ def _get(func: Function, x: Tensor, given: Any) -> Any:
         return x
     if masked := index.only_mask():
         return ragged.selected(x, index.dim_of(masked[0]), masked[1])
-    indices = index.integers(x.shape)
+    indices = index.integers(x.shape, together=False)
     dims, first = [index.dim_of(entry) for entry in indices], index.place_of_picks(list(indices))
     flat, *others = indices.values()
     for dim, each in zip(dims[1:], others, strict=True):

@@ -68,9 +68,12 @@ class ShardedVocabulary(contextlib.nullcontext[None]):
 def _divergences(logits: Operand, target: Operand, scale: float, name: str, settings: str) -> Step:
     """The classes stay where they are along the first mesh dimension that cuts them."""
     both = roles.decide(roles.broadcasting((logits.ndim,) * 2), (logits.spec, target.spec)).output
-    m, *others = both.cutting(logits.ndim - 1) or [None]
-    spec = both.with_parts([None if i in others else part for i, part in enumerate(both.parts)])
-    link = _C.Group.stand_in() if m is None else logits.mesh.groups[m], name, settings, []
+    cutting = both.cutting(logits.ndim - 1)
+    spec = both.with_parts(
+        [None if i in cutting[1:] else part for i, part in enumerate(both.parts)]
+    )
+    group = logits.mesh.groups[cutting[0]] if cutting else _C.Group.stand_in()
+    link = group, name, settings, ()
     result = spec.without_cuts(logits.ndim - 1).dense(spec.shape[:-1])
     placed = [at(logits, spec), at(target, spec)]
     return Step(Kind.NEW, result, lambda x, y: divergences(link, x, y, scale), (), placed)
