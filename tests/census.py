@@ -52,6 +52,14 @@ def is_small_and_dense(x):
 
 
 def samples_of(op, count, rng):
+    samples = all_samples_of(op.full_name)
+    return rng.sample(samples, min(count, len(samples)))
+
+
+@functools.cache
+def all_samples_of(name):
+    """At most 100 of them. To make them takes longer than to run a few."""
+    op = operations()[name]
     kinds = torch.float64, torch.int64, torch.complex128, torch.float32, torch.bool
     if (dtype := next((k for k in kinds if op.supports_dtype(k, "cpu")), None)) is None:
         return []
@@ -63,7 +71,7 @@ def samples_of(op, count, rng):
         if _C.tensors_in(sample.input)
     ]
     samples = [s for s in samples if all(map(is_small_and_dense, _C.tensors_in(s)))]
-    return rng.sample(samples, min(count, len(samples)))
+    return random.Random(name).sample(samples, min(100, len(samples)))
 
 
 def call(function, sample, operands):
@@ -234,11 +242,13 @@ def on_bad_input(group, name, count):
         given = _C.tensors_in(sample)
         if not given or not all(map(is_small_and_dense, given)) or expected_of(op, sample, 0):
             continue
-        for dim in range(given[0].dim()):
+        for dim in range(given[0].dim() * (given[0].dim() <= 64)):
             first = sharded(given[0].detach(), mesh, [Shard(dim)])
             try:
                 call(op, sample, [first, *(x.detach().clone() for x in given[1:])])
-                verdicts.append(Verdict("wrong", f"dim {dim} of {summary(sample)}: {error.error_regex}"))
+                verdicts.append(
+                    Verdict("wrong", f"dim {dim} of {summary(sample)}: {error.error_regex}")
+                )
             except Exception:
                 verdicts.append(Verdict("right"))
     return verdicts

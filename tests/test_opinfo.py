@@ -56,6 +56,20 @@ def test_every_operand_in_any_layout(ranks, transport, every):
     assert len(found) > 600 // every and len(refused) <= 6
 
 
+def test_a_result_is_a_view_where_torchs_is():
+    found = census.take(census.after_a_write, 3, "shm", census.names_of_operations(), count=1)
+    assert len(found) > 600 and not faults(found), "\n".join(faults(found))
+
+
+def test_bad_input_raises_on_every_rank():
+    found = census.take(census.on_bad_input, 3, "shm", census.names_of_operations(), count=30)
+    # These give the value that was meant, where torch refuses an `out` of a wider dtype, a start
+    # that is a boolean, or an option that has no effect.
+    lenient = "complex", "gather", "multinomial", "narrow", "nn.functional.linear_cross_entropy"
+    unexpected = [f for f in faults(found) if "disagree" in f or not f.startswith(lenient)]
+    assert len(found) > 100 and not unexpected, "\n".join(unexpected)
+
+
 def test_the_census_sees_a_wrong_result_a_gather_and_a_needless_collective():
     def check(group):
         op, mesh = census.operations()["sin"], census.pool.mesh_of(group)

@@ -114,7 +114,6 @@ _POINTWISE = """
     softsign sqrt square sub subtract tan tanh tanhshrink threshold true_divide trunc where xlogy
     arccos arccosh arcsin arcsinh arctan arctan2 arctanh complex fake_quantize_per_tensor_affine fix
     frexp gcd i0 igamma igammac isreal lcm ldexp logaddexp2 mvlgamma nextafter polar polygamma
-    resolve_conj resolve_neg positive
 """
 _NOT_POINTWISE = "softmax", "log_softmax", "logsumexp"
 _POINTWISE_SPECIAL = " ".join(
@@ -391,6 +390,7 @@ TABLE = [
     composite("block_diag", rewrites.block_diag),
     # Casts, and new tensors
     step("detach Tensor.data", casts.detach, always=True),
+    step("positive resolve_conj resolve_neg", casts.same_values, **_PASSES),
     step("clone", casts.clone, **_PASSES),
     step("Tensor.contiguous", casts.contiguous, always=True, **_PASSES),
     step(_methods(_CASTS), casts.cast, **_PASSES),

@@ -23,6 +23,10 @@ def clone(func: Function, input: Operand, *, memory_format: Any = None) -> Step:
     return Step(Kind.NEW, input.spec.dense(), strided if input.spec.strides else Tensor.clone, ())
 
 
+def same_values(func: Function, input: Operand) -> Step:
+    return Step(Kind.NEW, input.spec.dense())
+
+
 def contiguous(func: Function, x: Operand, **options: Any) -> Step:
     if options and x.spec.replicated and not x.is_copy:
         return fallback.on_replicas(func, (x,), options, [x])

@@ -61,10 +61,15 @@ def _candidates(weights: Tensor, count: int, independent: bool) -> tuple[Tensor,
     return waits, classes.flatten(-2).gather(-1, where), total
 
 
-def _check(totals: Tensor) -> None:
-    if not totals.isfinite().all():
+def _check(totals: Tensor, groups: list[_C.Group]) -> None:
+    """`groups` part the rows. All their ranks are to raise."""
+    faults = torch.stack([~totals.isfinite().all(), (totals == 0).any()]).int()
+    for group in groups:
+        faults = _C.all_reduce(group, faults, "max", None, None, False)
+    is_invalid, is_zero = faults.tolist()
+    if is_invalid:
         raise RuntimeError("probability tensor contains either `inf`, `nan` or element < 0")
-    if not (totals > 0).all():
+    if is_zero:
         raise RuntimeError("invalid multinomial distribution (sum of probabilities <= 0)")
 
 
@@ -98,7 +103,7 @@ def multinomial(
         for group in groups:
             rows = _C.all_gather(group, row[None], 0, [1] * group.size, None, None, False, False)
             row = _winners(rows, count, independent)
-        _check(row[..., 0])
+        _check(row[..., 0], [input.mesh.groups[m] for m in spec.cutting(*range(dim))])
         return row[..., 1 + count :].long()
 
     result = spec.without_cuts(dim).dense((*input.shape[:-1], count))
