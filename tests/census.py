@@ -270,8 +270,8 @@ def take(check, ranks, transport, names, **options):
     for name in names:
         try:
             each = pool.run(_quietly, ranks, transport, check=check, name=name, **options)
-        except AssertionError as error:  # a hang, or an error in the census itself
-            each = [[Verdict("wrong", str(error)[-300:])]]
+        except (AssertionError, EOFError, ConnectionError) as error:  # a hang or a crash
+            each = [[Verdict("wrong", repr(error)[-300:])]]
         if each[0]:
             kinds = {tuple(verdict.kind for verdict in theirs) for theirs in each}
             found[name] = each[0] + [Verdict("wrong", "the ranks disagree")] * (len(kinds) > 1)

@@ -266,6 +266,7 @@ def test_embedding_bag(group, mode):
             compare(bags, [table, index], mesh, placements)
 
 
+@pytest.mark.internals
 @pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
 @on_ranks(3, 4, transports=["shm"])
 def test_a_sharded_table_with_sparse_gradients_trains(group, kind):
@@ -293,6 +294,7 @@ def test_a_sharded_table_with_sparse_gradients_trains(group, kind):
             assert_close(whole(grad.coalesce().values()), expected.values())
 
 
+@pytest.mark.internals
 @pytest.mark.parametrize("fused", [False, True])
 @on_ranks(2, transports=EVERYWHERE)
 def test_an_infinite_gradient_on_one_rank_skips_the_step_on_all(group, fused):

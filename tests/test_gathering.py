@@ -15,6 +15,8 @@ from anyshard import GatherWarning, NoRuleError, Partial, Replicate, Shard, comm
 from pool import mesh_of, on_ranks
 from sharding import compare, counting
 
+pytestmark = pytest.mark.internals
+
 
 def overridable(body):
     """A function of a user's, which anyshard does not know."""

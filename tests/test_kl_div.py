@@ -118,6 +118,7 @@ def test_sharded_tensors(group):
             compare(either, xs, mesh, placements)
 
 
+@pytest.mark.internals
 @on_ranks(2, transports=["shm"])
 def test_compiled(group):
     xs = [x.chunk(2, -1)[group.rank()] for x in torch.randn(2, 3, 7, dtype=torch.float64)]

@@ -117,3 +117,23 @@ def test_a_snapshot_keeps_its_values_and_shares_memory_until_a_write():
         assert torch._C._is_cow_tensor(kept) == kept.requires_grad == (source is x)
         source.zero_()
         assert kept.tolist() == [2, 2, 2]
+
+
+def test_a_python_function_can_be_entered_past_its_dispatch():
+    x = torch.ones(1, 1).as_subclass(Marked)
+    assert torch.nn.functional.softsign(x) is torch.nn.functional.softsign
+    assert tensors.past_dispatch(torch.nn.functional.softmax)(x, 0) is torch.Tensor.softmax
+
+
+def test_views_versions_and_the_entries_of_a_sparse_tensor():
+    x = torch.ones(2)
+    assert tensors.is_view(x[1:]) and not tensors.is_view(x)
+    assert (tensors.version_of(x), tensors.version_of(x.neg_())) == (0, 1)
+    with torch.inference_mode():
+        assert tensors.version_of(torch.ones(1).neg_()) == 0
+    twice = torch.sparse_coo_tensor([[1, 1]], x, (2,), check_invariants=True)
+    tensors.sparse_values(twice).mul_(2)
+    assert (tensors.sparse_indices(twice).tolist(), twice.to_dense().tolist()) == (
+        [[1, 1]],
+        [0, -4],
+    )

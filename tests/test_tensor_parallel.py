@@ -33,6 +33,17 @@ def follows(group, name, flat, tokens, expected):
     outcome = example.fine_tune(model, tokens, ARGS, mesh)
     assert outcome.losses == pytest.approx(expected.losses, abs=1e-3)
     assert outcome.generated == expected.generated
+    torch.manual_seed(group.rank())
+    options = {
+        "do_sample": True,
+        "temperature": 0.8,
+        "top_p": 0.9,
+        "min_p": 0.01,
+        "pad_token_id": 0,
+    }
+    sampled = model.generate(tokens[:16].view(2, 8), max_new_tokens=3, **options).tolist()
+    everyones = anyshard.comm.all_gather_list(torch.tensor(sampled), group=group)
+    assert all(each.tolist() == sampled for each in everyones)
     if name == LLAMA:
         with anyshard.trace() as forward:
             loss = model(tokens[None, :8], labels=tokens[None, :8]).loss
