@@ -3,16 +3,14 @@
 A name is the `torch` function, the method and the `F` function, where each exists.
 """
 
-from typing import NamedTuple
-
 import torch
 
 from anyshard._sharded import bypasses, dtensor, gradients, memory, placing, storage
 from anyshard._sharded.registry import OPERATORS, RULES, Rule, Way, functions_of
+from anyshard._sharded.rows import Row, along, batch, composite, direct, matrices, step
 from anyshard._sharded.rules import (
     attention,
     bags,
-    batched,
     casts,
     criteria,
     differences,
@@ -46,43 +44,7 @@ from anyshard._sharded.rules import (
 from anyshard._sharded.rules.products import by_roles
 from anyshard._sharded.rules.scatters import writing
 from anyshard._sharded.step import Function
-from anyshard._sharded.step import composite as composite_step
 from anyshard._torch import tensors
-
-
-class Row(NamedTuple):
-    names: str
-    rule: Rule
-
-
-def step(names: str, rule: Function, **options: bool) -> Row:
-    return Row(names, Rule(Way.STEP, rule, **options))
-
-
-def composite(names: str, body: Function, **options: bool) -> Row:
-    """`body` gets the ShardedTensors, and is made of other operations."""
-    return step(names, lambda *args, **kwargs: composite_step(body), **options)
-
-
-def direct(names: str, body: Function) -> Row:
-    """As `composite`, but for replicated operands too, and its operations count one by one."""
-    return Row(names, Rule(Way.DIRECT, body))
-
-
-def along(names: str, parameters: str, across: Function | None = None, count: int = 1) -> Row:
-    """It needs `dim` whole, unless there is `across`: see `batched.along`."""
-    return step(names, batched.along(parameters, across, count=count))
-
-
-def batch(names: str, notation: str, parameters: str = "input", **options: bool) -> Row:
-    """It needs whole the dimensions that are "_": see `batched.by_notation`."""
-    rule = batched.by_notation(notation, parameters, **options)
-    return step(names, rule, always=options.get("random", False))
-
-
-def matrices(names: str, notation: str = "... _ _ -> ...", parameters: str = "A") -> Row:
-    """These take an empty batch, and would find a matrix of ones singular."""
-    return batch(names, notation, parameters, pads=False)
 
 
 def _each(pattern: str, names: str) -> str:

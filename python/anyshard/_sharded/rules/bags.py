@@ -8,7 +8,8 @@ from torch import Tensor
 
 from anyshard._sharded.registry import operation
 from anyshard._sharded.rules import batched, gathering, roles
-from anyshard._sharded.rules.lookups import check_index, locator, prepared_table
+from anyshard._sharded.rules.indices import check_index, locator
+from anyshard._sharded.rules.lookups import prepared_table
 from anyshard._sharded.rules.moves import to_spec, whole_of
 from anyshard._sharded.step import Function, Operand, Step, operands_in
 from anyshard._sharded.tensor import ShardedTensor, sharded_in
@@ -65,6 +66,15 @@ def _greatest(rows: Operand, counts: Operand, starts: Operand | None) -> Step:
     return batched.notated(_greatest_locally, notation, (rows, counts), (rows, counts, starts))
 
 
+def _checked_starts(offsets: Tensor, count: int, has_end: bool) -> Tensor:
+    bounds = torch.cat([offsets, offsets.new_full((1,), count)]) if offsets.dim() == 1 else None
+    if bounds is None or offsets[:1].any() or (bounds.diff() < 0).any():
+        raise RuntimeError(f"offsets must be a vector that rises from 0 to at most {count}")
+    if has_end and offsets[-1:].tolist() != [count]:
+        raise RuntimeError(f"with include_last_offset, the last offset must be {count}")
+    return offsets[:-1] if has_end else offsets
+
+
 def embedding_bag(func: Function, input: Tensor, weight: Tensor, **options: Any) -> Any:
     starts, mode, factors = options["offsets"], options["mode"], options["per_sample_weights"]
     is_valid = (
@@ -77,23 +87,12 @@ def embedding_bag(func: Function, input: Tensor, weight: Tensor, **options: Any)
     if not is_valid or options["scale_grad_by_freq"]:  # torch raises, or has its own counts
         return gathering.gathered(func, input, weight, **options)
     check_index(input, len(weight))
-    padding, table = (
-        padding_row(options["padding_idx"], len(weight)),
-        prepared_table(input, weight, options),
-    )
+    padding = padding_row(options["padding_idx"], len(weight))
     if starts is not None:
-        starts = whole_of(starts).long()
-        if (
-            starts.dim() != 1
-            or starts[:1].any()
-            or (starts.diff() < 0).any()
-            or starts[-1:].sum() > len(input)
-        ):
-            raise RuntimeError(
-                "offsets must be a vector that starts at 0, and rises within the input"
-            )
-        if options["include_last_offset"]:
-            starts = starts[:-1]
+        starts = _checked_starts(
+            whole_of(starts).long(), len(input), options["include_last_offset"]
+        )
+    table = prepared_table(input, weight, options)
     if not sharded_in((table, input, factors)):
         return func(input, weight, **options | {"offsets": whole_of(options["offsets"])})
     if mode == "max":  # a bag's indices must be on one rank

@@ -10,7 +10,7 @@ from torch import Tensor
 from anyshard._sharded.arguments import bound
 from anyshard._sharded.registry import name_of
 from anyshard._sharded.rules import batched, gathering, pointwise
-from anyshard._sharded.rules.lookups import check_index
+from anyshard._sharded.rules.indices import check_index
 from anyshard._sharded.rules.moves import reduced
 from anyshard._sharded.rules.reductions import positions
 from anyshard._sharded.step import Function, Operand, Step, composite

@@ -12,7 +12,7 @@ from anyshard._layouts.layout import Cut
 from anyshard._layouts.segments import owners_of
 from anyshard._sharded.registry import operation
 from anyshard._sharded.rules import roles
-from anyshard._sharded.rules.lookups import locator
+from anyshard._sharded.rules.indices import locator
 from anyshard._sharded.rules.pointwise import check_fits
 from anyshard._sharded.spec import HALVES, Spec
 from anyshard._sharded.step import Kind, Operand, Placed, Step, write

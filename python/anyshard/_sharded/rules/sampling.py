@@ -103,7 +103,7 @@ def multinomial(
         for group in groups:
             rows = _C.all_gather(group, row[None], 0, [1] * group.size, None, None, False, False)
             row = _winners(rows, count, independent)
-        _check(row[..., 0], [input.mesh.groups[m] for m in spec.cutting(*range(dim))])
+        _check(row[..., 0], [spec.mesh.groups[m] for m in spec.cutting(*range(dim))])
         return row[..., 1 + count :].long()
 
     result = spec.without_cuts(dim).dense((*input.shape[:-1], count))

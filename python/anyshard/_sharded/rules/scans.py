@@ -22,18 +22,15 @@ Scan = Sequence[Tensor]  # the values, and for cummax and cummin their indices
 def scan(func: Function, *args: Any, **kwargs: Any) -> Any:
     given, name = bound("input dim dtype", args, kwargs), name_of(func)
     x = reduced(given["input"])
-    dim, dtype = wrap_dim(given["dim"], x.dim()), given["dtype"] or x.dtype
-    if name in ("cumsum", "cumprod") and not (given["dtype"] or _is_inexact(dtype)):
-        dtype = torch.int64
+    dim, dtype = wrap_dim(given["dim"], x.dim()), x.dtype
+    if name in ("cumsum", "cumprod"):  # integers widen, and so may halves under autocast
+        nothing = torch.empty(0, dtype=dtype, device=x.device)
+        dtype = getattr(torch, name)(nothing, 0, dtype=given["dtype"]).dtype
     is_extreme = name in ("cummax", "cummin")
     wide = torch.float32 if dtype in HALVES and not is_extreme else dtype
     own = _own_scan(x.to(dtype).to(wide), dim, name)
     result = _joined(own, _ends(own, dim), dim, name)
     return getattr(torch.return_types, name)(result) if is_extreme else result[0].to(dtype)
-
-
-def _is_inexact(dtype: torch.dtype) -> bool:
-    return dtype.is_floating_point or dtype.is_complex
 
 
 @operation

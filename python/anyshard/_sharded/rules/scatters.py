@@ -10,7 +10,7 @@ from torch import Tensor
 from anyshard._sharded.registry import name_of, operation
 from anyshard._sharded.rules import batched, lookups, puts, ragged, roles
 from anyshard._sharded.rules.fallback import on_total
-from anyshard._sharded.rules.lookups import check_index, corner, wrapped
+from anyshard._sharded.rules.indices import check_index, corner, labels, wrapped
 from anyshard._sharded.rules.moves import as_new, is_partial, reduced, whole_of
 from anyshard._sharded.rules.pointwise import check_fits
 from anyshard._sharded.rules.puts import How
@@ -80,10 +80,8 @@ def put(
 ) -> Any:
     if index.numel() != source.numel():
         raise IndexError(f"put_(): got {index.numel()} indices for {source.numel()} values")
-    rows, how = (
-        [wrapped(index, x.numel(), True).flatten()],
-        puts.ACCUMULATE if accumulate else puts.ASSIGN,
-    )
+    rows = [wrapped(index, x.numel(), True).flatten()]
+    how = puts.ACCUMULATE if accumulate else puts.ASSIGN
     return _flatly(x, in_place, lambda y, now: puts.put(y, 0, rows, source.flatten(), how, now))
 
 
@@ -94,12 +92,9 @@ def _scatter_locally(x: Tensor, index: Tensor, src: Tensor, dim: int, how: How, 
 @operation
 def _scatter(x: Operand, index: Operand, src: Operand, dim: int, how: How, now: bool) -> Step:
     """Along a dimension that `x` has whole."""
-    rows, picks = (lookups.labels(x.ndim, dim, name) for name in ("row", "pick"))
+    rows, picks = (labels(x.ndim, dim, name) for name in ("row", "pick"))
     if not now:
-        inputs, output = (
-            [(x, rows), (index, picks), (src, picks)],
-            lookups.labels(x.ndim, dim, None),
-        )
+        inputs, output = [(x, rows), (index, picks), (src, picks)], labels(x.ndim, dim, None)
         return batched.step(_scatter_locally, inputs, [output], pads=False)
     check_fits(x.spec, x.shape)
     signature = roles.Signature((rows, picks, picks), rows, ("pick",), in_place=True)

@@ -12,7 +12,7 @@ from anyshard._layouts.layout import Cut
 from anyshard._sharded.arguments import bound
 from anyshard._sharded.registry import name_of, operation
 from anyshard._sharded.rules import gathering, roles
-from anyshard._sharded.rules.lookups import span_of
+from anyshard._sharded.rules.indices import span_of
 from anyshard._sharded.rules.moves import as_new, reduced, to_spec
 from anyshard._sharded.rules.reductions import dims_of, reducing
 from anyshard._sharded.spec import HALVES, Ints, spec_of
@@ -44,7 +44,7 @@ def _own_products(x: Operand, dims: Ints) -> Step:
 
 def prod(func: Function, *args: Any, **kwargs: Any) -> Any:
     x, dim, keepdim, dtype = bound("input dim keepdim=False dtype", args, kwargs).values()
-    dtype = dtype or (x.dtype if x.is_floating_point() or x.is_complex() else torch.int64)
+    dtype = torch.empty(0, dtype=x.dtype, device=x.device).prod(dtype=dtype).dtype
     dims = dims_of(dim, x.dim())
     own = _own_products(x.to(dtype).to(torch.float32 if dtype in HALVES else dtype), dims)
     added = range(own.dim() - x.dim())

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from anyshard._sharded.rules import indexing, puts, ragged
 from anyshard._sharded.rules.fallback import on_total
-from anyshard._sharded.rules.lookups import wrapped
+from anyshard._sharded.rules.indices import wrapped
 from anyshard._sharded.rules.moves import as_new, is_partial, reduced, whole_of
 from anyshard._sharded.step import Function, Operand, Step, composite
 from anyshard._sharded.tensor import ShardedTensor

@@ -13,7 +13,7 @@ from anyshard import _C
 from anyshard._layouts.layout import Cut, Part
 from anyshard._sharded.registry import name_of, operation
 from anyshard._sharded.rules import roles
-from anyshard._sharded.rules.lookups import locator
+from anyshard._sharded.rules.indices import locator
 from anyshard._sharded.rules.moves import reduced, whole_of
 from anyshard._sharded.spec import spec_of
 from anyshard._sharded.step import Function, Kind, Operand, Step, at, operands_in
