@@ -40,7 +40,8 @@ def warn(func: Function, operands: Sequence[Any], way_out: str = _FOR_ANY) -> No
 
 
 def _is_spread(spec: Spec) -> bool:
-    return any(spec.mesh.shape[m] > 1 for m in spec.cutting(*range(len(spec.shape))))
+    cutting = spec.cutting(*range(len(spec.shape)))
+    return 0 not in spec.shape and any(spec.mesh.shape[m] > 1 for m in cutting)
 
 
 def gathered(func: Function, /, *args: Any, **kwargs: Any) -> Any:
