@@ -67,15 +67,23 @@ class Run:
         refusal = None
         try:
             exec(line, self.ours)
-        except RuntimeError as error:
+        except (RuntimeError, IndexError, ValueError) as error:
             fitting = (n for n, (kind, words) in REFUSALS.items() if is_like(error, kind, words))
-            if (refusal := next(fitting, None)) is None:
+            if (refusal := next(fitting, None) or self.refusal_by_torch(line)) is None:
                 raise
         self.agree(refusal)
         if refusal is None:
             # A write through `.data` would spoil torch's own gradients without its noticing.
             exec(line.replace(".data", ".detach()"), self.theirs)
         return refusal
+
+    def refusal_by_torch(self, line):
+        """After a refused write a mask may pick other elements, and a later line not fit them."""
+        try:
+            exec(line, dict(self.theirs))
+        except (RuntimeError, IndexError, ValueError):
+            return "a line that torch refuses too"
+        return None
 
     def variables(self):
         return [name for name, x in self.theirs.items() if isinstance(x, torch.Tensor)]
