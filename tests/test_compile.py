@@ -144,6 +144,8 @@ def test_opcheck(group):
     seen = OpCheck()
     cases = [random_call(name, 1, group) for name in COMPILABLE]
     cases.append((lambda x: comm.all_reduce(x, group=group) * 0, torch.randn(2)))
+    logits = torch.randn(2, 3, 4, dtype=torch.float64)
+    cases.append((lambda x, y: vocab.kl_div(x, y, group=group), *logits))
     for function, *inputs in [*cases, vocabulary_calls(group, [5, 2])]:
 
         def backend(graph, _):

@@ -98,8 +98,10 @@ def test_samplers_agree_between_replicas_and_differ_between_shards(group):
     for draw in (
         torch.poisson, lambda x: torch.normal(x, x), lambda x: F.rrelu(-x, training=True),
         lambda x: F.alpha_dropout(x, 0.5, True), F.dropout1d, lambda x: x.clone().bernoulli_(x),
-        lambda x: F.gumbel_softmax(x, hard=True), lambda x: torch.distributions.Dirichlet(x).sample(),
-        lambda x: torch.distributions.Categorical(x).sample(),
+        lambda x: F.gumbel_softmax(x, hard=True),
+        # torch.compile turns validation off by default, and so only on the ranks that have run it.
+        lambda x: torch.distributions.Dirichlet(x, validate_args=True).sample(),
+        lambda x: torch.distributions.Categorical(x, validate_args=True).sample(),
     ):  # fmt: skip
         with warnings.catch_warnings(action="error"):
             a, b, c, d = comm.all_gather_list(draw(x).to_local(), group=group)
