@@ -49,6 +49,12 @@ def test_torch_hands_over_its_own_method_and_not_a_subclasses():
     assert not [func for func in handed if isinstance(func, str)]
 
 
+def test_tensors_without_data_meet_autocast():
+    with torch.autocast("cpu"), tensors.without_data():
+        x = torch.empty(2**20, 2**20)
+        assert (torch.inner(x, x).dtype, x.bfloat16().trace().dtype) == (torch.bfloat16, x.dtype)
+
+
 def test_backward_leaves_torch_functions_on():
     x, seen = torch.ones((), requires_grad=True), []
     x.register_hook(lambda _: seen.append(tensors.rules_are_on()))

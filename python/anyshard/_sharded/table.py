@@ -10,6 +10,7 @@ from anyshard._sharded.registry import OPERATORS, RULES, Rule, Way, functions_of
 from anyshard._sharded.rows import Row, along, batch, composite, direct, matrices, step
 from anyshard._sharded.rules import (
     attention,
+    autocast,
     bags,
     casts,
     criteria,
@@ -446,3 +447,17 @@ for _row in TABLE + _OTHERS:
         _functions = functions_of(_name)
         assert _functions or "__" in _name, f"torch has no {_name}"  # a few operators lack a form
         RULES.update(dict.fromkeys(_functions, _row.rule))
+
+# Autocast treats these otherwise than what they are made of, on the CPU or on a GPU.
+_ALWAYS_CAST = """
+    einsum inner tensordot bilinear addmv addr addbmm linalg.vecdot linalg.multi_dot prelu
+    linalg.vector_norm view_as_complex
+"""
+_WIDENED = """
+    trace F.pad F.mse_loss F.l1_loss F.cosine_embedding_loss F.multi_margin_loss
+    F.triplet_margin_loss cosine_similarity dist renorm torch.group_norm softmax log_softmax logsumexp
+"""
+for _name in f"{_ALWAYS_CAST} {_WIDENED}".split():
+    for _function in functions_of(_name):
+        _rule = autocast.following(RULES[_function].function, _name in _ALWAYS_CAST.split())
+        RULES[_function] = RULES[_function]._replace(function=_rule)

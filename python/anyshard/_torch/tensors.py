@@ -7,10 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensorMode
 
 # Within this context a ShardedTensor is its local piece.
 as_pieces = torch._C.DisableTorchFunctionSubclass
 rules_are_on = torch._C._is_torch_function_enabled
+# Within this context new tensors have a device but no data. Unlike meta tensors, they meet autocast.
+without_data = FakeTensorMode
 
 # The private attributes and methods of a tensor that torch's own Python code uses.
 GRADIENT = "Tensor._grad"

@@ -97,6 +97,8 @@ def cross_entropy(
         if target.shape != input.shape or name == "nll_loss":
             raise RuntimeError(f"{name} expected class indices, but got {target.dtype}")
         soft = target.movedim(min(1, input.dim() - 1), -1)
+        if torch.is_autocast_enabled(input.device.type):
+            logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         return _as_torch_gives(_soft_loss(logits, soft, weight, reduction, label_smoothing), input)
     if input.dim() == 1 and target.shape == (1,):
         target = target.squeeze(0)
