@@ -67,6 +67,15 @@ def test_multinomial_of_long_rows_which_it_searches_by_blocks(group):
     assert lone[0] == 0 < lone[1] < 1200  # as in torch, what has no weight comes last
 
 
+@pytest.mark.parametrize("scale", [5e-324, 1e300])
+@on_ranks(3, transports=["shm"])
+def test_multinomial_of_extreme_weights(group, scale):
+    x = sharded(WEIGHTS.double().repeat(ROWS, 1) * scale, mesh_of(group), [Shard(1)])
+    for replacement, chances in ((True, WEIGHTS.outer(WEIGHTS)), (False, PAIRS)):
+        first, second = x.multinomial(2, replacement).full_tensor().T
+        assert_frequencies(first * 6 + second, chances.flatten())
+
+
 @on_ranks(3)
 def test_multinomial_moves_a_few_numbers_a_row_and_follows_its_generator(group):
     x = sharded(torch.rand(4, 9000).bfloat16(), mesh_of(group), [Shard(1)])

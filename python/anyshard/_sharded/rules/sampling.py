@@ -2,6 +2,7 @@
 
 Each rank draws its own candidates, and gives each a wait: an exponential random number divided by
 a weight. Of several waits, each is the shortest with a chance in proportion to its weight.
+Waits are kept as logarithms, since that of a tiny weight would overflow.
 """
 
 import math
@@ -24,14 +25,14 @@ _LAST = torch.finfo(torch.float64).max  # the wait of a class with no weight
 
 def _waits(weights: Tensor) -> Tensor:
     noise = torch.empty(weights.shape, dtype=weights.dtype, device=weights.device).exponential_()
-    return noise.clamp_(min=torch.finfo(noise.dtype).tiny) / weights.abs()  # not -inf at -0.0
+    return noise.clamp_(min=torch.finfo(noise.dtype).tiny).log_().sub_(weights.log())
 
 
 def _draw(weights: Tensor, count: int) -> Tensor:
     """Indices along the last dimension, each drawn by itself."""
     running = weights.cumsum(-1)
-    marks = running[..., -1:] * (1 - running.new_empty(*running.shape[:-1], count).uniform_())
-    return torch.searchsorted(running, marks).clamp_(max=weights.shape[-1] - 1)
+    marks = 1 - running.new_empty(*running.shape[:-1], count).uniform_()
+    return torch.searchsorted(running / running[..., -1:], marks).clamp_(max=weights.shape[-1] - 1)
 
 
 def _candidates(weights: Tensor, count: int, independent: bool) -> tuple[Tensor, Tensor, Tensor]:
@@ -55,7 +56,8 @@ def _candidates(weights: Tensor, count: int, independent: bool) -> tuple[Tensor,
         return waits, classes.gather(-1, _draw(inside, 1))[..., 0], total
     # A block arrives with its first class. The others wait on from then, as if they had just begun.
     own = _waits(inside)
-    own = (own - own.amin(-1, True) + waits[..., None]).nan_to_num(_LAST, _LAST)
+    further = own + (own.amin(-1, True) - own).expm1_().neg_().log_()
+    own = torch.logaddexp(further, waits[..., None]).nan_to_num(_LAST, _LAST)
     own = own.masked_fill(classes >= width, math.inf).flatten(-2)
     waits, where = own.topk(min(count, own.shape[-1]), largest=False)
     return waits, classes.flatten(-2).gather(-1, where), total
