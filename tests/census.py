@@ -119,7 +119,7 @@ def expected_of(function, sample, highest=1):
     return None
 
 
-def judge(op, function, sample, expected, place, refusals=(NoRuleError, ViewError)):
+def judge(op, function, sample, expected, place, refusals=(NoRuleError, ViewError), roughly=False):
     values, order = expected
     with warnings.catch_warnings(record=True, action="always") as caught:
         try:
@@ -130,7 +130,7 @@ def judge(op, function, sample, expected, place, refusals=(NoRuleError, ViewErro
         actual, values = ([y.to("meta") for y in _C.tensors_in(v[0])] for v in (actual, values))
         calls = []  # they have to agree on a seed
     try:
-        assert_close(actual, values, equal_nan=True)
+        assert_close(actual, values, equal_nan=True, **{"rtol": 0.1, "atol": 1} if roughly else {})
     except Exception as error:
         return Verdict("wrong", " ".join(str(error).split())[:300])
     return Verdict("right", "", any(w.category is GatherWarning for w in caught), bool(calls))
@@ -254,6 +254,35 @@ def on_bad_input(group, name, count):
     return verdicts
 
 
+def in_another_dtype(group, name, count, dtype, autocast=False):
+    """The sample's floats get this dtype. Where torch then raises, so does every rank."""
+    op, mesh, verdicts = operations()[name], pool.mesh_of(group), []
+    function = torch.autocast("cpu", enabled=autocast)(op)
+    roughly = autocast or dtype.itemsize == 2  # each rank rounds its own terms
+    for sample in samples_of(op, count, random.Random(name)):
+        given = [x.detach() for x in _C.tensors_in(sample)]
+        sample = _C.substituted(
+            sample, [x.to(dtype) if x.is_floating_point() else x for x in given]
+        )
+        expected = expected_of(function, sample, 0)
+        for dim in range(given[0].dim()):
+
+            def place(x, i, dim=dim):
+                return x.clone() if i else sharded(x, mesh, [Shard(dim)])
+
+            if expected:
+                found = judge(op, function, sample, expected, place, roughly=roughly)
+            else:
+                try:
+                    outcome(function, sample, place, 0)
+                    found = Verdict("wrong", "torch raises")
+                except Exception:
+                    found = Verdict("right")
+            where = f"dim {dim} of {summary(sample)}: {found.detail}"
+            verdicts.append(found._replace(detail=where, communicates_needlessly=False))
+    return verdicts
+
+
 def summary(sample):
     shapes = [f"<{list(x.shape)}>" for x in _C.tensors_in(sample)]
     return repr(_C.substituted(sample, shapes))[:200]
@@ -309,9 +338,14 @@ def main():
     parser.add_argument("--layouts", type=int, metavar="RANKS", help="place all operands at random")
     parser.add_argument("--seed", type=int, default=0, help="of those layouts")
     parser.add_argument("--order", type=int, default=1, help="of the derivatives, in those layouts")
+    parser.add_argument("--dtype", help="give the samples' floats this one, such as int64")
+    parser.add_argument("--autocast", action="store_true", help="with that dtype")
     args = parser.parse_args()
     names = args.names or names_of_operations()
-    if args.layouts:
+    if args.dtype:
+        options = {"dtype": getattr(torch, args.dtype), "autocast": args.autocast}
+        found = take(in_another_dtype, 3, "shm", names, count=args.samples, **options)
+    elif args.layouts:
         found = take(
             in_any_layouts,
             args.layouts,

@@ -324,3 +324,48 @@ def test_in_place_on_a_partial_keeps_its_aliases_right(group):
     assert (p.mul_(p).tolist(), alias.tolist()) == ([36, 9], [9])
     for call in (lambda p: p.add_(1), torch.relu_, lambda p: p.cumsum_(0), lambda p: p.mul_(p + 1)):
         compare(lambda p, call=call: call(p * 1), [numbers(3)], mesh_of(group), [[Partial()]])
+
+
+@on_ranks(3)
+def test_extreme_values_and_positions(group):
+    factors = torch.tensor([1, 0, 1e30, 1e30, 1e30, 1e30]), torch.tensor([1, 1e-30, 1e30, 1e30])
+    for values in factors:
+        assert_close(whole(place(group, values, Shard(0)).cumprod(0)), values.cumprod(0))
+    x = place(group, numbers(4, 5), Shard(0))
+    assert not x.triu(2**63 - 1).any() and x.tril(2**63 - 1).equal(x)
+    assert whole(F.pad(x, (0, 0, 1, 0), value=-0.0))[0].signbit().all()
+    assert x.long().addbmm(x.long()[None], torch.eye(5).long()[None], beta=0.5).equal(x.long())
+
+
+@on_ranks(3)
+def test_what_torch_refuses_is_refused(group):
+    x, index = numbers(4, 6), torch.tensor([[0, 1]])
+    for message, call in {
+        "floating point input": lambda x: F.group_norm(x.long().T, 2),
+        "not torch.int64": lambda x: F.batch_norm(x.long(), None, None, training=True),
+        "parameters of": lambda x: F.batch_norm(x, None, None, torch.ones(6), training=True),
+        "a norm needs": lambda x: torch.linalg.vector_norm(x.long()),
+        "no order": lambda x: x[:2].cdouble().amin(0),
+        "BFloat16": lambda x: torch.linalg.ldl_factor(x[:2, :4].view(2, 2, 2).bfloat16()),
+        "Long": lambda x: torch.linalg.eigvalsh(x[:2, :4].view(2, 2, 2).long()),
+        "long tensor": lambda x: x.take(torch.ones(24, dtype=torch.bool)),
+        "Long, Int": lambda x: F.embedding_bag(index[0], x, torch.tensor([0.5])),
+        "takes no value": lambda x: F.pad(x.T, (1, 1), "reflect", 2),
+        "add or multiply": lambda x: x.scatter(0, index, 1, reduce="max"),
+    }.items():
+        with pytest.raises(RuntimeError):
+            call(x)
+        with pytest.raises(RuntimeError, match=message), warnings.catch_warnings(action="ignore"):
+            call(place(group, x, Shard(0)))
+
+
+@on_ranks(3)
+def test_autocast_goes_by_the_whole_call_in_gradients_too(group):
+    x, mesh = torch.arange(-2.0, 8).view(2, 5), mesh_of(group)  # exact in bfloat16
+    for call in (
+        lambda x: torch.einsum("ij,ik->jk", x, x),  # a rank has one row, or none
+        lambda x: F.mse_loss(x.bfloat16(), x.flip(1).bfloat16(), reduction="sum"),
+        lambda x: F.prelu(x, x[0]),
+        lambda x: torch.tensordot(x, x, torch.tensor([[1], [1]])),
+    ):
+        compare(torch.autocast(on_device(x).device.type)(call), [x], mesh, [[Shard(0)]])

@@ -56,6 +56,22 @@ def test_every_operand_in_any_layout(ranks, transport, every):
     assert len(found) > 600 // every and len(refused) <= 7
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_under_autocast(dtype):
+    # Torch gives the first in half precision with some options. Of the others it refuses a few
+    # calls in half precision that have a value here.
+    others = (
+        "nn.functional.linear_cross_entropy.chunked",
+        "norm.nuc",
+        "linalg.norm",
+        "linalg.matrix_norm",
+    )
+    names = [name for name in census.names_of_operations() if not name.startswith(others)]
+    options = {"count": 3, "dtype": dtype, "autocast": True}
+    found = census.take(census.in_another_dtype, 3, "shm", names, **options)
+    assert len(found) > 600 and not faults(found), "\n".join(faults(found))
+
+
 def test_a_result_is_a_view_where_torchs_is():
     found = census.take(census.after_a_write, 3, "shm", census.names_of_operations(), count=1)
     assert len(found) > 600 and not faults(found), "\n".join(faults(found))

@@ -80,6 +80,7 @@ def embedding_bag(func: Function, input: Tensor, weight: Tensor, **options: Any)
     is_valid = (
         weight.dim() == 2
         and input.dim() == (2 if starts is None else 1)
+        and (starts is None or not starts.is_floating_point())
         and (mode == "sum" or (mode in ("mean", "max") and factors is None))
         and (factors is None or factors.shape == input.shape)
         and not (mode == "max" and (options["sparse"] or options["scale_grad_by_freq"]))

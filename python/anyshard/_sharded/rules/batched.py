@@ -4,6 +4,7 @@ A shard along a whole dimension moves to the batch. With no batch to take it, it
 lengths of a result's whole dimensions are read off the local result, so a row need not give them.
 """
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Sequence
@@ -23,6 +24,8 @@ from anyshard._sharded.rules.roles import Labels, Signature
 from anyshard._sharded.seeds import seeding
 from anyshard._sharded.spec import Spec, moved_dims, spec_of
 from anyshard._sharded.step import Function, Kind, Operand, Placed, Step, composite, operands_within
+
+_SOLVED = torch.float32, torch.float64, torch.complex64, torch.complex128
 
 
 def step(
@@ -157,7 +160,27 @@ def notated(
         )
         for term in results.split(",")
     ]
-    return step(func, list(inputs.values()), outputs, **options)
+    found = step(func, list(inputs.values()), outputs, **options)
+    if found.call is func and options.get("pads") is False and named[0][0].dtype not in _SOLVED:
+        return found._replace(call=_refusing_alike(func, found.placed))
+    return found
+
+
+def _refusing_alike(func: Function, placed: Sequence[Placed]) -> Function:
+    """Solvers refuse another dtype only if they get a matrix, so a rank with none tries one."""
+    inputs_at = {each.operand: emptied(each.target) for each in placed}
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        ones = [
+            x.new_ones([n + (d in inputs_at[i]) for d, n in enumerate(x.shape)])
+            for i, x in enumerate(_C.tensors_in((args, kwargs)))
+        ]
+        with contextlib.suppress(torch.linalg.LinAlgError):
+            tried = _C.substituted((args, kwargs), ones)
+            func(*tried[0], **tried[1])
+        return func(*args, **kwargs)
+
+    return call if any(inputs_at.values()) else func
 
 
 def _fits(term: list[str], ndim: int) -> bool:

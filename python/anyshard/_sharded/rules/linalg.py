@@ -151,6 +151,8 @@ def added_product(func: Function, *args: Any, beta: Any = 1, alpha: Any = 1, **k
         torch.bmm(a, b).sum(0) if name == "addbmm" else a.mv(b) if name == "addmv" else a.outer(b)
     )
     input = input.expand(product.shape)
+    if name != "addr" and not (a.is_floating_point() or a.is_complex()):  # torch truncates them
+        beta, alpha = int(beta), int(alpha)
     if beta == 0:  # torch then ignores NaN in it, and gives it a gradient of zeros
         input = torch.where(torch.zeros((), dtype=torch.bool), input, torch.zeros_like(input))
     return torch.add(input if beta in (0, 1) else input * beta, product, alpha=alpha)

@@ -33,7 +33,14 @@ def _scaled(centred: Tensor, scale: Tensor, weight: Any, bias: Any, dtype: torch
     return torch.addcmul(_by_channel(bias, centred), centred, scale).to(dtype)
 
 
-def _widened(x: Tensor) -> Any:
+def _widened(x: Tensor, *parameters: Tensor | None) -> Any:
+    """An input in half precision may have parameters in float32."""
+    if not x.is_floating_point():
+        raise NotImplementedError(f"a normalisation needs a floating point input, not {x.dtype}")
+    dtypes = {each.dtype for each in parameters if each is not None}
+    if not dtypes <= {x.dtype, torch.promote_types(x.dtype, torch.float32)}:
+        names = ", ".join(sorted(map(str, dtypes)))
+        raise RuntimeError(f"cannot normalise an input of {x.dtype} with parameters of {names}")
     return reduced(x).to(torch.promote_types(x.dtype, torch.float32))
 
 
@@ -61,7 +68,7 @@ def _normalize_channels(func: Function, *args: Any, **kwargs: Any) -> Any:
     if not given.get("use_input_stats", training):
         result = F.batch_norm(input, running[0], running[1], weight, bias, False, momentum, eps)
         return result, input.new_empty(0), input.new_empty(0)
-    x = _widened(input)
+    x = _widened(input, weight, bias, *running)
     dims = [d for d in range(x.dim()) if d > 1 or (d == 0 and name != "instance_norm")]
     mean = _mean(x, dims)
     centred = x - mean
@@ -77,6 +84,8 @@ def _normalize_channels(func: Function, *args: Any, **kwargs: Any) -> Any:
                 # As torch's kernel does, this leaves the version alone: an earlier graph may have it.
                 kept.data.lerp_(new.mean(others).to(kept.dtype), momentum)
         saved = [each.sum(others) for each in (mean, scale) if name == "native_batch_norm"]
+    if x.is_cpu and all(y is None or y.dtype == input.dtype for y in (weight, bias, *running)):
+        saved = [each.to(input.dtype) for each in saved]  # only a GPU's kernel keeps them wide
     return (result, *saved) if saved else result
 
 
@@ -95,7 +104,7 @@ def group_norm(func: Function, *args: Any, **kwargs: Any) -> Step:
 def _normalize_groups(func: Function, *args: Any, **kwargs: Any) -> Any:
     given = bound("input num_groups weight bias eps=1e-5", args, kwargs)
     input, groups, weight, bias, eps = list(given.values())[:5]
-    x = _widened(input)
+    x = _widened(input, weight, bias)
 
     def mean_of_group(y: Tensor) -> Tensor:
         """For each channel. Nothing moves where each group is on one rank."""

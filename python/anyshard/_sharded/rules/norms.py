@@ -22,6 +22,8 @@ def vector_norm(
 ) -> Step:  # fmt: skip
     if type(ord) is Operand:
         ord.ask_for_value(float)
+    if not (x.dtype.is_floating_point or x.dtype.is_complex):
+        raise RuntimeError(f"a norm needs a floating point or complex input, but got {x.dtype}")
     dims, mesh, own = dims_of(dim, x.ndim), x.mesh, dtype or x.dtype
     step, cutting = reducing(x, dims, keepdim), x.spec.cutting(*dims)
     if not cutting:

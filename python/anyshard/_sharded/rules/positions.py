@@ -82,7 +82,9 @@ def pad(
         return batched.along_dims(func, [input], list(sides), True, ())
     if mode not in ("constant", "reflect", "replicate", "circular"):
         raise NotImplementedError(f"Unrecognised padding mode {mode}")
-    return Step(Kind.COMPOSITE, None, _pad_across, (sides, mode, value or 0))
+    if mode != "constant" and value:
+        raise RuntimeError(f'Padding mode "{mode}" takes no value')
+    return Step(Kind.COMPOSITE, None, _pad_across, (sides, mode, 0 if value is None else value))
 
 
 def _pad_across(x: Tensor, sides: dict[int, list[int]], mode: str, value: Any) -> Any:
@@ -144,6 +146,7 @@ def triangle(func: Function, input: Operand, diagonal: int = 0) -> Step:
         raise RuntimeError(f"{name}: input tensor must have at least 2 dimensions")
     if not (input.spec.cutting(input.ndim - 2, input.ndim - 1) or name.endswith("_")):
         return Step(Kind.NEW, input.spec.dense())
+    diagonal = min(max(diagonal, -input.shape[-2]), input.shape[-1])  # so that no sum overflows
 
     def by_position(x: Tensor) -> Tensor:
         rows, columns = positions(x, x.dim() - 2) + diagonal, positions(x, x.dim() - 1)

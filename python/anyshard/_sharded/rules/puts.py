@@ -26,7 +26,10 @@ ACCUMULATE: How = ("index_put_", (("accumulate", True),))
 
 def _apply(how: How, x: Tensor, first: int, indices: Sequence[Tensor], values: Tensor) -> Tensor:
     method, options = how
-    if method != "index_put_":
+    if method == "index_reduce_" and ("reduce", "prod") in options and x.dtype in HALVES:
+        # Torch's kernel fails an assertion where a slice has one element, as a piece's may.
+        x.copy_(x.float().index_reduce(first, indices[0], values.float(), **dict(options)))
+    elif method != "index_put_":
         getattr(x, method)(first, indices[0], values, **dict(options))
     elif first == 0:
         x.index_put_(tuple(indices), values, **dict(options))

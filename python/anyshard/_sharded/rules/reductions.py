@@ -104,6 +104,8 @@ def extreme(func: Function, input: Operand, dim: Dims = None, keepdim: bool = Fa
     name, dims = name_of(func), dims_of(dim, input.ndim)
     if any(input.shape[d] == 0 for d in dims):
         raise IndexError(f"{name}(): expected the reduced dimensions to have non-zero size")
+    if input.dtype.is_complex:
+        raise NotImplementedError(f"{name}(): complex numbers have no order")
     if not input.spec.cutting(*dims):
         return reducing(input, dims, keepdim)
     body = _first_winner if name.startswith("arg") else _best_value

@@ -28,6 +28,9 @@ def scan(func: Function, *args: Any, **kwargs: Any) -> Any:
         dtype = getattr(torch, name)(nothing, 0, dtype=given["dtype"]).dtype
     is_extreme = name in ("cummax", "cummin")
     wide = torch.float32 if dtype in HALVES and not is_extreme else dtype
+    if name == "cumprod" and (dtype.is_floating_point or dtype.is_complex):
+        # A rank's own product may overflow, though the factors before it are tiny or zero.
+        wide = torch.promote_types(dtype, torch.float64)
     own = _own_scan(x.to(dtype).to(wide), dim, name)
     result = _joined(own, _ends(own, dim), dim, name)
     return getattr(torch.return_types, name)(result) if is_extreme else result[0].to(dtype)

@@ -107,6 +107,8 @@ def scatter(
 ) -> Any:  # fmt: skip
     """And scatter_reduce."""
     dim, src = wrap_dim(dim, x.dim()), value if src is None else src
+    if method == "scatter_" and reduce not in (None, "add", "multiply"):
+        raise RuntimeError(f"scatter's reduce must be either add or multiply, not {reduce}")
     how = method, tuple((options | ({"reduce": reduce} if reduce else {})).items())
     if not isinstance(src, Tensor):
         src = torch.full_like(index, src, dtype=x.dtype)

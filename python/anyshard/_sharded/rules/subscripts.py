@@ -217,4 +217,6 @@ def index_put(
 
 
 def take(func: Function, input: Tensor, index: Tensor) -> Any:
+    if index.dtype != torch.int64:
+        raise RuntimeError(f"take(): Expected a long tensor for index, but got {index.dtype}")
     return as_new(input.flatten()[index.flatten()].reshape(index.shape))
