@@ -326,7 +326,8 @@ class _Writer:
 
     def compute_pad(self):
         mode = self.pick("constant", "reflect", "replicate", "circular")
-        sides = [self.number(-1, 2) for _ in range(self.pick(2, 4))]
+        # Where it wraps more than a crop has left, torch reads memory that it never filled.
+        sides = [self.number(0 if mode == "circular" else -1, 2) for _ in range(self.pick(2, 4))]
         return f"F.pad({self.x}[None], {sides}, {mode!r})[0].clone()"
 
     def compute_along(self):

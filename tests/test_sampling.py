@@ -63,7 +63,9 @@ def test_multinomial_of_long_rows_which_it_searches_by_blocks(group):
     for samples, chances in ((two, WEIGHTS.outer(WEIGHTS)), (distinct, PAIRS)):
         first, second = torch.searchsorted(places, samples).T
         assert_frequencies(first * 6 + second, chances.flatten())
-    lone = sharded(torch.eye(1200)[:1], mesh_of(group), [Shard(1)]).multinomial(2).tolist()[0]
+    certain = sharded(torch.eye(1200)[:1], mesh_of(group), [Shard(1)])
+    assert certain.multinomial(1).item() == 0  # the other rank has no weight
+    lone = certain.multinomial(2).tolist()[0]
     assert lone[0] == 0 < lone[1] < 1200  # as in torch, what has no weight comes last
 
 

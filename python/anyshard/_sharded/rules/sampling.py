@@ -32,7 +32,8 @@ def _draw(weights: Tensor, count: int) -> Tensor:
     """Indices along the last dimension, each drawn by itself."""
     running = weights.cumsum(-1)
     marks = 1 - running.new_empty(*running.shape[:-1], count).uniform_()
-    return torch.searchsorted(running / running[..., -1:], marks).clamp_(max=weights.shape[-1] - 1)
+    shares = (running / running[..., -1:]).nan_to_num_(1, 1, 1)  # a row of zeros gives its first
+    return torch.searchsorted(shares, marks).clamp_(max=weights.shape[-1] - 1)
 
 
 def _candidates(weights: Tensor, count: int, independent: bool) -> tuple[Tensor, Tensor, Tensor]:
