@@ -225,11 +225,11 @@ class _Writer:
 
     def source(self, target):
         """What to write. Torch leaves the result undefined where that overlaps its target."""
-        written = eval(target, self.replay(self.lines) | names())
+        written = eval(target, self.variables | names())
         name = self.broadcastable(written.shape)
         known = self.variables.get(name)
         overlaps = known is not None and known.untyped_storage() is written.untyped_storage()
-        return f"{name}.clone()" if overlaps else name
+        return f"{name}.clone()" if overlaps and not known.is_set_to(written) else name
 
     def write_assign(self):
         target = f"{self.x}[{self.index()}]"
