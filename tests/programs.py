@@ -225,9 +225,10 @@ class _Writer:
 
     def source(self, target):
         """What to write. Torch leaves the result undefined where that overlaps its target."""
-        written = eval(target, self.variables | names())
+        variables = self.replay(self.lines)  # with any input that the target has just drawn
+        written = eval(target, variables | names())
         name = self.broadcastable(written.shape)
-        known = self.variables.get(name)
+        known = variables.get(name)
         overlaps = known is not None and known.untyped_storage() is written.untyped_storage()
         return f"{name}.clone()" if overlaps and not known.is_set_to(written) else name
 
