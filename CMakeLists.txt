@@ -84,11 +84,13 @@ add_torch_layer(kernels
   csrc/kernels/dispatch.cpp
   csrc/kernels/divergence.cpp
   csrc/kernels/indices.cpp
+  csrc/kernels/keyed_draws.cpp
   csrc/kernels/loss_rows.cpp
   csrc/kernels/masked_gather.cpp
   csrc/kernels/output.cpp
   csrc/kernels/plan.cpp
   csrc/kernels/reduce.cpp
+  csrc/kernels/row_totals.cpp
   csrc/kernels/top_indices.cpp
   csrc/kernels/cpu/masked_gather_cpu.cpp)
 target_link_libraries(kernels PUBLIC core OpenMP::OpenMP_CXX)
@@ -118,9 +120,12 @@ include(tools/cuda.cmake)
 if(ANYSHARD_EXTENSION)
   add_torch_layer(comm
     csrc/comm/agreement.cpp
+    csrc/comm/backend_route.cpp
     csrc/comm/collectives.cpp
     csrc/comm/group.cpp
     csrc/comm/meeting.cpp
+    csrc/comm/pace.cpp
+    csrc/comm/run.cpp
     csrc/comm/trace.cpp
     csrc/comm/c10d/gloo_transport.cpp
     csrc/comm/c10d/movement.cpp)

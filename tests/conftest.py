@@ -54,3 +54,11 @@ def kernels(request):
     _C.force_aten_kernels(request.param == "aten")
     yield request.param
     _C.force_aten_kernels(False)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """Makes the test's new tensors on the CPU, then on a GPU."""
+    torch.manual_seed(0)
+    with torch.device(request.param):
+        yield request.param

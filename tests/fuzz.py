@@ -203,7 +203,7 @@ def main():
     for seed in itertools.count(args.seed):
         if time.monotonic() > deadline or counts["programs"] >= (args.programs or math.inf):
             break
-        transport = "c10d" if seed % 10 == 0 else "shm"
+        transport = {0: "c10d", 5: "backend"}.get(seed % 10, "shm")
         print(f"{counts['programs']} passed; next --seed {seed}, on {transport}", flush=True)
         counts += run_many(250, transport, seed)
     for name, count in sorted(counts.items()):

@@ -4,7 +4,8 @@
     def test_something(group): ...
 
 runs the body on 3 ranks, once on each transport. A test that passes its tensors through `on_device`
-can take `EVERYWHERE`, which adds NCCL where there is a GPU.
+can take `EVERYWHERE`, which adds the route that CUDA tensors take: on the CPU, and where there is a
+GPU on that too. There the group's backend is NCCL, or what TEST_GPU_BACKEND names.
 """
 
 import atexit
@@ -23,12 +24,19 @@ import torch.distributed as dist
 
 import anyshard
 import jobs
+from anyshard import _C
 
 SIZE = 5
 PATIENCE = float(os.environ.get("PATIENCE", 300))  # seconds until a test counts as hung
 TRANSPORTS = ("shm", "c10d")
 GPUS = torch.cuda.device_count()
-EVERYWHERE = (*TRANSPORTS, pytest.param("nccl", marks=pytest.mark.gpu))
+ROUTES = (*TRANSPORTS, "backend")
+EVERYWHERE = (*ROUTES, pytest.param("gpu", marks=pytest.mark.gpu))
+# Groups whose headers go as between hosts, so that calls go ahead of their comparison. In "hosts",
+# CPU tensors stand in for a device's.
+ACROSS_HOSTS = ("hosts", pytest.param("gpu hosts", marks=pytest.mark.gpu))
+GPU_BACKEND = os.environ.get("TEST_GPU_BACKEND", "nccl")
+_WISHES = {"hosts": "c10d", "gpu": "shm", "gpu hosts": "c10d"}
 
 _transport = "shm"
 
@@ -39,7 +47,7 @@ def transport():
 
 
 def device():
-    return "cuda" if _transport == "nccl" else "cpu"
+    return "cuda" if _transport.startswith("gpu") else "cpu"
 
 
 def on_device(x):
@@ -57,12 +65,14 @@ def environment(**values):
 
 def new_group(ranks, transport, **options):
     """Every rank of the job calls this. Those outside `ranks` get None."""
-    group = dist.new_group(ranks, **options)
+    if transport.startswith("gpu"):
+        options["backend"] = f"cpu:gloo,cuda:{GPU_BACKEND}"
+    group, wish = dist.new_group(ranks, **options), _WISHES.get(transport, transport)
     if dist.get_rank() not in ranks:
         return None
-    with environment(ANYSHARD_TRANSPORT=transport):
+    with environment(ANYSHARD_TRANSPORT=wish):
         chosen = anyshard.comm.transport(group)
-    assert chosen == transport
+    assert chosen == wish or transport == "hosts"
     return group
 
 
@@ -76,37 +86,41 @@ def mesh_of(group):
     return _meshes[group]
 
 
-def _add_gpu_groups(groups):
+def share_the_gpus():
     torch.cuda.set_device(dist.get_rank() % GPUS)
-    if GPUS < SIZE:
+    if dist.get_world_size() > GPUS:
         # NCCL refuses two ranks of one host on one GPU, so each rank poses as a host of its own.
         os.environ.update(
             NCCL_HOSTID=f"rank{dist.get_rank()}", NCCL_SOCKET_IFNAME="lo", NCCL_NET="Socket"
         )
-    for size in range(1, SIZE + 1):
-        groups[size, "nccl"] = dist.new_group(list(range(size)), backend="nccl")
-    # This mesh's groups take the job's backend, so on it Gloo carries the CUDA tensors.
-    _meshes[groups[4, "nccl"]] = dist.DeviceMesh("cuda", [[0, 1], [2, 3]])
+
+
+def _square_mesh(transport):
+    on_gpu = transport.startswith("gpu")
+    backends = [(f"cpu:gloo,cuda:{GPU_BACKEND}" if on_gpu else None, None)] * 2
+    return dist.DeviceMesh("cuda" if on_gpu else "cpu", [[0, 1], [2, 3]], backend_override=backends)
 
 
 def _serve(pipe):
     global _transport
+    if GPUS:
+        share_the_gpus()
+    transports = [*ROUTES, "hosts", *["gpu", "gpu hosts"] * bool(GPUS)]
     groups = {
         (size, transport): new_group(list(range(size)), transport)
         for size in range(1, SIZE + 1)
-        for transport in TRANSPORTS
+        for transport in transports
     }
-    for transport in TRANSPORTS:
-        _meshes[groups[4, transport]] = dist.DeviceMesh("cpu", [[0, 1], [2, 3]])
-    if GPUS:
-        _add_gpu_groups(groups)
+    for transport in transports:
+        _meshes[groups[4, transport]] = _square_mesh(transport)
     while True:
         job = pipe.recv_bytes()
         try:
             body, key, arguments = cloudpickle.loads(job)
             torch.manual_seed(0)
             _transport = key[1]
-            with environment(ANYSHARD_TRANSPORT=key[1].replace("nccl", "auto")):
+            _C.force_aten_kernels(_transport == "hosts")
+            with environment(ANYSHARD_TRANSPORT=_WISHES.get(_transport, _transport)):
                 outcome = None, body(groups[key], **arguments)
         except BaseException:
             outcome = f"on rank {dist.get_rank()}:\n{traceback.format_exc()}", None

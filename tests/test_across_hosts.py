@@ -23,6 +23,20 @@ print(f"[rank {rank}: {comm.transport()}, {comm.transport(here) if rank < 2 else
 dist.barrier()
 dist.destroy_process_group()
 """
+# As in an NCCL job, the user's own backend works, and anyshard's Gloo falls back on loopback.
+WITHOUT_AN_INTERFACE = """
+import os, torch, torch.distributed as dist
+import anyshard
+
+dist.init_process_group("gloo")
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+try:
+    anyshard.comm.all_reduce(torch.ones(1))
+except anyshard.PeerError as error:
+    print(error, flush=True)
+dist.barrier()
+os._exit(0)
+"""
 ISOLATE = ["unshare", "--mount", "--ipc", "--pid", "--fork", "--kill-child", "--mount-proc"]
 
 
@@ -65,8 +79,8 @@ def hosts():
             subprocess.run(["ip", "netns", "delete", name], capture_output=True)
 
 
-def test_torchrun_on_two_hosts_chooses_c10d_between_them_and_shm_within_one(hosts, tmp_path):
-    (tmp_path / "program.py").write_text(PROGRAM)
+def output_on(hosts, tmp_path, program):
+    (tmp_path / "program.py").write_text(program)
     env = {**os.environ, "GLOO_SOCKET_IFNAME": "cable", "PYTHONPATH": str(Path(__file__).parent)}
     env.pop("ANYSHARD_TRANSPORT", None)
     own_shm = ["sh", "-c", 'mount -t tmpfs none /dev/shm && exec "$@"', "-"]
@@ -83,5 +97,15 @@ def test_torchrun_on_two_hosts_chooses_c10d_between_them_and_shm_within_one(host
         for node in nodes:
             node.kill()
     assert [node.returncode for node in nodes] == [0, 0]
+    return output
+
+
+def test_a_job_that_does_not_name_gloos_interface_is_told_to_on_every_rank(hosts, tmp_path):
+    output = output_on(hosts, tmp_path, WITHOUT_AN_INTERFACE)
+    assert output.count("Set GLOO_SOCKET_IFNAME") == 3
+
+
+def test_torchrun_on_two_hosts_chooses_c10d_between_them_and_shm_within_one(hosts, tmp_path):
+    output = output_on(hosts, tmp_path, PROGRAM)
     for line in ("[rank 0: c10d, shm]", "[rank 1: c10d, shm]", "[rank 2: c10d, None]"):
         assert line in output

@@ -1,5 +1,6 @@
 """What the collectives compute."""
 
+import functools
 import time
 
 import pytest
@@ -14,8 +15,8 @@ import oracle
 import pool
 from anyshard import comm
 from oracle import Case
-from pool import on_ranks
 
+on_ranks = functools.partial(pool.on_ranks, transports=pool.ROUTES)
 seeds = st.integers(0, 2**31)
 NAN = float("nan")
 
@@ -61,7 +62,7 @@ def test_every_dtype_moves_bit_for_bit(group):
 
 
 @pytest.mark.parametrize("length", [37, 100_003])
-@on_ranks(2, 3)
+@on_ranks(2, 3, transports=pool.TRANSPORTS)
 def test_reductions_run_in_rank_order_and_in_float32(group, length):
     for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.complex64):
         xs = [torch.randn(length, dtype=dtype) for _ in range(group.size())]
@@ -242,7 +243,7 @@ def test_an_in_place_maximum_is_differentiable(group):
     assert x.grad.tolist() == [[0, 1, 0.5], [1, 0, 0.5]][group.rank()]
 
 
-@on_ranks(2)
+@on_ranks(2, transports=pool.TRANSPORTS)
 def test_async_returns_before_the_peer_arrives(group):
     if group.rank() == 1:
         dist.barrier(group)

@@ -1,5 +1,7 @@
 """Bad input: a clear error on every rank, after which the group still works."""
 
+import functools
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -8,7 +10,8 @@ from torch.distributed.tensor import DTensor, Replicate
 
 import pool
 from anyshard import MismatchError, comm
-from pool import on_ranks
+
+on_ranks = functools.partial(pool.on_ranks, transports=pool.ROUTES)
 
 
 def still_works(group):

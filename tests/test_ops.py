@@ -13,12 +13,6 @@ pytestmark = pytest.mark.usefixtures("kernels", "device")
 INF = float("inf")
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    with torch.device(request.param):
-        yield request.param
-
-
 def test_another_ranks_index_gives_zero_even_beside_inf_and_nan():
     shard = torch.tensor([[INF, 5.0, float("nan")]])
     assert masked_gather(shard, 1, torch.tensor([[0, 4, 3, 9]]), 3).tolist() == [[0, 5, INF, 0]]

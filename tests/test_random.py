@@ -31,7 +31,7 @@ DRAWS = {
 
 
 @pytest.mark.parametrize("name", DRAWS)
-@on_ranks(4, transports=["shm"])
+@on_ranks(4, transports=["shm", "backend"])
 def test_draws(group, name):
     for seed in (0, dist.get_rank()):
         torch.manual_seed(seed)

@@ -52,10 +52,7 @@ enable_language(CUDA)
 find_library(ANYSHARD_CUDART cudart HINTS ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES} REQUIRED)
 target_link_libraries(cuda_runtime INTERFACE c10_cuda ${ANYSHARD_CUDART})
 
-add_library(kernels_cuda OBJECT
-  csrc/kernels/cuda/copy_cuda.cu
-  csrc/kernels/cuda/loss_rows_cuda.cu
-  csrc/kernels/cuda/masked_gather_cuda.cu)
+add_library(kernels_cuda OBJECT csrc/kernels/cuda/kernels.cu)
 target_link_libraries(kernels_cuda PRIVATE options torch_core)
 # CMake 3.25 ignores CUDA_STANDARD 20.
 target_compile_options(kernels_cuda PRIVATE -std=c++20 --expt-relaxed-constexpr

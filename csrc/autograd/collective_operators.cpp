@@ -84,11 +84,13 @@ at::Tensor differentiable_collective(Collective which, Values values) {
 
 const Operator& unsaid_gradient_operator() {
   static const Operator instance(
-      "unsaid_gradient(Tensor g, SymInt[] shape, int collective) -> Tensor", [](const Values& v) {
+      "unsaid_gradient(Tensor g, SymInt[] shape, int collective) -> Tensor",
+      [](const Values& v) {
         const at::Tensor& g = v[0].toTensor();
         if (g.any().item<bool>()) throw_unsaid_gradient(static_cast<Collective>(v[2].toInt()));
         return Values{g.new_zeros_symint(v[1].toSymIntVector())};
-      });
+      },
+      nullptr, /*waits=*/true);
   return instance;
 }
 
@@ -98,7 +100,7 @@ Call SymCall::concrete(const Link& link) const {
   const auto real = [](const std::optional<SymSizes>& lengths) {
     return lengths ? std::optional(C10_AS_INTARRAYREF_SLOW(*lengths).vec()) : std::nullopt;
   };
-  Call call = link.call_for(x);
+  Call call = link.call();
   std::tie(call.collective, call.x, call.op, call.grad) = std::tie(collective, x, op, grad);
   std::tie(call.dim, call.cat_dim, call.root) = std::tie(dim, cat_dim, root);
   call.sizes = real(sizes);

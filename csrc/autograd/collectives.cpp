@@ -2,10 +2,11 @@
 
 #include <ATen/ATen.h>
 #include <ATen/SequenceNumber.h>
-#include <ATen/ThreadLocalState.h>
+#include <torch/csrc/autograd/engine.h>
 
-#include "comm/collectives.h"
-#include "comm/meeting.h"
+#include "comm/backend_route.h"
+#include "comm/pace.h"
+#include "comm/run.h"
 #include "layout/errors.h"
 
 namespace anyshard {
@@ -18,6 +19,7 @@ struct Undo {
   CallId id;
   SymCall forward;                      // without its tensor
   std::optional<SymSizes> input_shape;  // none where this rank passed None
+  at::Device input_device;              // an input that added nothing may be on another
 
   [[nodiscard]] at::Tensor call(const SymCall& back) const {
     const bool is_local =
@@ -141,7 +143,7 @@ struct Undo {
                                    : g.numel() == 0;
     // Such an input may have any shape. Its zeros are still computed from `g`, so that a second
     // backward from them joins the other ranks'.
-    if (added_nothing) return {at::real(g.sum()).expand_symint(*input_shape)};
+    if (added_nothing) return {at::real(g.sum()).to(input_device).expand_symint(*input_shape)};
     const bool fits = !link.is_operator() && g.sym_sizes().equals(*input_shape);
     return {fits ? g : g.reshape_symint(*input_shape)};
   }
@@ -152,19 +154,37 @@ Adjoint adjoint_of(Link link, CallId id, SymCall call, const at::Tensor& kept_in
                    const at::Tensor& result) {
   std::optional<SymSizes> input_shape;
   if (call.x.defined()) input_shape = call.x.sym_sizes().vec();
+  const at::Device input_device = call.x.defined() ? call.x.device() : at::kCPU;
   Tensors saved(2);
   if (call.op == Op::Max || call.op == Op::Min) saved = {kept_input, result};
   std::string name = text("anyshard::", collective_name(call.collective), "_backward");
   call.x.reset();
   link.settings.clear();
   link.shared.clear();
-  return {std::move(name), Undo{std::move(link), id, std::move(call), std::move(input_shape)},
+  return {std::move(name),
+          Undo{std::move(link), id, std::move(call), std::move(input_shape), input_device},
           std::move(saved)};
 }
 
 void issue(Call& call) {
   call.grad_mode = at::GradMode::is_enabled() && !call.has_backward.has_value();
   call.traces = Trace::running();
+}
+
+// No gradient may come from calls that the ranks disagree on. So the first call of a backward pass
+// waits for the others, which shows a rank that is not there, and the pass ends with every review.
+void guard_backward(const GroupPtr& group, Call& call) {
+  const int pass = torch::autograd::get_current_graph_task_id();
+  if (pass < 0 || group->last_backward.exchange(pass) == pass) return;
+  call.keeps_in_step = true;
+  torch::autograd::Engine::get_default_engine().queue_callback([group] {
+    try {
+      await_reviews(*group);
+    } catch (...) {
+      rethrow_for_torch();
+      throw;
+    }
+  });
 }
 
 // The part of a call that belongs to autograd. It runs on the caller's thread.
@@ -225,49 +245,47 @@ Result collective(const GroupPtr& group, Call call) {
       (!call.grad_mode || (call.trusted && !call.x.requires_grad()))) {
     return {.tensor = call.x};
   }
+  if (group->spans_hosts() && !call.trusted && goes_by_backend(*group, call)) {
+    guard_backward(group, call);
+  }
   CallId id = 0;
-  Result result = group->in_turn([&] {
+  Result result = run(*group, call, [&] {
     if (!call.trusted) {
       id = group->next_call();
     } else if (wants_grad(call.x)) {
       id = group->next_local_call();
     }
-    return run(*group, call);
   });
   finish(group, call, id, std::nullopt, result);
   return result;
 }
 
-Pending::Pending(GroupPtr group, Call call)
+Pending::Pending(GroupPtr group, Call call, bool uses_accelerator)
     : group_(std::move(group)),
       id_(group_->next_call()),
       sequence_(at::sequence_number::get_and_increment()) {
   issue(call);
+  call.async = true;
+  const bool on_this_thread =
+      goes_by_backend(*group_, call) || (uses_accelerator && learns_device(call));
   call_ = std::make_shared<const Call>(std::move(call));
-  // The profiler listens to the threads that have the state of the one that started it.
-  const auto profiled = at::hasCallbacks() ? std::make_shared<at::ThreadLocalState>() : nullptr;
-  auto task = std::make_shared<std::packaged_task<Result()>>(
-      [&group = *group_, call = call_, inference = c10::InferenceMode::is_enabled(), profiled] {
-        std::optional<at::ThreadLocalStateGuard> as_profiled;
-        if (profiled) as_profiled.emplace(*profiled);
-        const c10::InferenceMode as_issued(inference);
-        return run(group, *call);
-      });
-  future_ = task->get_future().share();
-  if (is_on_device(*call_)) {
-    group_->in_turn(std::ref(*task));  // the user's backend may be used from this thread only
-  } else {
-    group_->submit([task] { (*task)(); });
-  }
+  future_ = start(*group_, call_, on_this_thread);
 }
 
 bool Pending::is_completed() const {
-  return future_.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+  if (future_.wait_for(std::chrono::seconds(0)) != std::future_status::ready) return false;
+  try {
+    const auto& route = future_.get().route;
+    return !route || route->has_ended();
+  } catch (...) {
+    return true;  // and `wait` throws it
+  }
 }
 
 const Result& Pending::wait() {
   while (future_.wait_for(Patience::kCheckEvery) != std::future_status::ready) check_interrupt();
   const std::scoped_lock lock(mutex_);
+  if (const auto& route = future_.get().route) route->join();
   if (!result_) {
     Result result = future_.get();
     finish(group_, *call_, id_, sequence_, result);

@@ -14,13 +14,15 @@ void record_collective(const Link& link, const SymCall& call, const at::Tensor& 
 
 [[noreturn]] void throw_unsaid_gradient(Collective forward);
 
-// A collective that runs on the group's worker.
+// An asynchronous collective.
 class Pending {
  public:
-  Pending(GroupPtr group, Call call);
+  // With `uses_accelerator`, a rank with nothing expects that the others' pieces may be on one.
+  Pending(GroupPtr group, Call call, bool uses_accelerator);
 
   [[nodiscard]] bool is_completed() const;
-  // Gives the result or throws the call's error, each time it is called.
+  // Gives the result or throws the call's error, each time it is called. The current stream waits
+  // for the call's work on a device, and the host does not.
   const Result& wait();
 
  private:

@@ -12,7 +12,7 @@ namespace {
 
 // What is known of each row. The first three are differentiable: a second derivative needs the
 // history of the two normalizers.
-enum RowResult : uint8_t { kDivergence, kLogSum, kTargetLogSum, kRowMax, kTargetRowMax };
+enum RowResult : uint8_t { kDivergence, kOwnLogSum, kTargetLogSum, kOwnRowMax, kTargetRowMax };
 constexpr int kDifferentiable = 3;
 
 // Joins the ranks' stats, which are (ranks, rows, columns).
@@ -35,16 +35,15 @@ Tensors joined_divergences(const at::Tensor& stats, double scale) {
 Tensors exchange_divergences(const Link& link, const at::Tensor& logits, const at::Tensor& target,
                              double scale, bool& needs_grad) {
   const auto stats = [&] { return divergence_stats(logits, target, scale); };
-  return joined_divergences(gather_stats(link.group, link.call_for(logits), stats, needs_grad),
-                            scale);
+  return joined_divergences(gather_stats(link.group, link.call(), stats, needs_grad), scale);
 }
 
 // The last three columns of the factors in kernels/divergence.h.
 at::Tensor divergence_factors(const Tensors& rows, const Tensors& grads, double scale) {
   const at::Tensor& g = grads[kDivergence];
   const at::Tensor per_target_sum = (-rows[kTargetLogSum]).exp();
-  const at::Tensor offset = rows[kLogSum] - rows[kTargetLogSum] - rows[kDivergence];
-  return at::stack({(g + grads[kLogSum]) * (-rows[kLogSum]).exp(), g * per_target_sum,
+  const at::Tensor offset = rows[kOwnLogSum] - rows[kTargetLogSum] - rows[kDivergence];
+  return at::stack({(g + grads[kOwnLogSum]) * (-rows[kOwnLogSum]).exp(), g * per_target_sum,
                     (g * offset + grads[kTargetLogSum]) * per_target_sum},
                    1) *
          scale;
@@ -53,7 +52,7 @@ at::Tensor divergence_factors(const Tensors& rows, const Tensors& grads, double 
 std::array<at::Tensor, 2> gradients_from(const at::Tensor& factors, const Tensors& rows,
                                          const at::Tensor& logits, const at::Tensor& target,
                                          double scale, std::array<bool, 2> needs) {
-  const at::Tensor shifts = at::stack({rows[kRowMax], rows[kTargetRowMax]}, 1);
+  const at::Tensor shifts = at::stack({rows[kOwnRowMax], rows[kTargetRowMax]}, 1);
   return divergence_gradients(logits, target, scale, at::cat({shifts, factors}, 1), needs);
 }
 

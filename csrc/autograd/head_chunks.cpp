@@ -3,15 +3,29 @@
 #include <ATen/ATen.h>
 #include <ATen/OpMathType.h>
 
+#include "kernels/dispatch.h"
 #include "kernels/output.h"
 
 namespace anyshard {
 namespace {
 
-// A chunk has a sixteenth of the rows, within these bounds. Fewer rows slow the products down.
-constexpr int64_t kFewestRows = 128;
-constexpr int64_t kMostRows = 4096;
-constexpr int64_t kClassesAtOnce = 4096;
+// A chunk has one of `parts` equal parts of the rows, within bounds: fewer rows slow the products
+// down. It must not depend on a rank's classes, since each chunk is a collective.
+struct Chunking {
+  int64_t parts;
+  int64_t fewest_rows;
+  int64_t most_rows;
+  int64_t classes_at_once;  // in a half-precision product that is added to float32 sums
+};
+
+constexpr Chunking kOnCpu{16, 128, 4096, 4096};
+// Each chunk reads and writes all of the weight's gradient. A GPU does some 250 operations in the
+// time of one byte, so only products of a thousand rows or more outweigh that.
+constexpr Chunking kOnDevice{4, 2048, 4096, INT32_MAX};
+
+const Chunking& chunking_of(const Head& head) {
+  return has_cpu_kernels(head.input) ? kOnCpu : kOnDevice;
+}
 
 struct Chunk {
   int64_t first;
@@ -30,7 +44,8 @@ struct Chunk {
 // All chunks' logits use one buffer. No rows are one chunk, so that the ranks still meet.
 void for_each_chunk(const Head& head, const std::function<void(const Chunk&)>& visit) {
   const int64_t count = head.input.size(0);
-  const int64_t step = std::clamp(ceil_div(count, 16), kFewestRows, kMostRows);
+  const Chunking& how = chunking_of(head);
+  const int64_t step = std::clamp(ceil_div(count, how.parts), how.fewest_rows, how.most_rows);
   const at::Tensor buffer = new_output({std::min(step, count), head.weight.size(0)},
                                        head.input.scalar_type(), head.input.device());
   for (int64_t first = 0; first < std::max<int64_t>(count, 1); first += step) {
@@ -65,8 +80,9 @@ class GradientSums {
     if (weight_.defined() && g.scalar_type() == weight_.scalar_type()) {
       weight_.addmm_(g.t(), chunk.of(head_.input));
     } else if (weight_.defined()) {
-      for (int64_t first = 0; first < weight_.size(0); first += kClassesAtOnce) {
-        const at::Tensor total = weight_.slice(0, first, first + kClassesAtOnce);
+      const int64_t classes = chunking_of(head_).classes_at_once;
+      for (int64_t first = 0; first < weight_.size(0); first += classes) {
+        const at::Tensor total = weight_.slice(0, first, first + classes);
         at::Tensor product = g.new_empty(total.sizes());
         at::mm_out(product, g.narrow(1, first, total.size(0)).t(), chunk.of(head_.input));
         total.add_(product);
@@ -91,7 +107,7 @@ class GradientSums {
 std::pair<LogProbs, Tensors> chunked_log_probs(const Link& link, const Head& head,
                                                const Tensors& seeds, Needs needs) {
   const at::NoGradGuard below_autograd;
-  const Call meeting = link.call_for(head.input);
+  const Call meeting = link.call();
   GradientSums sums(head, needs);
   std::array<Tensors, LogProbs::kValues> columns;
   for_each_chunk(head, [&](const Chunk& chunk) {

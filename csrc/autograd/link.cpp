@@ -1,13 +1,14 @@
 #include "autograd/link.h"
 
-#include "comm/meeting.h"
+#include "comm/pace.h"
+#include "kernels/dispatch.h"
 #include "kernels/indices.h"
 #include "layout/errors.h"
 #include "layout/wording.h"
 
 namespace anyshard {
 
-bool is_checked(const at::Tensor& x) { return !x.defined() || x.is_cpu() || checks_every_call(); }
+bool may_read(const at::Tensor& x) { return has_cpu_kernels(x) || checks_every_call(); }
 
 Link Link::of_operator(const Values& arguments) {
   const auto own = std::span(arguments).last(4);
@@ -21,11 +22,11 @@ Values Link::after(Values arguments) const {
   return arguments;
 }
 
-Call Link::call_for(const at::Tensor& x) const {
+Call Link::call() const {
   Call call{.caller = caller, .settings = settings, .origin = origin};
   std::string shapes;
   for (const at::Tensor& tensor : shared) {
-    if (is_checked(x) && !tensor.is_meta()) call.checksum = checksum_of(tensor, call.checksum);
+    if (may_read(tensor) && !tensor.is_meta()) call.checksum = checksum_of(tensor, call.checksum);
     shapes += (shapes.empty() ? "" : ", ") + tuple_text(tensor.sizes().vec());
   }
   if (!shared.empty()) call.settings = text("(shapes ", shapes, "; ", settings, ")");

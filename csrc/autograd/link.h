@@ -28,11 +28,11 @@ struct Link {
   [[nodiscard]] bool is_operator() const { return group_name.has_value(); }
   [[nodiscard]] Values after(Values arguments) const;
 
-  // A call whose header has all of the above. `x` tells the device that the call is on.
-  [[nodiscard]] Call call_for(const at::Tensor& x) const;
+  // A call whose header has all of the above.
+  [[nodiscard]] Call call() const;
 };
 
-// Whether a call on `x` that has nothing to discover may make the host wait, in order to check.
-bool is_checked(const at::Tensor& x);
+// Whether a check may read `x`. On a device that would make the host wait for it.
+bool may_read(const at::Tensor& x);
 
 }  // namespace anyshard

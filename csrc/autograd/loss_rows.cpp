@@ -4,57 +4,14 @@
 
 #include "autograd/collectives.h"
 #include "kernels/indices.h"
+#include "kernels/row_totals.h"
 #include "layout/errors.h"
 
 namespace anyshard {
 namespace {
 
-// Joins the ranks' stats, which are (ranks, rows, columns).
-LogProbs join_stats(const at::Tensor& stats, const at::Tensor& index, bool weighted,
-                    const RowOptions& options) {
-  const auto column = [&](int64_t which) { return stats.select(2, which); };
-  const at::Tensor max = column(kMax).amax(0);
-  at::Tensor gap = (column(kMax) - max) * options.scale;
-  const at::Tensor share = gap.exp();
-  const at::Tensor sum = (column(kSum) * share).sum(0);
-  const at::Tensor log_sum = sum.log();
-  const at::Tensor picked = stats.slice(2, kStats).sum(0) - max.unsqueeze(1);
-
-  LogProbs result{(picked * options.scale - log_sum.unsqueeze(1)).masked_fill_(index < 0, 0),
-                  max * options.scale + log_sum,
-                  at::zeros_like(max),
-                  at::zeros_like(max),
-                  max,
-                  log_sum,
-                  column(kWeightSum).sum(0)};
-  if (options.entropy || weighted) gap = gap.masked_fill(gap.isneginf(), 0);  // 0 * -inf is NaN
-  if (options.entropy) {
-    const at::Tensor moment = column(kMoment) + gap.clamp_min(-1e4) * column(kSum);
-    result.entropy = log_sum - (share * moment).sum(0) / sum;
-  }
-  if (weighted) {
-    const at::Tensor total = column(kWeighted) + gap * column(kWeightSum);
-    result.weighted = total.sum(0) - result.weight_sum * log_sum;
-  }
-  return result;
-}
-
-// With z = u * scale and p = softmax(z), each output's derivative by z is a multiple of p, of
-// p log p or of the weight, or one at a picked class. row_gradient takes those four factors.
 at::Tensor factors_of(const RowQuery& rows, const Tensors& kept, const Tensors& grads) {
-  const auto& [entropy, log_sum, weight_sum] = std::tie(kept[0], kept[2], kept[3]);
-  const at::Tensor of_picks = grads[0].masked_fill(rows.index < 0, 0);
-  at::Tensor of_p = grads[1] - of_picks.sum(1);
-  if (rows.settings.entropy) of_p = of_p + grads[2] * (log_sum - entropy);
-  if (rows.class_weight.defined()) of_p = of_p - grads[3] * weight_sum;
-  const at::Tensor per_sum = (-log_sum).exp();
-  return at::cat({at::stack({of_p * per_sum, -grads[2] * per_sum, grads[3]}, 1), of_picks}, 1);
-}
-
-at::Tensor gradient_from(const at::Tensor& factors, const at::Tensor& max, const at::Tensor& logits,
-                         const RowQuery& rows, bool in_place) {
-  return row_gradient(logits, rows.index, rows.class_weight, rows.options(),
-                      at::cat({max.unsqueeze(1), factors * rows.settings.scale}, 1), in_place);
+  return row_factors(rows.index, kept, grads, rows.class_weight.defined(), rows.settings);
 }
 
 // For a second derivative. `log_sum` has no history of its own, and borrows that of `lse`.
@@ -62,10 +19,12 @@ at::Tensor differentiable_logits_gradient(const GroupPtr& group, const at::Tenso
                                           const RowQuery& rows, Tensors kept, const at::Tensor& lse,
                                           const Tensors& grads) {
   kept[2] = kept[2] + (lse - lse.detach());
-  // All ranks hold the factors, and each applies them to its own classes.
+  // All ranks hold the factors, and each applies them to its own classes. The shift is a constant.
+  const at::Tensor factors = factors_of(rows, kept, grads);
   const Call shared{
-      .collective = Collective::SumGrad, .x = factors_of(rows, kept, grads), .trusted = true};
-  return gradient_from(collective(group, shared).tensor, kept[1], logits, rows, false);
+      .collective = Collective::SumGrad, .x = factors.slice(1, kOfExp), .trusted = true};
+  return row_gradient(logits, rows.index, rows.class_weight, rows.options(),
+                      at::cat({kept[1].unsqueeze(1), collective(group, shared).tensor}, 1));
 }
 
 const Operator& gradient_operator() {
@@ -93,7 +52,7 @@ const Operator& log_probs_operator() {
         const Link link = Link::of_operator(v);
         const at::Tensor& logits = v[0].toTensor();
         bool needs_grad = false;
-        return values_of(exchange_stats(link.group, link.call_for(logits), logits,
+        return values_of(exchange_stats(link.group, link.call(), logits,
                                         RowQuery::of_operator(v, 1), needs_grad));
       },
       [=](const Values& v) {
@@ -141,7 +100,8 @@ LogProbs LogProbs::of(std::span<const at::Tensor> all) {
 
 at::Tensor logits_gradient(const at::Tensor& logits, const RowQuery& rows, const Tensors& kept,
                            const Tensors& grads, bool in_place) {
-  return gradient_from(factors_of(rows, kept, grads), kept[1], logits, rows, in_place);
+  return row_gradient(logits, rows.index, rows.class_weight, rows.options(),
+                      factors_of(rows, kept, grads), in_place);
 }
 
 at::Tensor gather_stats(const GroupPtr& group, Call meeting,
@@ -164,8 +124,8 @@ at::Tensor gather_stats(const GroupPtr& group, Call meeting,
 LogProbs exchange_stats(const GroupPtr& group, Call meeting, const at::Tensor& logits,
                         const RowQuery& rows, bool& needs_grad) {
   const auto own = [&] { return row_stats(logits, rows.index, rows.class_weight, rows.options()); };
-  return join_stats(gather_stats(group, std::move(meeting), own, needs_grad), rows.index,
-                    rows.class_weight.defined(), rows.settings);
+  return LogProbs::of(row_totals(gather_stats(group, std::move(meeting), own, needs_grad),
+                                 rows.index, rows.class_weight.defined(), rows.settings));
 }
 
 LogProbs log_probs(const Link& link, const at::Tensor& logits, const RowQuery& rows) {
@@ -174,7 +134,7 @@ LogProbs log_probs(const Link& link, const at::Tensor& logits, const RowQuery& r
       link.is_operator()
           ? LogProbs::of(
                 tensors_of(log_probs_operator().below_autograd(link.after(rows.after({logits})))))
-          : exchange_stats(link.group, link.call_for(logits), logits, rows, needs_grad);
+          : exchange_stats(link.group, link.call(), logits, rows, needs_grad);
   if (!needs_grad) return result;
   const auto backward = [group = link.group, bare = rows.with({}, {})](const Tensors& grads,
                                                                        const Tensors& saved) {
@@ -193,9 +153,9 @@ LogProbs log_probs(const Link& link, const at::Tensor& logits, const RowQuery& r
 }
 
 at::Tensor checked_index(const GroupPtr& group, const at::Tensor& index, int64_t classes,
-                         std::optional<int64_t> ignored, const std::string& what, bool may_wait) {
+                         std::optional<int64_t> ignored, const std::string& what) {
   try {
-    check_range(index, classes, ignored, what, "a vocabulary", may_wait || is_checked(index));
+    check_range(index, classes, ignored, what, "a vocabulary", may_read(index));
   } catch (...) {
     collective(
         group,
@@ -211,7 +171,7 @@ void define_loss_operators() {
       "checked_index(Tensor index, SymInt classes, SymInt? ignored, str what, str group) -> Tensor",
       [](const Values& v) {
         return Values{checked_index(group_named(v[4].toStringRef()), v[0].toTensor(), v[1].toInt(),
-                                    v[2].toOptional<int64_t>(), v[3].toStringRef(), false)
+                                    v[2].toOptional<int64_t>(), v[3].toStringRef())
                           .clone(at::MemoryFormat::Contiguous)};
       });
 }

@@ -69,7 +69,7 @@ at::Tensor logits_gradient(const at::Tensor& logits, const RowQuery& rows, const
 
 // Every rank hears of an index out of range before it raises. Gives `index`.
 at::Tensor checked_index(const GroupPtr& group, const at::Tensor& index, int64_t classes,
-                         std::optional<int64_t> ignored, const std::string& what, bool may_wait);
+                         std::optional<int64_t> ignored, const std::string& what);
 
 Tensors tensors_of(std::span<const c10::IValue> values);
 

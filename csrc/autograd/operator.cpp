@@ -29,8 +29,12 @@ torch::Library& library() {
   return *instance;
 }
 
-c10::OperatorHandle declared(const std::string& schema) {
-  library().def(schema.c_str());
+c10::OperatorHandle declared(const std::string& schema, bool waits = false) {
+  std::vector<at::Tag> tags;
+  if (waits || schema.find("str group") != std::string::npos) {
+    tags.push_back(at::Tag::cudagraph_unsafe);
+  }
+  library().def(schema.c_str(), std::as_const(tags));
   const std::string name = "anyshard::" + schema.substr(0, schema.find('('));
   return c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), "");
 }
@@ -43,8 +47,8 @@ void implement(const c10::OperatorHandle& handle, c10::DispatchKey key, Operator
 
 }  // namespace
 
-Operator::Operator(const std::string& schema, const Kernel& run, Kernel differentiable)
-    : handle_(declared(schema)) {
+Operator::Operator(const std::string& schema, const Kernel& run, Kernel differentiable, bool waits)
+    : handle_(declared(schema, waits)) {
   implement(handle_, c10::DispatchKey::CompositeExplicitAutograd, [run](const Values& arguments) {
     const at::NoGradGuard no_history;
     return run(arguments);

@@ -19,7 +19,11 @@ class Operator {
 
   // `run` computes on real data, below autograd. `differentiable` is called first, records the
   // node, and gets the results from `below_autograd`. Without it, the results have no history.
-  Operator(const std::string& schema, const Kernel& run, Kernel differentiable = nullptr);
+  //
+  // A CUDA graph replays only the device's work, so Inductor is told to leave out an operator that
+  // `waits` for the device, and one that has a group, whose ranks wait for its header.
+  Operator(const std::string& schema, const Kernel& run, Kernel differentiable = nullptr,
+           bool waits = false);
 
   // Defines an operator that is made of others, and that records its own node. A graph holds those.
   static void define_composite(const std::string& schema, Kernel kernel);

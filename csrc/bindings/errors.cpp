@@ -82,6 +82,14 @@ void bind_errors(py::module_& /*module*/) {
     const py::gil_scoped_acquire gil;
     if (PyErr_CheckSignals() != 0) throw py::error_already_set();
   };
+  rethrow_if_interrupt = [] {
+    try {
+      throw;
+    } catch (const py::error_already_set&) {
+      throw;
+    } catch (...) {  // NOLINT(bugprone-empty-catch): the caller keeps it
+    }
+  };
 }
 
 }  // namespace anyshard::bindings

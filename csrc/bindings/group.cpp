@@ -91,8 +91,14 @@ void bind_group(py::module_& module) {
       .def("close", &Group::close, WithoutGil())
       .def(
           "transport",
-          [](Group& group) { return group.in_turn([&] { return group.transport().name(); }); },
+          [](Group& group) {
+            return group.in_turn([&] {
+              const char* name = group.transport().name();
+              return group.backend_carries(at::kCPU) ? "backend" : name;
+            });
+          },
           WithoutGil())
+      .def("backend_carries", &Group::backend_carries)
       // These are for the rendezvous, which runs in a call's turn.
       .def("timeout", [](Group& group) { return group.patience().timeout(); })
       .def("check_usable", &Group::check_usable)

@@ -1,7 +1,7 @@
 // What python/anyshard/_sharded/ needs: the executor, and two exchanges.
 #include "autograd/collectives.h"
 #include "bindings/bindings.h"
-#include "comm/meeting.h"
+#include "comm/pace.h"
 #include "dispatch/intercept.h"
 #include "dispatch/labels.h"
 #include "dispatch/methods.h"
@@ -58,7 +58,8 @@ py::list share(const GroupPtr& group, const Sizes& numbers, std::string caller,
     // It has no origin: these numbers are about the call, and no part of a tensor.
     Call call{.x = new_output({1, std::ssize(numbers)}, at::kLong, at::kCPU),
               .caller = std::move(caller),
-              .settings = std::move(settings)};
+              .settings = std::move(settings),
+              .on_host = true};
     std::ranges::copy(numbers, call.x.mutable_data_ptr<int64_t>());
     all = collective(group, std::move(call)).tensor;
   }

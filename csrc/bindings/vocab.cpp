@@ -42,7 +42,7 @@ void bind_linked(py::module_& module, const char* name,
 // Along dimension 0, for a loss that all ranks compute.
 Result vocab_collective(const Link& link, Collective which, const at::Tensor& x,
                         const std::optional<Sizes>& sizes) {
-  Call call = link.call_for(x);
+  Call call = link.call();
   std::tie(call.collective, call.x, call.sizes) = std::tie(which, x, sizes);
   if (which != Collective::SumGrad) call.grad = Grad::Local;
   return collective(link.group, std::move(call));
@@ -55,8 +55,9 @@ void bind_vocab(py::module_& module) {
   using Bias = const std::optional<at::Tensor>&;
   bind_linked(
       module, "discover_sizes", +[](const Link& link, int64_t length) {
-        Call call = link.call_for(at::Tensor());
+        Call call = link.call();
         call.x = at::empty({length, 0}, at::kByte);  // a header and no payload
+        call.on_host = true;
         return collective(link.group, std::move(call)).sizes;
       });
   bind_linked(
@@ -91,13 +92,12 @@ void bind_vocab(py::module_& module) {
                           factors);
       });
   bind_linked(module, "kl_divergence", kl_divergence);
-  module.def("checked_index",
-             [](py::handle group, Tensor index, int64_t classes, std::optional<int64_t> ignored,
-                const std::string& what, bool may_wait) {
-               const GroupPtr found = group_from(group);
-               const py::gil_scoped_release without_gil;
-               return checked_index(found, index, classes, ignored, what, may_wait);
-             });
+  module.def("checked_index", [](py::handle group, Tensor index, int64_t classes,
+                                 std::optional<int64_t> ignored, const std::string& what) {
+    const GroupPtr found = group_from(group);
+    const py::gil_scoped_release without_gil;
+    return checked_index(found, index, classes, ignored, what);
+  });
 }
 
 }  // namespace anyshard::bindings

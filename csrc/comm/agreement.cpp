@@ -129,7 +129,30 @@ bool describes_data(const Header& header) {
   }
 }
 
+// In a gather, an empty CPU tensor goes with pieces on any device.
+bool tells_device(const Header& header) {
+  const bool is_empty = std::ranges::count(header.shape, 0) > 0;
+  const bool gathers = header.collective == Collective::AllGather ||
+                       header.collective == Collective::AllGatherList ||
+                       header.collective == Collective::Gather;
+  return describes_data(header) &&
+         !(gathers && is_empty && header.device == static_cast<int8_t>(c10::kCPU));
+}
+
+bool has_input(const Header& header) { return header.has(Header::kHasInput); }
+
+// Where no rank has data, one that holds its nothing on an accelerator still chooses the device.
+bool is_off_the_cpu(const Header& header) {
+  return has_input(header) && header.device != static_cast<int8_t>(c10::kCPU);
+}
+
 }  // namespace
+
+c10::DeviceType agreed_device(Headers headers) {
+  auto found = std::ranges::find_if(headers, tells_device);
+  if (found == headers.end()) found = std::ranges::find_if(headers, is_off_the_cpu);
+  return found == headers.end() ? c10::kCPU : static_cast<c10::DeviceType>(found->device);
+}
 
 std::string dtype_text(int8_t dtype) {
   return text("torch.", c10::getDtypeNames(static_cast<c10::ScalarType>(dtype)).first);
@@ -161,7 +184,7 @@ const Header& check_agreement(Headers headers, std::string_view name) {
                headers[0].collective == Collective::Gather ? "group_dst" : "group_src", everyone,
                &Header::root, as_is);
   require_same(headers, name, "dtype", describes_data, &Header::dtype, dtype_text);
-  require_same(headers, name, "the kind of device", describes_data, &Header::device,
+  require_same(headers, name, "the kind of device", tells_device, &Header::device,
                [](int8_t device) { return static_cast<c10::DeviceType>(device); });
   const auto has_sizes = [](const Header& h) { return !h.sizes.empty(); };
   if (headers[0].collective != Collective::AllToAll &&
@@ -171,9 +194,7 @@ const Header& check_agreement(Headers headers, std::string_view name) {
                        [&](const Header& h) { return has_sizes(h) ? tuple_text(h.sizes) : ""; });
   }
   auto found = std::ranges::find_if(headers, describes_data);
-  if (found == headers.end()) {
-    found = std::ranges::find_if(headers, [](auto& h) { return h.has(Header::kHasInput); });
-  }
+  if (found == headers.end()) found = std::ranges::find_if(headers, has_input);
   if (found == headers.end()) {
     throw std::invalid_argument(
         text(name, " needs a tensor on at least one rank, but all passed None"));

@@ -1,6 +1,7 @@
 // Compares the ranks' headers. Every rank sees the same headers, so all throw or none does.
 #pragma once
 
+#include <c10/core/DeviceType.h>
 #include <c10/core/ScalarType.h>
 
 #include <functional>
@@ -15,6 +16,9 @@ bool stands_for_nothing(const Header& header);
 // Checks the call, its direction, options, dtype, device and `sizes`, and throws MismatchError.
 // Gives the first header that describes data.
 const Header& check_agreement(std::span<const Header> headers, std::string_view name);
+
+// The kind of device that the result is on, once the ranks agree.
+c10::DeviceType agreed_device(std::span<const Header> headers);
 
 // `dim` or `cat_dim`, once the ranks agree on it. Each rank may have counted it from either end.
 int64_t agreed_dim(std::span<const Header> headers, std::string_view name, int32_t Facts::* dim,

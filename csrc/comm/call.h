@@ -3,12 +3,15 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <future>
 #include <optional>
 
 #include "comm/header.h"
 #include "comm/trace.h"
 
 namespace anyshard {
+
+class BackendRoute;
 
 struct Call {
   Collective collective = Collective::AllGather;
@@ -33,6 +36,11 @@ struct Call {
   std::optional<bool> has_backward;
   // A split or sum_grad whose arguments are known to agree, and so needs no exchange.
   bool trusted = false;
+  // Numbers about a call, which stay with the headers even where CPU tensors go by the backend.
+  bool on_host = false;
+  bool async = false;
+  // Its headers are compared before anything moves, even where it could go ahead.
+  bool keeps_in_step = false;
   // An argument that could not be read. It is thrown once the other ranks have been told.
   std::exception_ptr problem;
 
@@ -53,6 +61,11 @@ struct Result {
   Sizes sizes;
   Sizes recv_sizes;
   bool needs_grad = false;  // on any rank
+
+  // Of a call that went ahead: `needs_grad` as the headers have it, or their disagreement.
+  std::shared_future<bool> review;
+  // Of an asynchronous call on the group's own backend: its payload, which has yet to land.
+  std::shared_ptr<BackendRoute> route;
 };
 
 }  // namespace anyshard

@@ -1,8 +1,6 @@
 #include "comm/collectives.h"
 
 #include "comm/agreement.h"
-#include "comm/meeting.h"
-#include "comm/profiling.h"
 #include "kernels/reduce.h"
 #include "layout/errors.h"
 #include "layout/gather_plan.h"
@@ -15,8 +13,10 @@ namespace {
 
 using Regions = c10::SmallVector<Region, 8>;
 
-// Up to this many bytes received, an all-reduce sends everything to everyone in one step.
+// Up to this many bytes received, an all-reduce sends everything to everyone in one step. On a
+// backend a second step costs a second launch, in whose time a GPU's links carry far more.
 constexpr int64_t kOneStepReduce = int64_t{32} << 10;
+constexpr int64_t kOneStepReduceOnBackend = int64_t{256} << 10;
 
 Ints ints(at::IntArrayRef values) { return {values.data(), values.size()}; }
 Ints given(const std::optional<Sizes>& sizes) { return sizes ? Ints(*sizes) : Ints(); }
@@ -206,7 +206,8 @@ Result all_reduce(Meeting& meeting, const Call& call) {
   const ReduceKernel kernel = reduce_kernel(x.scalar_type(), call.op);
   const Region whole = region_of(x);
   // With more data and ranks, each rank reduces one part and the parts are then gathered.
-  const bool one_step = ranks <= 2 || whole.size() * (ranks - 1) <= kOneStepReduce;
+  const int64_t limit = meeting.is_by_backend() ? kOneStepReduceOnBackend : kOneStepReduce;
+  const bool one_step = ranks <= 2 || whole.size() * (ranks - 1) <= limit;
   GatherPlan plan;
   Regions parts;
   if (!one_step) {
@@ -223,6 +224,11 @@ Result all_reduce(Meeting& meeting, const Call& call) {
   const Regions outputs =
       one_step ? Regions{region_of(result.tensor)} : pieces_of(result.tensor, plan, ranks);
   const Region& reduced = outputs[one_step ? 0 : meeting.rank()];
+  if (meeting.backend_reduces()) {
+    // A backend does not tell what it received, so traces get the count of the way below.
+    meeting.all_reduce_on_backend(result.tensor, whole.size() + (reduced.size() * (ranks - 2)));
+    return result;
+  }
   meeting.deliver(send, {{&reduced, 1}, kernel, call.op});
   if (!one_step) meeting.exchange(to_all(reduced), into(outputs));
   return result;
@@ -253,7 +259,7 @@ Result split(Meeting& meeting, const Call& call) {
   Result result{.tensor = meeting.output(cut.plan.piece_shape(meeting.rank(), meeting.ranks())),
                 .dim = cut.plan.dim,
                 .sizes = std::move(cut.plan.sizes)};
-  copy(region_of(result.tensor), cut.pieces[meeting.rank()]);
+  meeting.keep(region_of(result.tensor), cut.pieces[meeting.rank()]);
   return result;
 }
 
@@ -329,19 +335,15 @@ Result all_to_all(Meeting& meeting, const Call& call) {
 
 }  // namespace
 
-Result run(Group& group, const Call& call) {
+Result meet(Meeting& meeting, const Call& call) {
   // In the order of Collective.
   constexpr std::array bodies{all_gather, all_gather_list, all_reduce, reduce_scatter, all_to_all,
                               scatter,    gather,          broadcast,  split,          sum_grad};
-  group.check_usable();
   const at::NoGradGuard below_autograd;
-  const ProfiledCall profiled(group, call);
-  Meeting meeting(group, call);
   try {
     if (call.problem) std::rethrow_exception(call.problem);
     Result result = bodies.at(static_cast<size_t>(call.collective))(meeting, call);
-    result.needs_grad = meeting.needs_grad();
-    meeting.succeed();
+    meeting.succeed(result);
     return result;
   } catch (...) {
     meeting.fail(std::current_exception());

@@ -1,12 +1,10 @@
 // The collectives, below autograd.
 #pragma once
 
-#include "comm/call.h"
-#include "comm/group.h"
+#include "comm/meeting.h"
 
 namespace anyshard {
 
-// The caller holds the group's turn.
-Result run(Group& group, const Call& call);
+Result meet(Meeting& meeting, const Call& call);
 
 }  // namespace anyshard

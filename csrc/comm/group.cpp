@@ -1,8 +1,10 @@
 #include "comm/group.h"
 
+#include <c10/core/impl/VirtualGuardImpl.h>
 #include <pthread.h>
 
 #include "comm/c10d/gloo_transport.h"
+#include "kernels/dispatch.h"
 #include "layout/errors.h"
 
 namespace anyshard {
@@ -17,9 +19,10 @@ int forks_so_far() {
   return forks;
 }
 
-bool has_backend(const c10d::ProcessGroup& group, at::DeviceType type) {
-  return std::ranges::any_of(group.getDeviceTypes(),
-                             [&](const at::Device& device) { return device.type() == type; });
+// The rendezvous checks that all ranks wish the same.
+bool wishes_backend() {
+  const char* wish = std::getenv("ANYSHARD_TRANSPORT");  // NOLINT(concurrency-mt-unsafe)
+  return wish != nullptr && std::string_view(wish) == "backend";
 }
 
 }  // namespace
@@ -68,23 +71,45 @@ void Group::close() {
 Transport& Group::transport() {
   check_usable();
   if (!transport_) {
+    cpu_by_backend_ = wishes_backend();
     transport_ = connect_(*this);
     connect_ = nullptr;
+    spans_hosts_ = dynamic_cast<GlooTransport*>(transport_.get()) != nullptr;
+    connected_ = true;
   }
   return *transport_;
 }
 
 void Group::check_usable() const {
+  check_process();
   check_open();
-  if (!failure_.empty()) {
-    throw PeerError(
-        text("an earlier call left this group unusable, so make a new one: ", failure_));
-  }
+  if (retired_) std::rethrow_exception(failure_);
+}
+
+void Group::check_while_waiting() {
+  check_interrupt();
+  check_usable();
+  if (turns_->held_by_this_thread() && transport_) transport_->check_peers();
+}
+
+void Group::retire(const std::string& reason, bool is_mismatch) {
+  std::call_once(retiring_, [&] {
+    const std::string message =
+        text("an earlier call left this group unusable, so make a new one: ", reason);
+    failure_ = is_mismatch ? std::make_exception_ptr(MismatchError(message))
+                           : std::make_exception_ptr(PeerError(message));
+    retired_ = true;
+  });
 }
 
 void Group::abandon(const std::string& reason) {
-  failure_ = reason;
+  retire(reason);
   if (transport_) transport_->abandon();
+}
+
+void Group::abandon_soon(const std::string& reason) {
+  retire(reason);
+  if (!closed_) submit([this, reason] { abandon(reason); });
 }
 
 Patience Group::patience() {
@@ -95,12 +120,37 @@ Patience Group::patience() {
   return {[this] { return timeout(); }, check};
 }
 
+bool Group::backend_carries(at::Device device) const {
+  if (!has_cpu_kernels(device)) return true;
+  return size_ > 1 && (connected_ ? cpu_by_backend_ : wishes_backend());
+}
+
+bool Group::has_backend(at::DeviceType device) const {
+  return std::ranges::any_of(process_group_->getDeviceTypes(),
+                             [&](const at::Device& each) { return each.type() == device; });
+}
+
+at::Device Group::own_device(at::DeviceType type) const {
+  const auto bound = process_group_ ? process_group_->getBoundDeviceId() : std::nullopt;
+  if (bound && bound->type() == type) return *bound;
+  const at::Device last = last_device_;
+  return last.type() == type ? last : at::Device(type);
+}
+
+c10::Stream Group::side_stream(at::Device device) {
+  if (!side_stream_ || side_stream_->device() != device) {
+    side_stream_ = c10::impl::VirtualGuardImpl(device.type())
+                       .getStreamFromGlobalPool(device, /*isHighPriority=*/true);
+  }
+  return *side_stream_;
+}
+
 c10::intrusive_ptr<c10d::Backend> Group::backend(at::DeviceType device) const {
   return process_group_->getBackend(device);
 }
 
 bool Group::has_lost(int64_t rank) const {
-  if (!has_backend(*process_group_, at::kCPU)) return false;
+  if (!has_backend(at::kCPU)) return false;
   // The wrapper of TORCH_DISTRIBUTED_DEBUG=DETAIL would count the probe as a missed collective.
   const auto gloo = backend(at::kCPU);
   return gloo->getBackendName() == "gloo" && c10d::debug_level() != c10d::DebugLevel::Detail &&
@@ -118,7 +168,7 @@ void Group::check_open() const { TORCH_CHECK(!closed_, "this process group has b
 // Read each time, since the user may change it.
 std::chrono::milliseconds Group::timeout() const {
   for (const at::DeviceType device : {at::kCPU, at::kCUDA}) {
-    if (has_backend(*process_group_, device)) {
+    if (has_backend(device)) {
       try {
         return backend(device)->getBackendOptions()->timeout;
       } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): a backend without options

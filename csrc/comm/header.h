@@ -62,6 +62,7 @@ struct Header : Facts {
     kHasInput = 4,
     kHasOut = 8,
     kCompiled = 16,  // its graph is fixed, so it cannot grow a node for another rank's sake
+    kAhead = 32,     // the backend already has its payload, so a disagreement cannot be undone
   };
   static constexpr int64_t kMostDims = 64;
   static constexpr int64_t kMostCaller = 64;

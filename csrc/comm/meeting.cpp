@@ -1,13 +1,12 @@
 #include "comm/meeting.h"
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/MemoryOverlap.h>
 
 #include "comm/agreement.h"
-#include "comm/c10d/movement.h"
 #include "comm/profiling.h"
 #include "kernels/checksum.h"
 #include "kernels/copy.h"
-#include "kernels/dispatch.h"
 #include "kernels/output.h"
 #include "layout/errors.h"
 #include "layout/wording.h"
@@ -15,41 +14,12 @@
 namespace anyshard {
 namespace {
 
-bool needs_discovery(const Call& call, int64_t ranks) {
-  switch (call.collective) {
-    case Collective::AllGather:
-    case Collective::Gather:
-      // A rank with no data may have passed None, and then has to learn the shape.
-      for (int64_t rank = 0; call.sizes && rank < ranks; ++rank) {
-        if (held_length(*call.sizes, rank, ranks) == 0) return true;
-      }
-      return !call.sizes;
-    case Collective::AllToAll:
-      return !call.recv_sizes;
-    case Collective::AllReduce:
-    case Collective::ReduceScatter:
-    case Collective::Split:
-    case Collective::SumGrad:
-      return false;
-    default:
-      return true;
-  }
-}
-
-bool exchanges_headers(const Call& call, int64_t ranks) {
-  if (call.trusted) return false;
-  return !is_on_device(call) || needs_discovery(call, ranks) || checks_every_call();
-}
-
-std::string message_of(const std::exception_ptr& error) {
-  try {
-    std::rethrow_exception(error);
-  } catch (const c10::Error& known) {
-    return known.what_without_backtrace();
-  } catch (const std::exception& other) {
-    const std::string message = other.what();
-    return message.substr(0, message.find("\n\nAt:"));  // without Python's traceback
-  }
+// The group's own list belongs to the holder of the turn, which an unchecked call does not take.
+std::vector<Header>& headers_for(Group& group, Pace pace) {
+  if (pace == Pace::InStep || pace == Pace::Review) return group.headers;
+  thread_local std::vector<Header> own;
+  own.resize(group.size());
+  return own;
 }
 
 int32_t narrowed(int64_t value) {
@@ -68,19 +38,30 @@ bool names_known_types(const Header& header) {
 
 }  // namespace
 
-bool checks_every_call() {
-  const char* check = std::getenv("ANYSHARD_CHECK");  // NOLINT(concurrency-mt-unsafe)
-  return check != nullptr && std::string_view(check) == "1";
+std::string message_of(const std::exception_ptr& error) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const c10::Error& known) {
+    return known.what_without_backtrace();
+  } catch (const std::exception& other) {
+    const std::string message = other.what();
+    return message.substr(0, message.find("\n\nAt:"));  // without Python's traceback
+  }
 }
 
-bool is_on_device(const Call& call) { return call.x.defined() && !has_cpu_kernels(call.x); }
-
-Meeting::Meeting(Group& group, const Call& call)
-    : group_(group), call_(call), checked_(exchanges_headers(call, group.size())) {}
+Meeting::Meeting(Group& group, const Call& call, Pace pace, Post post, const Header* posted)
+    : group_(group),
+      call_(call),
+      pace_(pace),
+      post_(std::move(post)),
+      posted_(posted),
+      headers_(headers_for(group, pace)),
+      by_backend_(goes_by_backend(group, call)) {}
 
 const at::Tensor& Meeting::input(bool reads) {
   const at::Tensor& x = call_.x;
   const at::Tensor& out = call_.out;
+  if (pace_ == Pace::Review) return x;
   TORCH_CHECK_TYPE(x.defined(), call_.name(), " needs a tensor on rank ", rank(), ", not None");
   TORCH_CHECK(x.dim() <= Header::kMostDims, "a tensor may have ", Header::kMostDims,
               " dimensions, but this one has ", x.dim());
@@ -134,6 +115,7 @@ void Meeting::describe(Header& header, Ints sizes) const {
     header.out_device = static_cast<int8_t>(out.device().type());
     header.out_shape.assign(out.sizes().begin(), out.sizes().end());
   }
+  if (pace_ == Pace::Ahead) header.flags |= Header::kAhead;
   if (call_.has_backward) header.flags |= Header::kCompiled;
   if (call_.has_backward.value_or(call_.grad_mode && call_.x.defined() &&
                                   call_.x.requires_grad())) {
@@ -146,7 +128,7 @@ void Meeting::describe(Header& header, Ints sizes) const {
 }
 
 void Meeting::exchange_headers(const Send& send) {
-  Header& own = group_.headers[rank()];
+  Header& own = headers_[rank()];
   own.encode(ranks(), group_.encoded_header);
   // This rank compares what the others will: its header as it travels, which may be cut short.
   TORCH_CHECK(own.decode(group_.encoded_header), "the tensor is too large");
@@ -156,32 +138,44 @@ void Meeting::exchange_headers(const Send& send) {
   stage_ = Stage::Moving;
   transport.greet(group_.encoded_header, send);
   for (int64_t peer = 0; peer < ranks(); ++peer) {
-    Header& header = group_.headers[peer];
+    Header& header = headers_[peer];
     if (peer != rank() &&
         !(header.decode(transport.header_of(peer)) && names_known_types(header))) {
       throw PeerError(text("rank ", peer, " sent a corrupt header"));
     }
   }
+  any_ahead_ = std::ranges::any_of(headers_, [](auto& h) { return h.has(Header::kAhead); });
   stage_ = Stage::Comparing;
 }
 
 void Meeting::greet(const Send& send, Ints sizes) {
-  check_own_out();
-  describe(group_.headers[rank()], sizes);
-  if (checked_) {
-    exchange_headers(is_on_device(call_) ? Send{send.to, {}} : send);
+  if (pace_ == Pace::Review) {
+    headers_[rank()] = *posted_;
+  } else {
+    check_own_out();
+    describe(headers_[rank()], sizes);
+  }
+  if (is_checked()) {
+    exchange_headers(by_backend_ ? Send{send.to, {}} : send);
   } else {
     stage_ = Stage::Comparing;
-    std::ranges::fill(group_.headers, Header(group_.headers[rank()]));
+    std::ranges::fill(headers_, Header(headers_[rank()]));
   }
   reference_ = &check_agreement(headers(), call_.name());
   needs_grad_ = std::ranges::any_of(headers(), [](auto& h) { return h.has(Header::kNeedsGrad); });
+  device_ = agreed_device(headers());
+  by_backend_ = !call_.on_host && group_.backend_carries(device_);
+  const bool moves =
+      call_.collective != Collective::Split && call_.collective != Collective::SumGrad;
+  TORCH_CHECK(!by_backend_ || !moves || ranks() == 1 || group_.has_backend(device_), call_.name(),
+              " sends ", device_, " tensors through the group's own backend, but it has none for ",
+              "that device. Name one, as in init_process_group(\"cpu:gloo,cuda:nccl\").");
 }
 
 void Meeting::check_out(int64_t peer, Ints shape) const {
   const Header& header = headers()[peer];
   if (std::ranges::equal(header.out_shape, shape) && header.out_dtype == reference_->dtype &&
-      header.out_device == reference_->device) {
+      header.out_device == static_cast<int8_t>(device_)) {
     return;
   }
   const auto tensor_text = [](Ints lengths, int8_t dtype, int8_t device) {
@@ -189,20 +183,27 @@ void Meeting::check_out(int64_t peer, Ints shape) const {
                 static_cast<at::DeviceType>(device));
   };
   const std::string message =
-      text(call_.name(), " gives ", tensor_text(shape, reference_->dtype, reference_->device),
-           " on rank ", peer, ", but its out is ",
-           tensor_text(header.out_shape, header.out_dtype, header.out_device));
+      text(call_.name(), " gives ",
+           tensor_text(shape, reference_->dtype, static_cast<int8_t>(device_)), " on rank ", peer,
+           ", but its out is ", tensor_text(header.out_shape, header.out_dtype, header.out_device));
   TORCH_CHECK(peer != rank(), message);
   throw MismatchError(message);
 }
 
 at::Device Meeting::device() const {
-  const auto type = static_cast<at::DeviceType>(reference_->device);
-  return input_.defined() && input_.device().type() == type ? input_.device() : at::Device(type);
+  for (const at::Tensor* given : {&call_.x, &call_.out}) {
+    if (given->defined() && given->device().type() == device_) return given->device();
+  }
+  return group_.own_device(device_);
+}
+
+void Meeting::start_moving() {
+  if (std::exchange(stage_, Stage::Moving) != Stage::Moving && post_) post_(headers_[rank()]);
 }
 
 at::Tensor Meeting::output(at::IntArrayRef shape) {
-  stage_ = Stage::Moving;
+  if (pace_ == Pace::Review) return at::detail::empty_meta(shape, call_.x.scalar_type());
+  start_moving();
   const at::Tensor& out = call_.out;
   if (out.defined() && out.is_contiguous() && !out.is_conj() && !out.is_neg() &&
       !(call_.grad_mode && (needs_grad_ || out.requires_grad()))) {
@@ -212,32 +213,55 @@ at::Tensor Meeting::output(at::IntArrayRef shape) {
   return new_output(shape, static_cast<at::ScalarType>(reference_->dtype), device());
 }
 
+BackendRoute& Meeting::route(const at::Tensor& result) {
+  if (!route_) route_ = std::make_shared<BackendRoute>(group_, input_, result, call_.async);
+  return *route_;
+}
+
 void Meeting::deliver(const Send& send, const Receive& receive) {
-  stage_ = Stage::Moving;
+  if (pace_ == Pace::Review) return;
   int64_t bytes = 0;
   for (int64_t peer = 0; peer < ranks(); ++peer) {
     if (peer != rank()) bytes += receive.piece(peer).size();
   }
   received_bytes_ += bytes;
   const ProfiledTransfer profiled(group_, bytes);
-  const at::Tensor& result = *receive.piece(rank()).tensor;
-  if (ranks() == 1) {
+  if (by_backend_) {
+    route(*receive.piece(rank()).tensor).deliver(send, receive);
+    if (!call_.async) route_->land();
+  } else if (ranks() == 1) {
     copy(receive.piece(0), send.piece(0));
-  } else if (has_cpu_kernels(result)) {
-    group_.transport().deliver(send, receive);
   } else {
-    // For NCCL, waiting orders the current stream after the work and does not block the host.
-    move_payload(*group_.backend(result.device().type()), send, receive,
-                 {c10d::kUnsetTimeout, [](c10d::Work& work) { work.wait(); }});
+    group_.transport().deliver(send, receive);
   }
 }
 
 void Meeting::exchange(const Send& send, const Receive& receive) {
-  if (!is_on_device(call_)) group_.transport().greet({}, send);
+  if (!by_backend_) group_.transport().greet({}, send);
   deliver(send, receive);
 }
 
-void Meeting::succeed() const {
+void Meeting::keep(const Region& to, const Region& from) const {
+  if (pace_ != Pace::Review) copy(to, from);
+}
+
+bool Meeting::backend_reduces() const {
+  return by_backend_ && ranks() > 1 && backends_reduce(call_.x.scalar_type(), call_.op);
+}
+
+void Meeting::all_reduce_on_backend(const at::Tensor& result, int64_t received_bytes) {
+  if (pace_ == Pace::Review) return;
+  received_bytes_ += received_bytes;
+  const ProfiledTransfer profiled(group_, received_bytes);
+  route(result).all_reduce(region_of(input_), region_of(result), call_.op);
+  if (!call_.async) route_->land();
+}
+
+void Meeting::succeed(Result& result) {
+  result.needs_grad = needs_grad_;
+  if (pace_ == Pace::Review) return;
+  start_moving();  // sum_grad has not, and may have a header to post
+  if (call_.async) result.route = route_;
   if (!group_.is_real) return;
   if (call_.collective == Collective::Split || call_.collective == Collective::SumGrad) return;
   for (const auto& trace : call_.traces) {
@@ -246,11 +270,16 @@ void Meeting::succeed() const {
 }
 
 void Meeting::fail(const std::exception_ptr& error) {
-  if (stage_ == Stage::Preparing && checked_) {
-    Header& own = group_.headers[rank()];
+  const std::string message = message_of(error);
+  if (stage_ == Stage::Moving && is_checked()) {
+    group_.abandon(message);
+  } else if (stage_ == Stage::Moving) {
+    group_.abandon_soon(message);
+  } else if (stage_ == Stage::Preparing && pace_ == Pace::InStep) {
+    Header& own = headers_[rank()];
     own = {};
     own.flags = Header::kRefused;
-    own.note = message_of(error);
+    own.note = message;
     try {
       exchange_headers({});
     } catch (const PeerError& lost) {  // the caller's own mistake is the one to report
@@ -259,9 +288,8 @@ void Meeting::fail(const std::exception_ptr& error) {
       fail(std::current_exception());
       throw;
     }
-  } else if (stage_ == Stage::Moving) {
-    group_.abandon(message_of(error));
   }
+  if (any_ahead_ || pace_ == Pace::Review) group_.retire(message, /*is_mismatch=*/any_ahead_);
 }
 
 }  // namespace anyshard

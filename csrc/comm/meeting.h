@@ -3,16 +3,22 @@
 //   preparing  this rank's own arguments are invalid: the others are told, and the group lives on
 //   comparing  all ranks see the same headers and throw alike, so the group lives on
 //   moving     this rank has fallen out of step: the group is abandoned
+//
+// Where a rank went ahead of the comparison, a disagreement retires the group too.
 #pragma once
 
-#include "comm/call.h"
-#include "comm/group.h"
+#include "comm/backend_route.h"
+#include "comm/pace.h"
 
 namespace anyshard {
 
 class Meeting {
  public:
-  Meeting(Group& group, const Call& call);
+  // One that goes ahead calls `post` with its header before it moves anything. Its review gets that
+  // header as `posted`.
+  using Post = std::function<void(const Header&)>;
+  Meeting(Group& group, const Call& call, Pace pace, Post post = nullptr,
+          const Header* posted = nullptr);
 
   [[nodiscard]] int64_t rank() const { return group_.rank(); }
   [[nodiscard]] int64_t ranks() const { return group_.size(); }
@@ -22,15 +28,15 @@ class Meeting {
   // Checks `out`, then exchanges and compares headers. `sizes` is what the header says of them.
   void greet(const Send& send, Ints sizes = {});
 
-  // Comparing. Where the host may not wait, every header is this rank's own.
-  [[nodiscard]] bool is_checked() const { return checked_; }
-  [[nodiscard]] std::span<const Header> headers() const { return group_.headers; }
+  // Comparing. Unless the call is checked, every header is this rank's own.
+  [[nodiscard]] bool is_checked() const { return pace_ == Pace::InStep || pace_ == Pace::Review; }
+  [[nodiscard]] std::span<const Header> headers() const { return headers_; }
   [[nodiscard]] const Header& reference() const { return *reference_; }
-  [[nodiscard]] bool needs_grad() const { return needs_grad_; }
+  [[nodiscard]] bool is_by_backend() const { return by_backend_; }
   template <class ShapeOf>
   void check_outs(ShapeOf shape_of) const {
     for (int64_t peer = 0; peer < ranks(); ++peer) {
-      const bool known = checked_ || peer == rank();
+      const bool known = is_checked() || peer == rank();
       if (known && headers()[peer].has(Header::kHasOut)) check_out(peer, shape_of(peer));
     }
   }
@@ -40,8 +46,13 @@ class Meeting {
   void deliver(const Send& send, const Receive& receive);
   // A further exchange within the same call.
   void exchange(const Send& send, const Receive& receive);
+  void keep(const Region& to, const Region& from) const;
+  // Whether the group's own backend can make the whole all-reduce, and having it do so.
+  [[nodiscard]] bool backend_reduces() const;
+  void all_reduce_on_backend(const at::Tensor& result, int64_t received_bytes);
 
-  void succeed() const;
+  void succeed(Result& result);
+  [[nodiscard]] bool has_moved() const { return stage_ == Stage::Moving; }
   void fail(const std::exception_ptr& error);
 
  private:
@@ -51,22 +62,28 @@ class Meeting {
   void check_out(int64_t peer, Ints shape) const;
   void describe(Header& header, Ints sizes) const;
   void exchange_headers(const Send& send);
+  void start_moving();
+  BackendRoute& route(const at::Tensor& result);
   [[nodiscard]] at::Device device() const;
 
   Group& group_;
   const Call& call_;
+  Pace pace_;
+  Post post_;
+  const Header* posted_;
+  std::vector<Header>& headers_;
   at::Tensor input_;
   Stage stage_ = Stage::Preparing;
-  bool checked_;
+  bool by_backend_;
+  bool any_ahead_ = false;
   bool needs_grad_ = false;
   const Header* reference_ = nullptr;
+  at::DeviceType device_ = at::kCPU;
+  std::shared_ptr<BackendRoute> route_;
   int64_t received_bytes_ = 0;
 };
 
-// Whether ANYSHARD_CHECK is 1.
-bool checks_every_call();
-
-// Whether the call's data goes through the user's own backend, and so from the calling thread.
-bool is_on_device(const Call& call);
+// Without a traceback.
+std::string message_of(const std::exception_ptr& error);
 
 }  // namespace anyshard

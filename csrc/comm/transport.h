@@ -69,6 +69,9 @@ class Transport {
 
   virtual void deliver(const Send& send, const Receive& receive) = 0;
 
+  // Throws if another rank is known to have abandoned the group. It never waits.
+  virtual void check_peers() const {}
+
   // This rank has left a call half done: wakes the others, so that they do not wait for it.
   virtual void abandon() = 0;
 };

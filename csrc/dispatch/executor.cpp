@@ -4,7 +4,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include "autograd/node.h"
-#include "comm/meeting.h"
+#include "comm/pace.h"
 #include "dispatch/labels.h"
 #include "dispatch/operands.h"
 #include "dispatch/origins.h"

@@ -63,6 +63,29 @@ at::Tensor byte_view(const at::Tensor& tensor, int64_t offset, int64_t bytes) {
   return view.set_(tensor.storage(), start, {bytes}, {1});
 }
 
+at::Tensor bytes_of(const Region& region) {
+  return byte_view(*region.tensor, region.blocks.first.offset, region.size());
+}
+
+at::Tensor joined_view(std::span<const Region> regions) {
+  const Region* first = nullptr;
+  int64_t end = 0;
+  for (const Region& region : regions) {
+    if (region.size() == 0) continue;
+    if (first == nullptr) {
+      first = &region;
+      end = region.blocks.first.offset;
+    }
+    if (!region.blocks.contiguous() || region.tensor != first->tensor ||
+        region.blocks.first.offset != end) {
+      return {};
+    }
+    end += region.size();
+  }
+  if (first == nullptr) return {};
+  return byte_view(*first->tensor, first->blocks.first.offset, end - first->blocks.first.offset);
+}
+
 void copy(const Region& to, const Region& from) {
   const int64_t bytes = from.size();
   if (bytes == 0) return;

@@ -3,6 +3,8 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <span>
+
 #include "kernels/region.h"
 
 namespace anyshard {
@@ -12,6 +14,11 @@ Region region_of(const at::Tensor& tensor);
 
 // Some bytes of a contiguous tensor as a uint8 tensor, outside autograd.
 at::Tensor byte_view(const at::Tensor& tensor, int64_t offset, int64_t bytes);
+
+// Those of a contiguous region.
+at::Tensor bytes_of(const Region& region);
+// Those of several, where they follow each other in one tensor. Otherwise undefined.
+at::Tensor joined_view(std::span<const Region> regions);
 
 // The two regions have the same size.
 void copy(const Region& to, const Region& from);

@@ -4,6 +4,10 @@
 
 #include <ATen/core/TensorBase.h>
 
+#include <array>
+#include <optional>
+
+#include "kernels/reduction.h"
 #include "kernels/row_options.h"
 
 namespace anyshard {
@@ -27,28 +31,62 @@ struct Rows {
   RowOptions options;
 };
 
-struct DeviceKernels {
-  void (*masked_gather)(const Lookup& lookup);
-  void (*masked_scatter_add)(const Lookup& lookup, bool deterministic);
-  // Between tensors of one shape and dtype.
-  void (*copy)(const at::TensorBase& to, const at::TensorBase& from);
-  void (*row_stats)(const Rows& rows, const at::TensorBase& stats);
-  // `scratch` has the shape of the index and the dtype of the factors. `gradient` may be the
-  // logits.
-  void (*row_gradient)(const Rows& rows, const at::TensorBase& factors,
-                       const at::TensorBase& scratch, const at::TensorBase& gradient);
+// What is wanted of each row's totals. The index is contiguous, as are all of their tensors.
+struct RowRequest {
+  const at::TensorBase& index;
+  bool weighted;
+  RowOptions options;
 };
 
+// The most values of one index that a thread of masked_sorted_add adds up by itself.
+constexpr int64_t kStretch = 64;
+
+struct KeyedBernoulli;
+
 namespace cuda {
+
 void masked_gather(const Lookup& lookup);
-void masked_scatter_add(const Lookup& lookup, bool deterministic);
+// Adds atomically, in float32 or float64.
+void masked_scatter_add(const Lookup& lookup);
+// Adds in a fixed order, half precision in float32, into a shard of zeros. The index is sorted
+// along `dim`, and `order`, which has its strides, says where each entry's value is. `carries` is
+// scratch in the wider dtype: the index's shape, with one entry along `dim` for each kStretch.
+void masked_sorted_add(const Lookup& lookup, const at::TensorBase& order,
+                       const at::TensorBase& carries);
+// The index is int64 and contiguous.
+void assert_in_range(const at::TensorBase& index, int64_t length, std::optional<int64_t> ignored);
+
+// Between tensors of one shape and dtype.
 void copy(const at::TensorBase& to, const at::TensorBase& from);
+// `terms` has one vector like `to` for each rank. False for a dtype that is left to the backend.
+bool reduce(const at::TensorBase& to, const at::TensorBase& terms, Op op);
+
 void row_stats(const Rows& rows, const at::TensorBase& stats);
+void row_totals(const RowRequest& request, const at::TensorBase& stats,
+                const std::array<at::TensorBase, kTotals>& totals);
+void row_factors(const RowRequest& request, const std::array<at::TensorBase, 4>& kept,
+                 const std::array<at::TensorBase, 4>& grads, const at::TensorBase& factors);
+// `scratch` has the shape of the index and the dtype of the factors. `gradient` may be the logits.
 void row_gradient(const Rows& rows, const at::TensorBase& factors, const at::TensorBase& scratch,
                   const at::TensorBase& gradient);
 
-inline constexpr DeviceKernels kKernels{masked_gather, masked_scatter_add, copy, row_stats,
-                                        row_gradient};
+void keyed_bernoulli(const at::TensorBase& on, const KeyedBernoulli& draws);
+
 }  // namespace cuda
+
+// A table, so that a build without them, and a test that has them on the host, can go through it.
+struct DeviceKernels {
+  decltype(&cuda::masked_gather) masked_gather = cuda::masked_gather;
+  decltype(&cuda::masked_scatter_add) masked_scatter_add = cuda::masked_scatter_add;
+  decltype(&cuda::masked_sorted_add) masked_sorted_add = cuda::masked_sorted_add;
+  decltype(&cuda::assert_in_range) assert_in_range = cuda::assert_in_range;
+  decltype(&cuda::copy) copy = cuda::copy;
+  decltype(&cuda::reduce) reduce = cuda::reduce;
+  decltype(&cuda::row_stats) row_stats = cuda::row_stats;
+  decltype(&cuda::row_totals) row_totals = cuda::row_totals;
+  decltype(&cuda::row_factors) row_factors = cuda::row_factors;
+  decltype(&cuda::row_gradient) row_gradient = cuda::row_gradient;
+  decltype(&cuda::keyed_bernoulli) keyed_bernoulli = cuda::keyed_bernoulli;
+};
 
 }  // namespace anyshard

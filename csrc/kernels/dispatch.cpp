@@ -11,7 +11,8 @@ std::atomic<bool> aten_forced{false};
 std::atomic<const DeviceKernels*> lent{nullptr};
 
 #ifdef ANYSHARD_CUDA
-constexpr const DeviceKernels* kCudaKernels = &cuda::kKernels;
+constexpr DeviceKernels kBuiltKernels;
+constexpr const DeviceKernels* kCudaKernels = &kBuiltKernels;
 #else
 constexpr const DeviceKernels* kCudaKernels = nullptr;
 #endif
@@ -32,8 +33,8 @@ const cpu::VectorKernels& vector_kernels() {
   return kernels;
 }
 
-bool has_cpu_kernels(const at::TensorBase& tensor) {
-  return tensor.is_cpu() && !aten_forced.load(std::memory_order_relaxed);
+bool has_cpu_kernels(at::Device device) {
+  return device.is_cpu() && !aten_forced.load(std::memory_order_relaxed);
 }
 
 void force_aten_kernels(bool force) { aten_forced.store(force); }

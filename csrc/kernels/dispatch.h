@@ -16,7 +16,8 @@ const cpu::VectorKernels& vector_kernels();
 
 // Every kernel also has a form in ATen operations, for devices without a native one. Tests run
 // those forms on the CPU by forcing them.
-bool has_cpu_kernels(const at::TensorBase& tensor);
+bool has_cpu_kernels(at::Device device);
+inline bool has_cpu_kernels(const at::TensorBase& x) { return has_cpu_kernels(x.device()); }
 void force_aten_kernels(bool force);
 
 // Null for the CPU, and for a device that this build has no kernels for. A test may lend kernels to

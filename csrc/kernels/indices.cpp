@@ -6,6 +6,7 @@
 
 #include "kernels/checksum.h"
 #include "kernels/copy.h"
+#include "kernels/dispatch.h"
 
 namespace anyshard {
 
@@ -21,12 +22,21 @@ uint64_t checksum_of(at::Tensor tensor, uint64_t seed) {
 void check_range(const at::Tensor& index, int64_t length, std::optional<int64_t> ignored,
                  std::string_view what, std::string_view range, bool may_wait) {
   if (index.is_meta()) return;
-  at::Tensor outside = index.lt(0) | index.ge(length);
-  if (ignored) outside = outside & index.ne(*ignored);
   const auto bounds = [&] { return c10::str(" is out of bounds for ", range, " of ", length); };
-  if (!may_wait) return at::_assert_async(outside.any().logical_not(), c10::str(what, bounds()));
-  TORCH_CHECK_INDEX(!outside.any().item<bool>(), what, " ",
-                    index.masked_select(outside)[0].item<int64_t>(), bounds());
+  const at::Tensor dense = materialized(index).to(at::kLong).contiguous();
+  if (may_wait) {
+    const at::Tensor here = dense.cpu();
+    for (const int64_t value : std::span(here.const_data_ptr<int64_t>(), here.numel())) {
+      TORCH_CHECK_INDEX((value >= 0 && value < length) || value == ignored, what, " ", value,
+                        bounds());
+    }
+  } else if (const DeviceKernels* device = device_kernels(index)) {
+    device->assert_in_range(dense, length, ignored);
+  } else {
+    at::Tensor inside = dense.ge(0) & dense.lt(length);
+    if (ignored) inside = inside | dense.eq(*ignored);
+    at::_assert_async(inside.all(), c10::str(what, bounds()));
+  }
 }
 
 }  // namespace anyshard

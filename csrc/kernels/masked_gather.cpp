@@ -4,6 +4,7 @@
 #include <ATen/OpMathType.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/searchsorted.h>
+#include <ATen/ops/view_as_real.h>
 #include <ATen/ops/where.h>
 #include <ATen/ops/zeros.h>
 
@@ -46,7 +47,35 @@ at::Tensor zero_unless(const at::Tensor& owned, const at::Tensor& values) {
   return at::where(owned, values, at::zeros({}, values.options()));
 }
 
-bool deterministic() { return at::globalContext().deterministicAlgorithms(); }
+// `index`, with length 1 along each dimension but `dim` in which it is broadcast.
+at::Tensor distinct_lines(at::Tensor index, int64_t dim) {
+  for (int64_t d = 0; d < index.dim(); ++d) {
+    if (d != dim && index.stride(d) == 0) index = index.slice(d, 0, 1);
+  }
+  return index;
+}
+
+// Atomic additions come in any order, and would round half precision after each.
+void add_on_device(const DeviceKernels& device, at::Tensor table, int64_t dim, at::Tensor index,
+                   at::Tensor values, int64_t start, int64_t skip) {
+  if (values.is_complex()) {
+    table = at::view_as_real(table);
+    values = at::view_as_real(values);
+    index = index.unsqueeze(-1).expand_as(values);
+  }
+  const at::ScalarType dtype = values.scalar_type();
+  const at::Tensor lines = distinct_lines(index, dim).to(at::kLong);
+  if ((dtype == at::kFloat || dtype == at::kDouble) &&
+      !at::globalContext().deterministicAlgorithms()) {
+    return device.masked_scatter_add({table, lines.expand_as(values), values, dim, start, skip});
+  }
+  const auto [sorted, order] = lines.sort(/*stable=*/true, dim, /*descending=*/false);
+  at::DimVector shape(values.sizes());
+  shape[dim] = (shape[dim] + kStretch - 1) / kStretch;
+  device.masked_sorted_add({table, sorted.contiguous().expand_as(values), values, dim, start, skip},
+                           order.contiguous().expand_as(values),
+                           new_output(shape, at::toOpMathType(dtype), values.device()));
+}
 
 // Adds `values` where `index` says, into a new table of their dtype, or into slots of their shape.
 using Adding =
@@ -59,15 +88,12 @@ at::Tensor add_precisely(const at::Tensor& index, const at::Tensor& values, int6
                          int64_t length, const Adding& add) {
   const at::ScalarType dtype = values.scalar_type();
   const bool half = dtype == at::kHalf || dtype == at::kBFloat16;
-  if (at::toOpMathType(dtype) == dtype || (half && index.size(dim) <= 1))
+  const bool kernel_widens = device_kernels(values) != nullptr;
+  if (kernel_widens || at::toOpMathType(dtype) == dtype || (half && index.size(dim) <= 1))
     return add(index, values, false);
   const at::Tensor wide = values.to(at::toOpMathType(dtype));
   if (!half || 2 * index.size(dim) > length) return add(index, wide, false).to(dtype);
-  at::Tensor lines = index;
-  for (int64_t d = 0; d < index.dim(); ++d) {
-    if (d != dim && index.stride(d) == 0) lines = lines.slice(d, 0, 1);
-  }
-  lines = lines.movedim(dim, -1).contiguous();
+  const at::Tensor lines = distinct_lines(index, dim).movedim(dim, -1).contiguous();
   const at::Tensor sorted = std::get<0>(lines.sort(-1));
   const auto as_index = [&](const at::Tensor& x) { return x.movedim(-1, dim).expand_as(index); };
   const at::Tensor sums = add(as_index(at::searchsorted(sorted, lines)), wide, true);
@@ -82,7 +108,7 @@ at::Tensor scatter_into(at::IntArrayRef shape, int64_t dim, const at::Tensor& in
   if (has_cpu_kernels(values)) {
     cpu::masked_scatter_add(table, dim, index, values, start);
   } else if (const DeviceKernels* device = device_kernels(values)) {
-    device->masked_scatter_add({table, index.to(at::kLong), values, dim, start}, deterministic());
+    add_on_device(*device, table, dim, index, values, start, -1);
   } else {
     const auto [local, owned] = owned_index(index, start, table.size(dim));
     table.scatter_add_(dim, local, zero_unless(owned, values));
@@ -98,8 +124,7 @@ at::Tensor add_rows(int64_t rows, const at::Tensor& index, const at::Tensor& val
   if (has_cpu_kernels(values)) {
     cpu::masked_embedding_add(result, index, values, start, skip);
   } else if (const DeviceKernels* device = device_kernels(values)) {
-    device->masked_scatter_add(
-        {result, index.unsqueeze(1).expand_as(values), values, 0, start, skip}, deterministic());
+    add_on_device(*device, result, 0, index.unsqueeze(1).expand_as(values), values, start, skip);
   } else {
     const auto [local, owned] = owned_index(index, start, rows, skip);
     result.index_add_(0, local, zero_unless(owned.unsqueeze(1), values));

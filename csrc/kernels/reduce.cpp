@@ -9,9 +9,7 @@ namespace {
 
 void reduce_aten(const Region& to, std::span<const Region> sources, Op op) {
   const at::ScalarType dtype = to.tensor->scalar_type();
-  const auto values = [&](const Region& region) {
-    return byte_view(*region.tensor, region.blocks.first.offset, region.size()).view(dtype);
-  };
+  const auto values = [&](const Region& region) { return bytes_of(region).view(dtype); };
   const bool narrow = at::isReducedFloatingType(dtype) || dtype == at::kComplexHalf;
   at::Tensor result = values(sources[0]).to(narrow ? at::toOpMathType(dtype) : dtype);
   for (const Region& source : sources.subspan(1)) {
@@ -26,6 +24,13 @@ void reduce_aten(const Region& to, std::span<const Region> sources, Op op) {
   values(to).copy_(op == Op::Avg ? result.div(std::ssize(sources)) : result);
 }
 
+bool reduce_on_device(const Region& to, std::span<const Region> sources, Op op) {
+  const DeviceKernels* device = device_kernels(*to.tensor);
+  const at::Tensor terms = device != nullptr ? joined_view(sources) : at::Tensor();
+  const at::ScalarType real = c10::toRealValueType(to.tensor->scalar_type());
+  return terms.defined() && device->reduce(bytes_of(to).view(real), terms.view(real), op);
+}
+
 }  // namespace
 
 ReduceKernel reduce_kernel(at::ScalarType dtype, Op op) {
@@ -38,7 +43,7 @@ ReduceKernel reduce_kernel(at::ScalarType dtype, Op op) {
 void reduce(const Region& to, std::span<const Region> sources, Op op) {
   if (to.size() == 0) return;
   if (!has_cpu_kernels(*to.tensor)) {
-    reduce_aten(to, sources, op);
+    if (!reduce_on_device(to, sources, op)) reduce_aten(to, sources, op);
     return;
   }
   std::vector<const std::byte*> starts;

@@ -17,4 +17,16 @@ struct RowOptions {
 enum Stat : uint8_t { kMax, kSum, kMoment, kWeighted, kWeightSum, kStats };
 enum Factor : uint8_t { kShift, kOfExp, kOfExpMoment, kOfWeight, kFactors };
 
+// What the ranks' stats give for each row. LogProbs in autograd/loss_rows.h explains them.
+enum Total : uint8_t {
+  kPicked,
+  kLse,
+  kEntropy,
+  kWeightedLogs,
+  kRowMax,
+  kLogSum,
+  kAllWeight,
+  kTotals
+};
+
 }  // namespace anyshard

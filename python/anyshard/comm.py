@@ -263,6 +263,9 @@ def sum_grad(x: Tensor, *, group: GroupLike = None) -> Tensor:
 
 @_never_compile
 def transport(group: GroupLike = None) -> str:
-    """`"shm"` or `"c10d"`. If the group has made no call yet, every rank must call this."""
+    """`"shm"`, `"c10d"` or `"backend"`. If the group has made no call yet, every rank must call this."""
     native = _native(group)
-    return native.transport() if native.size > 1 else _rendezvous.choose([_rendezvous.wish()], [])
+    if native.size == 1:
+        wish = _rendezvous.wish()
+        return wish if wish == "backend" else _rendezvous.choose([wish], [])
+    return native.transport()

@@ -20,8 +20,9 @@ target_link_libraries(kernels_test PRIVATE core torch_core cuda_runtime OpenMP::
 set_target_properties(kernels_test PROPERTIES SKIP_BUILD_RPATH ON)
 target_link_options(kernels_test PRIVATE LINKER:-rpath,${ANYSHARD_TORCH_DIR}/lib)
 foreach(capability IN LISTS capabilities)
-  add_test(NAME kernels_${capability} COMMAND kernels_test ${capability})
+  add_test(NAME kernels_${capability} COMMAND kernels_test ${capability} --gtest_filter=-CudaOnHost.*)
   set_tests_properties(kernels_${capability} PROPERTIES SKIP_RETURN_CODE 77)
 endforeach()
+add_test(NAME cuda_on_host COMMAND kernels_test DEFAULT --gtest_filter=CudaOnHost.*)
 
 add_custom_target(cpp_tests DEPENDS core_test kernels_test)

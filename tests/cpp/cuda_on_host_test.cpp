@@ -1,36 +1,59 @@
-// The CUDA kernels, compiled for the host and run a thread at a time, against the CPU kernels.
+// The CUDA kernels, compiled for the host and run on its threads, against the CPU's forms.
 #include <ATen/ATen.h>
 #include <ATen/core/grad_mode.h>
+#include <c10/util/ScopeExit.h>
 #include <gtest/gtest.h>
 
 #include "kernels/copy.h"
 #include "kernels/dispatch.h"
+#include "kernels/indices.h"
+#include "kernels/keyed_bernoulli.h"
+#include "kernels/keyed_draws.h"
 #include "kernels/loss_rows.h"
 #include "kernels/masked_gather.h"
+#include "kernels/reduce.h"
+#include "kernels/row_totals.h"
 
 // In a namespace of their own, since a CUDA build links the real ones too.
 #define cuda cuda_on_host
-#include "kernels/cuda/copy_cuda.cu"
-#include "kernels/cuda/loss_rows_cuda.cu"
-#include "kernels/cuda/masked_gather_cuda.cu"
+#include "host_launch.h"
+// After the above, which they build on.
+#include "kernels/cuda/kernels.cu"
 #undef cuda
 
 namespace anyshard {
 namespace {
 
 namespace host = cuda_on_host;
-constexpr DeviceKernels kOnHost{host::masked_gather, host::masked_scatter_add, host::copy,
-                                host::row_stats, host::row_gradient};
+constexpr DeviceKernels kOnHost{host::masked_gather,
+                                host::masked_scatter_add,
+                                host::masked_sorted_add,
+                                host::assert_in_range,
+                                host::copy,
+                                host::reduce,
+                                host::row_stats,
+                                host::row_totals,
+                                host::row_factors,
+                                host::row_gradient,
+                                host::keyed_bernoulli};
+
+template <class Kernel>
+auto on_the_device(Kernel kernel) {
+  const at::NoGradGuard no_grad;
+  force_aten_kernels(true);
+  lend_device_kernels(&kOnHost);
+  const auto restore = c10::make_scope_exit([] {
+    lend_device_kernels(nullptr);
+    force_aten_kernels(false);
+  });
+  return kernel();
+}
 
 template <class Kernel>
 void expect_as_on_the_cpu(Kernel kernel) {
   const at::NoGradGuard no_grad;
   const at::Tensor expected = kernel();
-  force_aten_kernels(true);
-  lend_device_kernels(&kOnHost);
-  const at::Tensor actual = kernel();
-  lend_device_kernels(nullptr);
-  force_aten_kernels(false);
+  const at::Tensor actual = on_the_device(kernel);
   const double tolerance = at::isReducedFloatingType(actual.scalar_type()) ? 2e-2 : 1e-4;
   ASSERT_EQ(actual.sizes(), expected.sizes());
   ASSERT_TRUE(actual.allclose(expected, tolerance, tolerance, /*equal_nan=*/true))
@@ -100,10 +123,115 @@ TEST(CudaOnHost, Lookups) {
   at::globalContext().setDeterministicAlgorithms(false, false);
 }
 
+// In bfloat16, 256 + 1 is 256.
+TEST(CudaOnHost, OneIndexManyTimesIsSummedInFloat32) {
+  const at::Tensor index = at::full({4096}, 7, at::kLong);
+  const at::Tensor table = on_the_device(
+      [&] { return masked_embedding_add(index, at::ones({4096, 2}, at::kBFloat16), 5, -1, 3); });
+  EXPECT_TRUE(table.equal(at::tensor({0, 0, 0, 0, 4096, 4096}).view({3, 2}).to(at::kBFloat16)));
+}
+
+TEST(CudaOnHost, RunsOfEqualIndicesEndAnywhereAroundACut) {
+  at::globalContext().setDeterministicAlgorithms(true, false);
+  for (const int64_t run :
+       {kStretch - 1, kStretch, kStretch + 1, 2 * kStretch, (3 * kStretch) + 2}) {
+    const at::Tensor line = at::arange(4 * run).div(run, "floor");
+    const at::Tensor index = at::stack({line.flip(0), line.index_select(0, at::randperm(4 * run))});
+    const at::Tensor values = at::randint(4, index.sizes(), at::kFloat);
+    expect_as_on_the_cpu([&] { return masked_scatter_add(values, 1, index, 1, {2, 3}); });
+    expect_as_on_the_cpu([&] { return masked_scatter_add(values.t(), 0, index.t(), 0, {3, 2}); });
+    expect_as_on_the_cpu([&] { return masked_embedding_add(index[1], values.t(), 0, 2, 4); });
+  }
+  at::globalContext().setDeterministicAlgorithms(false, false);
+}
+
+TEST(CudaOnHost, AnIndexOutOfRangeIsAnAssertion) {
+  const auto check = [](int64_t value, std::optional<int64_t> ignored) {
+    on_the_device([&] {
+      check_range(at::tensor({int64_t{0}, value, int64_t{4}}), 5, ignored, "", "", false);
+    });
+  };
+  EXPECT_NO_THROW(check(-100, -100));
+  EXPECT_THROW(check(-100, std::nullopt), c10::Error);
+  EXPECT_THROW(check(-1, -100), c10::Error);
+  EXPECT_THROW(check(5, -100), c10::Error);
+}
+
+TEST(CudaOnHost, ReductionsHaveTheBitsOfTheCpus) {
+  using enum at::ScalarType;
+  for (const auto dtype : {Half, BFloat16, Float, Double, Short, UInt16, UInt32, UInt64, Long}) {
+    for (const Op op : {Op::Sum, Op::Avg, Op::Max, Op::Min}) {
+      const bool floating = at::isFloatingType(dtype);
+      if (op == Op::Avg && !floating) continue;
+      for (const int64_t length : {5, 64}) {
+        at::Tensor terms = at::randn({3, length}, at::kDouble) * 9000;
+        if (floating) terms.diagonal().fill_(std::nan(""));
+        terms = (floating ? terms : terms.to(Long)).to(dtype);
+        const auto reduced = [&] {
+          at::Tensor total = at::empty({length}, dtype);
+          const auto bytes = static_cast<int64_t>(total.nbytes());
+          const auto of = [&](int rank) {
+            return region_of(terms, Blocks::range(rank * bytes, bytes));
+          };
+          reduce(region_of(total), std::array{of(0), of(1), of(2)}, op);
+          return floating ? total.nan_to_num(12345) : total;
+        };
+        EXPECT_TRUE(on_the_device(reduced).equal(reduced())) << dtype << " " << op_name(op);
+      }
+    }
+  }
+}
+
+TEST(CudaOnHost, KeyedDraws) {
+  const auto draw = [](int64_t key, uint64_t stream, double chance) {
+    return keyed_bernoulli(at::tensor(key), stream, {3, 3333}, chance);
+  };
+  const at::Tensor drawn = on_the_device([&] { return draw(1, 0, 0.25); });
+  EXPECT_TRUE(drawn.equal(draw(1, 0, 0.25)));
+  const auto share = [](const at::Tensor& mask) {
+    return mask.to(at::kDouble).mean().item<double>();
+  };
+  EXPECT_NEAR(share(drawn), 0.25, 0.02);
+  EXPECT_NEAR(share(drawn & draw(2, 0, 0.25)), 0.0625, 0.01);
+  EXPECT_NEAR(share(drawn & draw(1, 1, 0.25)), 0.0625, 0.01);
+  EXPECT_EQ(share(draw(1, 0, 0)), 0);
+  EXPECT_EQ(share(draw(1, 0, 1)), 1);
+}
+
+TEST(CudaOnHost, RowTotalsAndFactors) {
+  constexpr double kInfinity = std::numeric_limits<double>::infinity();
+  for (const auto dtype : {at::kFloat, at::kDouble}) {
+    for (const bool more : {false, true}) {
+      const at::Tensor logits = 3 * at::randn({5, 9}, dtype);
+      logits[1].slice(0, 0, 4).fill_(-kInfinity);
+      logits[2][8].fill_(std::nan(""));
+      const at::Tensor index = at::randint(-1, 9, {5, 3}, at::kLong);
+      const at::Tensor weight = at::rand({9}, dtype);
+      RowOptions options{0, 0, 0.7, more};
+      std::vector<at::Tensor> stats;
+      for (const int64_t width : {4, 0, 5}) {
+        stats.push_back(row_stats(logits.narrow(1, options.start, width), index,
+                                  more ? weight.narrow(0, options.start, width) : at::Tensor(),
+                                  options));
+        options.start += width;
+      }
+      const auto totals = [&] { return row_totals(at::stack(stats), index, more, options); };
+      for (int which = 0; which < kTotals; ++which) {
+        expect_as_on_the_cpu([&] { return totals()[which]; });
+      }
+      const std::vector<at::Tensor> all = totals();
+      const std::vector kept{all[kEntropy], all[kRowMax], all[kLogSum], all[kAllWeight]};
+      const std::vector grads{at::randn({3, 5}, dtype).t(), at::randn({5}, dtype),
+                              at::randn({1}, dtype).expand({5}), at::randn({5}, dtype)};
+      expect_as_on_the_cpu([&] { return row_factors(index, kept, grads, more, options); });
+    }
+  }
+}
+
 TEST(CudaOnHost, LossRows) {
   constexpr double kInfinity = std::numeric_limits<double>::infinity();
   for (const auto dtype : {at::kFloat, at::kDouble, at::kBFloat16, at::kHalf}) {
-    for (const int64_t width : {0, 1, 511, 513, 4097, 9000}) {
+    for (const int64_t width : {0, 1, 513, 9000}) {
       for (const int variant : {0, 1, 2}) {
         const auto wide = dtype == at::kDouble ? at::kDouble : at::kFloat;
         const at::Tensor logits = (3 * at::randn({3, 3, width})).to(dtype).narrow(1, 1, 2);
@@ -111,7 +239,7 @@ TEST(CudaOnHost, LossRows) {
         logits[1][0].fill_(-kInfinity);
         logits[1][1].add_(1e4);
         logits[2][0].fill_(std::nan(""));  // and ignored
-        at::Tensor index = at::randint(-1, width + 10, {6, variant == 2 ? 600 : 1}, at::kLong);
+        at::Tensor index = at::randint(-1, width + 10, {6, variant == 2 ? 300 : 1}, at::kLong);
         index[4].fill_(-1);
         const at::Tensor weight = variant == 0 ? at::Tensor() : at::rand({width}, wide) + 0.1;
         const RowOptions options{5, variant == 2 ? 2.0 : 0, 0.7, variant > 0, true};

@@ -79,10 +79,6 @@ bool GlooTransport::a_rank_has_died() const {
   return false;
 }
 
-Waiting GlooTransport::waiting() const {
-  return {patience_.timeout(), [this](c10d::Work& work) { wait(work); }};
-}
-
 // Gloo ends the operation itself at the timeout. The short waits are for Ctrl-C, and because Gloo
 // forgets a send whose connection fails part of the way through.
 void GlooTransport::wait(c10d::Work& work) const {
@@ -147,7 +143,10 @@ std::span<const std::byte> GlooTransport::header_of(int64_t rank) const {
 
 void GlooTransport::deliver(const Send& send, const Receive& receive) {
   if (!all_fit_) {
-    move_payload(*backend_, send, receive, waiting());
+    const Flight flight =
+        launch({*backend_, patience_.timeout(), /*uses_own_collectives=*/false}, send, receive);
+    for (const auto& work : flight.works) wait(*work);
+    flight.finish();
     return;
   }
   const int64_t rank = backend_->getRank();

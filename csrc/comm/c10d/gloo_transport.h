@@ -25,7 +25,6 @@ class GlooTransport final : public Transport {
   };
   static constexpr int64_t kSentLater = -1;
 
-  [[nodiscard]] Waiting waiting() const;
   void wait(c10d::Work& work) const;
   [[nodiscard]] bool a_rank_has_died() const;
   [[nodiscard]] Prefix prefix_of(int64_t rank) const;

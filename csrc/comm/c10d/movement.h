@@ -1,7 +1,7 @@
-// Moves a call's payload through a c10d backend, as bytes and with no padding.
+// Moves a call's payload through a c10d backend, with no padding.
 //
-// Gloo refuses uneven all-gathers, lists in all-to-all, int16 and float8, and its MAX drops NaN. So
-// this uses only broadcast and alltoall_base, and reduces locally.
+// Data that is only moved travels as bytes, since backends refuse some dtypes. A reduction is the
+// backend's own where that gives the documented result, and is otherwise made locally.
 #pragma once
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
@@ -10,14 +10,29 @@
 
 namespace anyshard {
 
-// The backend's limit for each operation, and how to wait for one.
-struct Waiting {
-  std::chrono::milliseconds timeout;
-  std::function<void(c10d::Work&)> wait;
+struct Carrier {
+  c10d::Backend& backend;
+  std::chrono::milliseconds timeout = c10d::kUnsetTimeout;
+  // Without this it uses only broadcasts and all-to-all, and so every sum is in rank order.
+  bool uses_own_collectives = true;
 };
 
-void move_payload(c10d::Backend& backend, const Send& send, const Receive& receive,
-                  const Waiting& waiting);
+// A payload that the backend has been given. It keeps its tensors alive.
+struct Flight {
+  // None where the backend has put the work on the current stream, as NCCL does.
+  std::vector<c10::intrusive_ptr<c10d::Work>> works;
+  // The local work that remains once those are done.
+  std::function<void()> finish = [] {};
+};
+
+Flight launch(const Carrier& carrier, const Send& send, const Receive& receive);
+
+// NCCL and Gloo drop NaN in a maximum or minimum, round half precision after each addition, and
+// lack some integers.
+bool backends_reduce(at::ScalarType dtype, Op op);
+
+// Only where `backends_reduce`. The result may be `x`.
+Flight launch_all_reduce(const Carrier& carrier, const Region& x, const Region& result, Op op);
 
 // Finishes a call whose bytes have all arrived: `arrived` holds each rank's, contiguous. An entry
 // that is empty is already in place.

@@ -27,6 +27,7 @@ class Board {
   [[nodiscard]] const std::byte* slot(int64_t rank) const { return slot_of(rank); }
 
   void abandon();
+  void throw_if_failed() const;
 
  private:
   enum class Fault : uint8_t { None, Gone, Late, Left };
@@ -36,7 +37,6 @@ class Board {
   [[nodiscard]] bool has_posted(int64_t rank) const;
   void sleep_until_posted(int64_t rank);
   void report(Fault fault, int64_t culprit);
-  void throw_if_failed() const;
 
   std::byte* memory_;
   int64_t rank_;

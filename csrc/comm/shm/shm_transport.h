@@ -23,6 +23,7 @@ class ShmTransport final : public Transport {
   void greet(std::span<const std::byte> header, const Send& send) override;
   [[nodiscard]] std::span<const std::byte> header_of(int64_t rank) const override;
   void deliver(const Send& send, const Receive& receive) override;
+  void check_peers() const override { board_.throw_if_failed(); }
   void abandon() override { board_.abandon(); }
 
  private:

@@ -33,4 +33,10 @@ ANYSHARD_DEVICE T greater(T a, T b) {
   return a > b || std::isnan(a) ? a : b;
 }
 
+// Keeps 0 * -inf out of a product with exp(d), which is 0 long before this bound.
+template <class T>
+ANYSHARD_DEVICE T bounded_below(T d) {
+  return d < -10000 ? -10000 : d;
+}
+
 }  // namespace anyshard::cuda

@@ -1,68 +1,89 @@
-// All that the kernels need of CUDA. Without nvcc the same calls run their threads one after
-// another on the host, which is how ctest checks the kernels on a machine with no GPU.
+// All that the kernels need of CUDA. tests/cpp/host_launch.h defines the same names with host
+// threads, which is how ctest runs the kernels on a machine with no GPU.
+//
+// for_each_item(on, count, body) calls body(i) for each i, in any order.
+//
+// for_each_block(on, count, body) calls body(i, block, shared) for each i, on all kThreads threads
+// of a block. They have one Body::Shared between them.
 #pragma once
 
 #include <ATen/core/TensorBase.h>
 
 #include <algorithm>
-#include <vector>
+#include <array>
+
+namespace anyshard::cuda {
+
+constexpr int kThreads = 256;
+constexpr int kLanes = 32;
+constexpr int kWarps = kThreads / kLanes;
+
+// What a thread loads or stores in one instruction.
+template <class T>
+struct alignas(16) Pack {
+  static constexpr int kSize = 16 / sizeof(T);
+  std::array<T, kSize> items;
+};
+
+}  // namespace anyshard::cuda
 
 #ifdef __CUDACC__
 #include <c10/cuda/CUDAException.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
 
-#include <ATen/cuda/Atomic.cuh>
 #define ANYSHARD_DEVICE __device__ __forceinline__
 #define ANYSHARD_ASSERT CUDA_KERNEL_ASSERT
 #define ANYSHARD_UNROLL _Pragma("unroll")
-#else
-#define ANYSHARD_DEVICE inline
-#define ANYSHARD_ASSERT(condition) TORCH_CHECK(condition)
-#define ANYSHARD_UNROLL
-#endif
 
 namespace anyshard::cuda {
 
-constexpr int kThreads = 256;
-
-// for_each_item(on, count, body) calls body(i) for each i, in any order.
-//
-// for_each_block(on, count, body) calls body(phase, block, thread, shared) for Body::kPhases
-// phases, with a barrier after each. `shared` has one Body::Shared for each of the block's threads.
-#ifdef __CUDACC__
+struct ThreadBlock {
+  [[nodiscard]] ANYSHARD_DEVICE int thread() const { return static_cast<int>(threadIdx.x); }
+  ANYSHARD_DEVICE void barrier() const { __syncthreads(); }
+  // The value of the lane whose number differs from this one's in `bits`. The whole warp calls it.
+  template <class T>
+  [[nodiscard]] ANYSHARD_DEVICE T shuffle(T value, int bits) const {
+    return __shfl_xor_sync(0xFFFFFFFFU, value, bits);
+  }
+};
 
 template <class T>
 ANYSHARD_DEVICE void add_atomically(T* to, T value) {
-  gpuAtomicAddNoReturn(to, value);
+  atomicAdd(to, value);
+}
+
+// nvcc splits a plain store of a pack where it can share the parts with narrower stores nearby.
+template <class T>
+ANYSHARD_DEVICE void store_whole(T* to, const Pack<T>& pack) {
+  __stwb(reinterpret_cast<uint4*>(to), *reinterpret_cast<const uint4*>(&pack));
+}
+
+// __grid_constant__ lets a body index its own arrays without a copy of them for each thread.
+template <class Body>
+__global__ void __launch_bounds__(kThreads)
+    run_items(int64_t first, int64_t count, const __grid_constant__ Body body) {
+  const int64_t i = ((first + blockIdx.x) * kThreads) + threadIdx.x;
+  if (i < count) body(i);
 }
 
 template <class Body>
-__global__ void __launch_bounds__(kThreads) run_items(int64_t count, const Body body) {
-  const int64_t step = int64_t{gridDim.x} * kThreads;
-  for (int64_t i = (int64_t{blockIdx.x} * kThreads) + threadIdx.x; i < count; i += step) body(i);
+__global__ void __launch_bounds__(kThreads)
+    run_blocks(int64_t first, int64_t /*count*/, const __grid_constant__ Body body) {
+  __shared__ typename Body::Shared shared;
+  body(first + blockIdx.x, ThreadBlock(), shared);
 }
 
 template <class Body>
-__global__ void __launch_bounds__(kThreads) run_blocks(int64_t count, const Body body) {
-  __shared__ typename Body::Shared shared[kThreads];
-  for (int64_t block = blockIdx.x; block < count; block += gridDim.x) {
-    ANYSHARD_UNROLL
-    for (int phase = 0; phase < Body::kPhases; ++phase) {
-      body(phase, block, static_cast<int>(threadIdx.x), shared);
-      __syncthreads();
-    }
-  }
-}
-
-template <class Body>
-void launch(void (*kernel)(int64_t, Body), const at::TensorBase& on, int64_t blocks, int64_t count,
-            const Body& body) {
-  if (count == 0) return;
+void launch(void (*kernel)(int64_t, int64_t, Body), const at::TensorBase& on, int64_t blocks,
+            int64_t count, const Body& body) {
+  constexpr int64_t kMostBlocks = INT32_MAX;
   const c10::cuda::CUDAGuard guard(on.device());
-  const auto grid = static_cast<unsigned>(std::min<int64_t>(blocks, 1 << 20));
-  kernel<<<grid, kThreads, 0, c10::cuda::getCurrentCUDAStream()>>>(count, body);
-  C10_CUDA_KERNEL_LAUNCH_CHECK();
+  for (int64_t first = 0; first < blocks; first += kMostBlocks) {
+    const auto grid = static_cast<unsigned>(std::min(blocks - first, kMostBlocks));
+    kernel<<<grid, kThreads, 0, c10::cuda::getCurrentCUDAStream()>>>(first, count, body);
+    C10_CUDA_KERNEL_LAUNCH_CHECK();
+  }
 }
 
 template <class Body>
@@ -75,30 +96,5 @@ void for_each_block(const at::TensorBase& on, int64_t count, const Body& body) {
   launch<Body>(run_blocks<Body>, on, count, count, body);
 }
 
-#else
-
-template <class T>
-void add_atomically(T* to, T value) {
-  *to += value;
-}
-
-template <class Body>
-void for_each_item(const at::TensorBase& /*on*/, int64_t count, const Body& body) {
-  for (int64_t i = count - 1; i >= 0; --i) body(i);
-}
-
-template <class Body>
-void for_each_block(const at::TensorBase& /*on*/, int64_t count, const Body& body) {
-  std::vector<typename Body::Shared> shared(kThreads);
-  for (int64_t block = 0; block < count; ++block) {
-    for (int phase = 0; phase < Body::kPhases; ++phase) {
-      // Alternate blocks go backwards, so that a missing barrier shows.
-      for (int t = 0; t < kThreads; ++t)
-        body(phase, block, block % 2 == 0 ? t : kThreads - 1 - t, shared.data());
-    }
-  }
-}
-
-#endif
-
 }  // namespace anyshard::cuda
+#endif

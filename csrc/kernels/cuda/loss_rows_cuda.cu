@@ -12,13 +12,6 @@
 namespace anyshard::cuda {
 namespace {
 
-// What a thread loads or stores in one instruction.
-template <class T>
-struct alignas(16) Pack {
-  static constexpr int kSize = 16 / sizeof(T);
-  std::array<T, kSize> items;
-};
-
 // A thread starts this many loads before it uses the first, to hide the memory's latency.
 constexpr int kLoads = 4;
 
@@ -28,7 +21,7 @@ struct Logits {
   static constexpr Wide kLowest = -std::numeric_limits<Wide>::infinity();
 
   Offsets<1> offsets;
-  uintptr_t logits;
+  Address logits;
   const int64_t* index;
   const Wide* weight;
   int64_t width;
@@ -56,7 +49,7 @@ struct Logits {
   }
 
   [[nodiscard]] ANYSHARD_DEVICE const T* row_at(int64_t row) const {
-    return reinterpret_cast<const T*>(logits + offsets(row)[0]);  // NOLINT(*-int-to-ptr)
+    return &at_offset<const T>(logits, offsets(row)[0]);
   }
 
   [[nodiscard]] ANYSHARD_DEVICE Wide capped(Wide x) const {
@@ -103,34 +96,29 @@ struct Logits {
     const int64_t global = index[(row * picks) + pick];
     return global >= start && global - start < width ? global - start : -1;
   }
-
-  // Keeps 0 * -inf out of a product with exp(d), which is 0 long before this bound.
-  static ANYSHARD_DEVICE Wide finite(Wide d) { return d < -10000 ? -10000 : d; }
 };
 
 template <class T>
 struct RowStats : Logits<T> {
   using L = Logits<T>;
   using Wide = typename L::Wide;
-  using Shared = std::array<Wide, kStats>;  // the stats of some of a row's logits
-  static constexpr int kHalvings = 8;
-  static constexpr int kPhases = kHalvings + 2;
-  static_assert(1 << kHalvings == kThreads);
+  using Sums = std::array<Wide, kStats>;  // the stats of some of a row's logits
+  using Shared = std::array<Sums, kWarps>;
 
   Wide* stats;
 
   // Makes the sums relative to a greater maximum.
-  ANYSHARD_DEVICE void raise(Shared& sums, Wide max) const {
+  ANYSHARD_DEVICE void raise(Sums& sums, Wide max) const {
     const Wide gap = sums[kMax] == L::kLowest ? 0 : (sums[kMax] - max) * this->scale;
     const Wide share = quick_exp(gap);
     sums[kMax] = max;
-    if (this->entropy) sums[kMoment] = share * (sums[kMoment] + (L::finite(gap) * sums[kSum]));
+    if (this->entropy) sums[kMoment] = share * (sums[kMoment] + (bounded_below(gap) * sums[kSum]));
     sums[kSum] *= share;
     if (this->weight != nullptr) sums[kWeighted] += gap * sums[kWeightSum];
   }
 
-  [[nodiscard]] ANYSHARD_DEVICE Shared of_thread(const T* x, int thread) const {
-    Shared sums{L::kLowest};
+  [[nodiscard]] ANYSHARD_DEVICE Sums of_thread(const T* x, int thread) const {
+    Sums sums{L::kLowest};
     this->for_share(x, thread, [&](int64_t column, auto d) {
       Wide max = sums[kMax];
       for (const Wide u : d) max = greater(max, u);
@@ -138,7 +126,7 @@ struct RowStats : Logits<T> {
       for (Wide& u : d) u = (u - (max == L::kLowest ? 0 : max)) * this->scale;
       for (const Wide each : d) sums[kSum] += quick_exp(each);
       if (this->entropy) {
-        for (const Wide each : d) sums[kMoment] += quick_exp(each) * L::finite(each);
+        for (const Wide each : d) sums[kMoment] += quick_exp(each) * bounded_below(each);
       }
       if (this->weight == nullptr) return;
       for (size_t k = 0; k < d.size(); ++k) {
@@ -156,27 +144,40 @@ struct RowStats : Logits<T> {
     return this->skip_ignored;
   }
 
-  ANYSHARD_DEVICE void operator()(int phase, int64_t row, int thread, Shared* shared) const {
-    if (phase == 0) {
-      shared[thread] =
-          skips(row) ? Shared{0, Wide(thread == 0)} : of_thread(this->row_at(row), thread);
-    } else if (phase <= kHalvings) {
-      if (thread >= kThreads >> phase) return;
-      Shared a = shared[thread];
-      Shared b = shared[thread + (kThreads >> phase)];
-      const Wide max = greater(a[kMax], b[kMax]);
-      raise(a, max);
-      raise(b, max);
-      for (int stat = kSum; stat < kStats; ++stat) a[stat] += b[stat];
-      shared[thread] = a;
-    } else {
-      Wide* out = stats + (row * (kStats + this->picks));
-      if (thread < kStats) out[thread] = shared[0][thread];
-      for (int64_t j = thread; j < this->picks; j += kThreads) {
-        const int64_t c = this->column(row, j);
-        out[kStats + j] = c < 0 ? 0 : this->capped(this->row_at(row)[c]);
-      }
+  // Gives each of `lanes` neighbouring threads the stats of them all.
+  ANYSHARD_DEVICE void merge(Sums& sums, const ThreadBlock& block, int lanes) const {
+    const auto add_up = [&](Wide& sum) {
+      for (int bit = 1; bit < lanes; bit *= 2) sum += block.shuffle(sum, bit);
+    };
+    Wide max = sums[kMax];
+    for (int bit = 1; bit < lanes; bit *= 2) max = greater(max, block.shuffle(max, bit));
+    raise(sums, max);
+    add_up(sums[kSum]);
+    if (this->entropy) add_up(sums[kMoment]);
+    if (this->weight == nullptr) return;
+    add_up(sums[kWeighted]);
+    add_up(sums[kWeightSum]);
+  }
+
+  ANYSHARD_DEVICE void operator()(int64_t row, const ThreadBlock& block, Shared& of_warps) const {
+    const int thread = block.thread();
+    const T* x = this->row_at(row);
+    Wide* out = stats + (row * (kStats + this->picks));
+    for (int64_t j = thread; j < this->picks; j += kThreads) {
+      const int64_t c = this->column(row, j);
+      out[kStats + j] = c < 0 ? 0 : this->capped(x[c]);
     }
+    Sums sums{0, 1};
+    if (!skips(row)) {
+      sums = of_thread(x, thread);
+      merge(sums, block, kLanes);
+      if (thread % kLanes == 0) of_warps[thread / kLanes] = sums;
+      block.barrier();
+      if (thread >= kLanes) return;
+      sums = of_warps[thread % kWarps];
+      merge(sums, block, kWarps);
+    }
+    for (int stat = 0; thread == 0 && stat < kStats; ++stat) out[stat] = sums[stat];
   }
 };
 
@@ -186,7 +187,6 @@ struct RowGradient : Logits<T> {
   using L = Logits<T>;
   using Wide = typename L::Wide;
   using Shared = char;
-  static constexpr int kPhases = 3;
 
   const Wide* factors;
   Wide* picked;
@@ -202,7 +202,7 @@ struct RowGradient : Logits<T> {
     const auto d = [&](size_t k) { return (u[k] - f[kShift]) * this->scale; };
     if (dense && this->entropy) {
       for (size_t k = 0; k < kCount; ++k)
-        g[k] = quick_exp(d(k)) * (f[kOfExp] + (f[kOfExpMoment] * L::finite(d(k))));
+        g[k] = quick_exp(d(k)) * (f[kOfExp] + (f[kOfExpMoment] * bounded_below(d(k))));
     } else if (dense) {
       for (size_t k = 0; k < kCount; ++k) g[k] = quick_exp(d(k)) * f[kOfExp];
     }
@@ -224,52 +224,46 @@ struct RowGradient : Logits<T> {
     Pack<T> pack{};
     for (size_t k = 0; k < kCount; ++k) pack.items[k] = static_cast<T>(g[k]);
     if (kCount == Pack<T>::kSize && reinterpret_cast<uintptr_t>(to) % 16 == 0) {
-      *reinterpret_cast<Pack<T>*>(to) = pack;
+      store_whole(to, pack);
     } else {
       for (size_t k = 0; k < kCount; ++k) to[k] = pack.items[k];
     }
   }
 
-  ANYSHARD_DEVICE void operator()(int phase, int64_t row, int thread, Shared* /*shared*/) const {
+  ANYSHARD_DEVICE void operator()(int64_t row, const ThreadBlock& block, Shared& /*none*/) const {
+    const int thread = block.thread();
     const int64_t picks = this->picks;
     const Wide* own = factors + (row * (kFactors + picks));
     const std::array<Wide, kFactors> f{own[0], own[1], own[2], own[3]};
     const T* x = this->row_at(row);
     T* out = gradient + (row * this->width);
-    if (phase == 1) {
-      this->for_share(x, thread, [&](int64_t column, const auto& u) {
-        store(out + column, at(f, column, u, 0));
-      });
-    }
-    for (int64_t j = thread; phase != 1 && j < picks; j += kThreads) {
+    for (int64_t j = thread; j < picks; j += kThreads) {
       const int64_t c = this->column(row, j);
       if (c < 0) continue;
-      if (phase == 2) {
-        out[c] = static_cast<T>(picked[(row * picks) + j]);  // picks of one class write one value
-        continue;
-      }
       Wide extra = 0;
       for (int64_t other = 0; other < picks; ++other) {
         if (this->column(row, other) == c) extra += own[kFactors + other];
       }
       picked[(row * picks) + j] = at(f, c, std::array{this->capped(x[c])}, extra)[0];
     }
+    if (out == x) block.barrier();
+    this->for_share(x, thread, [&](int64_t column, const auto& u) {
+      store(out + column, at(f, column, u, 0));
+    });
+    block.barrier();
+    for (int64_t j = thread; j < picks; j += kThreads) {
+      const int64_t c = this->column(row, j);
+      bool writes = c >= 0;  // of the picks of one class, the first
+      for (int64_t other = 0; writes && other < j; ++other) writes = this->column(row, other) != c;
+      if (writes) out[c] = static_cast<T>(picked[(row * picks) + j]);
+    }
   }
 };
-
-template <class Body>
-void with_logits(const Rows& rows, Body body) {
-  const at::ScalarType dtype = rows.logits.scalar_type();
-  if (dtype == at::kFloat) body(0.0F);
-  if (dtype == at::kDouble) body(0.0);
-  if (dtype == at::kBFloat16) body(at::BFloat16(0));
-  if (dtype == at::kHalf) body(at::Half(0));
-}
 
 }  // namespace
 
 void row_stats(const Rows& rows, const at::TensorBase& stats) {
-  with_logits(rows, [&](auto zero) {
+  with_floating(rows.logits.scalar_type(), [&](auto zero) {
     using T = decltype(zero);
     auto* out = static_cast<at::opmath_type<T>*>(stats.mutable_data_ptr());
     for_each_block(stats, stats.size(0), RowStats<T>{Logits<T>(rows), out});
@@ -278,7 +272,7 @@ void row_stats(const Rows& rows, const at::TensorBase& stats) {
 
 void row_gradient(const Rows& rows, const at::TensorBase& factors, const at::TensorBase& scratch,
                   const at::TensorBase& gradient) {
-  with_logits(rows, [&](auto zero) {
+  with_floating(rows.logits.scalar_type(), [&](auto zero) {
     using T = decltype(zero);
     using Wide = at::opmath_type<T>;
     for_each_block(

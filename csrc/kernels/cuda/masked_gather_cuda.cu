@@ -1,119 +1,171 @@
 // Masked gather and embedding, and their adjoints.
+#include <ATen/OpMathType.h>
+
 #include "kernels/cuda/offsets.h"
 #include "kernels/device_kernels.h"
 
 namespace anyshard::cuda {
 namespace {
 
-// The shard does not move along `dim`, where the index says where to go.
-Offsets<3>::Bytes strides_along(const Lookup& lookup, int64_t d) {
-  return {byte_stride(lookup.index, d), byte_stride(lookup.values, d),
-          d == lookup.dim ? 0 : byte_stride(lookup.shard, d)};
-}
-
-struct Places {
-  Offsets<3> offsets;  // in the index, the values and the shard
-  uintptr_t index;
-  uintptr_t values;
-  uintptr_t shard;
+// Which indices are this rank's, and where they lie in the shard.
+struct Ownership {
   int64_t start;
   int64_t length;
   int64_t stride;
   int64_t skip;
 
-  Places(const Lookup& lookup, int64_t without_dim)
+  explicit Ownership(const Lookup& lookup)
+      : start(lookup.start),
+        length(lookup.shard.size(lookup.dim)),
+        stride(byte_stride(lookup.shard, lookup.dim)),
+        skip(lookup.skip) {}
+
+  // The offset along `dim`, or -1 where another rank owns the index.
+  [[nodiscard]] ANYSHARD_DEVICE int64_t offset_of(int64_t global) const {
+    ANYSHARD_ASSERT(global >= 0 && "anyshard: indices are global and start at 0");
+    const bool ours = global >= start && global - start < length && global != skip;
+    return ours ? (global - start) * stride : -1;
+  }
+};
+
+struct Addresses {
+  Address index;
+  Address values;
+  Address shard;
+  Ownership owned;
+
+  explicit Addresses(const Lookup& lookup)
       : index(address_of(lookup.index)),
         values(address_of(lookup.values)),
         shard(address_of(lookup.shard)),
-        start(lookup.start),
-        length(lookup.shard.size(lookup.dim)),
-        stride(byte_stride(lookup.shard, lookup.dim)),
-        skip(lookup.skip) {
+        owned(lookup) {}
+};
+
+// For one thread an element.
+struct Places : Addresses {
+  Offsets<3> offsets;  // in the index, the values and the shard
+
+  explicit Places(const Lookup& lookup) : Addresses(lookup) {
+    // The shard does not move along `dim`, where the index says where to go.
     for (int64_t d = lookup.index.dim() - 1; d >= 0; --d) {
-      if (d != without_dim) offsets.add(lookup.index.size(d), strides_along(lookup, d));
+      offsets.add(lookup.index.size(d),
+                  {byte_stride(lookup.index, d), byte_stride(lookup.values, d),
+                   d == lookup.dim ? 0 : byte_stride(lookup.shard, d)});
     }
   }
-
-  // The offset in the shard, or -1 where another rank owns the index.
-  [[nodiscard]] ANYSHARD_DEVICE int64_t owned(const Offsets<3>::Bytes& at) const {
-    const int64_t global = at_offset<const int64_t>(index, at[0]);
-    ANYSHARD_ASSERT(global >= 0 && "anyshard: indices are global and start at 0");
-    const bool ours = global >= start && global - start < length && global != skip;
-    return ours ? at[2] + ((global - start) * stride) : -1;
-  }
 };
 
 template <class T>
-struct Gather {
-  Places places;
-
+struct Gather : Places {
   ANYSHARD_DEVICE void operator()(int64_t i) const {
-    const auto at = places.offsets(i);
-    const int64_t from = places.owned(at);
-    at_offset<T>(places.values, at[1]) = from < 0 ? T{} : at_offset<const T>(places.shard, from);
+    const auto at = offsets(i);
+    const int64_t from = owned.offset_of(at_offset<const int64_t>(index, at[0]));
+    at_offset<T>(values, at[1]) = from < 0 ? T{} : at_offset<const T>(shard, at[2] + from);
   }
 };
 
-// Only indices on one line along `dim` can collide. So a thread either takes one element and adds
-// atomically, or takes a whole line in order, which is deterministic.
 template <class T>
-struct ScatterAdd {
-  Places places;
-  int parts;  // 2 for a complex number
-  bool atomic;
+struct ScatterAdd : Places {
+  ANYSHARD_DEVICE void operator()(int64_t i) const {
+    const auto at = offsets(i);
+    const int64_t to = owned.offset_of(at_offset<const int64_t>(index, at[0]));
+    if (to >= 0)
+      add_atomically(&at_offset<T>(shard, at[2] + to), at_offset<const T>(values, at[1]));
+  }
+};
+
+// Equal indices on a line along `dim` are neighbours, and the thread of the first adds them up. One
+// index may fill the line, as padding does. So the line is cut every kStretch entries, and an
+// earlier launch sums what continues past each cut into a carry.
+template <class T>
+struct SortedAdd : Addresses {
+  using Wide = at::opmath_type<T>;
+  enum Operand : uint8_t { kIndex, kValues, kShard, kCarries, kPosition, kOperands };
+  using At = typename Offsets<kOperands>::Bytes;
+
+  Offsets<kOperands> offsets;  // of the line's start, and then the thread's position on the line
+  At step{};                   // along the line
+  Address order;
+  Address carries;
   int64_t line;
-  Offsets<3>::Bytes step;
+  bool makes_carries;
 
-  ANYSHARD_DEVICE void operator()(int64_t i) const {
-    auto at = places.offsets(i);
-    for (int64_t done = 0; done < line; ++done, at[0] += step[0], at[1] += step[1]) {
-      const int64_t to = places.owned(at);
-      for (int part = 0; to >= 0 && part < parts; ++part) {
-        T* sum = &at_offset<T>(places.shard, to) + part;
-        const T value = (&at_offset<const T>(places.values, at[1]))[part];
-        if (atomic) {
-          add_atomically(sum, value);
-        } else {
-          *sum += value;
-        }
-      }
+  SortedAdd(const Lookup& lookup, const at::TensorBase& order, const at::TensorBase& carries,
+            bool makes_carries)
+      : Addresses(lookup),
+        order(address_of(order)),
+        carries(address_of(carries)),
+        line(lookup.index.size(lookup.dim)),
+        makes_carries(makes_carries) {
+    for (int64_t d = lookup.index.dim() - 1; d >= 0; --d) {
+      const At strides{byte_stride(lookup.index, d), byte_stride(lookup.values, d),
+                       byte_stride(lookup.shard, d), byte_stride(carries, d), 0};
+      if (d == lookup.dim) step = strides;
+      offsets.add((makes_carries ? carries : lookup.index).size(d),
+                  d == lookup.dim ? At{0, 0, 0, 0, makes_carries ? kStretch : 1} : strides);
     }
   }
-};
 
-template <class T>
-void scatter_add(const Lookup& lookup, bool deterministic) {
-  const Places places(lookup, deterministic ? lookup.dim : -1);
-  const int64_t line = deterministic ? lookup.index.size(lookup.dim) : 1;
-  for_each_item(lookup.shard, places.offsets.count(),
-                ScatterAdd<T>{places, lookup.shard.is_complex() ? 2 : 1, !deterministic, line,
-                              strides_along(lookup, lookup.dim)});
-}
+  [[nodiscard]] ANYSHARD_DEVICE int64_t entry(Address base, const At& at, int64_t i) const {
+    return at_offset<const int64_t>(base, at[kIndex] + (i * step[kIndex]));
+  }
+
+  [[nodiscard]] ANYSHARD_DEVICE Wide& carry(const At& at, int64_t cut) const {
+    return at_offset<Wide>(carries, at[kCarries] + (cut / kStretch * step[kCarries]));
+  }
+
+  ANYSHARD_DEVICE void operator()(int64_t item) const {
+    const At at = offsets(item);
+    const int64_t first = at[kPosition];
+    const int64_t global = entry(index, at, first);
+    const int64_t to = owned.offset_of(global);
+    const bool continues = first > 0 && entry(index, at, first - 1) == global;
+    if (to < 0 || continues != makes_carries) return;
+    const auto is_ours = [&](int64_t i) { return i < line && entry(index, at, i) == global; };
+    int64_t cut = ((first / kStretch) + 1) * kStretch;
+    Wide sum = 0;
+    for (int64_t i = first; i < cut && is_ours(i); ++i) {
+      sum += at_offset<const T>(values, at[kValues] + (entry(order, at, i) * step[kValues]));
+    }
+    if (makes_carries) {
+      carry(at, first) = sum;
+      return;
+    }
+    for (; is_ours(cut); cut += kStretch) sum += carry(at, cut);
+    at_offset<T>(shard, at[kShard] + to) = static_cast<T>(sum);
+  }
+};
 
 }  // namespace
 
 void masked_gather(const Lookup& lookup) {
-  Places places(lookup, -1);
-  const int64_t item = places.offsets.widen(lookup.shard.element_size(), 1,
-                                            places.values | places.shard | places.stride);
+  Places places(lookup);
+  const int64_t item = places.offsets.widen(
+      lookup.shard.element_size(), 1,
+      address_bits(lookup.values) | address_bits(lookup.shard) | places.owned.stride);
   with_item(item, [&](auto zero) {
     for_each_item(lookup.shard, places.offsets.count(), Gather<decltype(zero)>{places});
   });
 }
 
-void masked_scatter_add(const Lookup& lookup, bool deterministic) {
-  switch (c10::toRealValueType(lookup.shard.scalar_type())) {
-    case at::kFloat:
-      return scatter_add<float>(lookup, deterministic);
-    case at::kDouble:
-      return scatter_add<double>(lookup, deterministic);
-    case at::kHalf:
-      return scatter_add<at::Half>(lookup, deterministic);
-    case at::kBFloat16:
-      return scatter_add<at::BFloat16>(lookup, deterministic);
-    default:
-      TORCH_CHECK(false, "masked_scatter_add is not implemented for ", lookup.shard.scalar_type());
+void masked_scatter_add(const Lookup& lookup) {
+  const Places places(lookup);
+  if (lookup.shard.scalar_type() == at::kDouble) {
+    for_each_item(lookup.shard, places.offsets.count(), ScatterAdd<double>{places});
+  } else {
+    for_each_item(lookup.shard, places.offsets.count(), ScatterAdd<float>{places});
   }
+}
+
+void masked_sorted_add(const Lookup& lookup, const at::TensorBase& order,
+                       const at::TensorBase& carries) {
+  with_floating(lookup.shard.scalar_type(), [&](auto zero) {
+    for (const bool makes_carries : {true, false}) {
+      if (makes_carries && carries.size(lookup.dim) == 1) continue;
+      const SortedAdd<decltype(zero)> body(lookup, order, carries, makes_carries);
+      for_each_item(lookup.shard, body.offsets.count(), body);
+    }
+  });
 }
 
 }  // namespace anyshard::cuda

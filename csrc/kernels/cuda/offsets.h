@@ -52,10 +52,12 @@ class Offsets {
   ANYSHARD_DEVICE Bytes operator()(int64_t i) const {
     Bytes offsets{};
     for (int d = 0; d < ndim_; ++d) {
-      // A GPU divides 32-bit numbers several times faster.
-      const bool small = ((i | sizes_[d]) >> 32) == 0;
-      const int64_t rest =
-          small ? static_cast<uint32_t>(i) / static_cast<uint32_t>(sizes_[d]) : i / sizes_[d];
+      // The outermost dimension needs no division, and a GPU does one of 32 bits far faster.
+      int64_t rest = 0;
+      if (d + 1 < ndim_) {
+        const bool small = ((i | sizes_[d]) >> 32) == 0;
+        rest = small ? static_cast<uint32_t>(i) / static_cast<uint32_t>(sizes_[d]) : i / sizes_[d];
+      }
       for (size_t n = 0; n < N; ++n) offsets[n] += (i - (rest * sizes_[d])) * strides_[d][n];
       i = rest;
     }
@@ -89,12 +91,29 @@ void with_item(int64_t size, Body body) {
   if (size == 16) body(Item<16>{});
 }
 
-template <class T>
-ANYSHARD_DEVICE T& at_offset(uintptr_t base, int64_t bytes) {
-  return *reinterpret_cast<T*>(base + bytes);  // NOLINT(performance-no-int-to-ptr)
+template <class Body>
+void with_floating(at::ScalarType dtype, Body body) {
+  if (dtype == at::kFloat) return body(0.0F);
+  if (dtype == at::kDouble) return body(0.0);
+  if (dtype == at::kBFloat16) return body(at::BFloat16(0));
+  TORCH_CHECK(dtype == at::kHalf, "this CUDA kernel is not implemented for ", dtype);
+  body(at::Half(0));
 }
 
-inline uintptr_t address_of(const at::TensorBase& tensor) {
+// A pointer and not a number, so that nvcc knows it to be in global memory.
+using Address = std::byte*;
+
+template <class T>
+ANYSHARD_DEVICE T& at_offset(Address base, int64_t bytes) {
+  return *reinterpret_cast<T*>(base + bytes);
+}
+
+inline Address address_of(const at::TensorBase& tensor) {
+  // NOLINTNEXTLINE(*-const-cast): the mutable pointer would copy a copy-on-write input
+  return static_cast<Address>(const_cast<void*>(tensor.const_data_ptr()));
+}
+
+inline uintptr_t address_bits(const at::TensorBase& tensor) {
   return reinterpret_cast<uintptr_t>(tensor.const_data_ptr());
 }
 

@@ -24,8 +24,13 @@ from anyshard._errors import MismatchError, PeerError
 _T = TypeVar("_T")
 _Message = dict[str, Any]
 
-_WISHES = ("auto", "shm", "c10d")
+_WISHES = ("auto", "shm", "c10d", "backend")
 _PROBE_EVERY = 0.5
+_NO_GLOO = (
+    "the ranks could not connect over Gloo, which carries anyshard's headers between hosts, also in "
+    "an NCCL job. Set GLOO_SOCKET_IFNAME to the network interface that joins the hosts, as in eth0. "
+    "Rank {rank} says: {error}"
+)
 
 
 def wish() -> str:
@@ -33,12 +38,21 @@ def wish() -> str:
 
 
 def choose(wishes: list[str], problems: list[str]) -> str:
-    """The transport for ranks with these wishes, and these reasons for not sharing memory."""
+    """The transport for ranks with these wishes, and these reasons for not sharing memory.
+
+    Under the wish "backend" it is chosen as under "auto", and carries only the headers.
+    """
     for rank, value in enumerate(wishes):
         if value not in _WISHES:
             raise ValueError(
-                f"ANYSHARD_TRANSPORT must be auto, shm or c10d, but is {value!r} on rank {rank}"
+                "ANYSHARD_TRANSPORT must be auto, shm, c10d or backend, "
+                f"but is {value!r} on rank {rank}"
             )
+    if "backend" in wishes and (others := [w for w in wishes if w != "backend"]):
+        raise MismatchError(
+            f"ANYSHARD_TRANSPORT is backend on rank {wishes.index('backend')}, "
+            f"but {others[0]} on rank {wishes.index(others[0])}"
+        )
     if "shm" in wishes and "c10d" in wishes:
         raise MismatchError(
             f"ANYSHARD_TRANSPORT is shm on rank {wishes.index('shm')}, "
@@ -128,10 +142,20 @@ class Rendezvous:
             try:
                 gloo.set_result(dist.ProcessGroupGloo(*arguments))
             except RuntimeError as error:
-                gloo.set_exception(PeerError(f"the ranks could not connect over Gloo: {error}"))
+                gloo.set_exception(error)
+
+        def connected() -> dist.ProcessGroupGloo | None:
+            # Of two ranks one connects and the other listens, and would until the timeout.
+            if gloo.done() and (error := gloo.exception()):
+                self._write(f"failure/{token}", {"rank": group.rank, "error": str(error)})
+            elif gloo.done():
+                return gloo.result()
+            if failure := self._read(f"failure/{token}"):
+                raise PeerError(_NO_GLOO.format_map(failure))
+            return None
 
         threading.Thread(target=connect, daemon=True).start()
-        return self._wait(group, lambda: gloo.result() if gloo.done() else None)
+        return self._wait(group, connected)
 
     def _wait(self, group: _C.Group, attempt: Callable[[], _T | None]) -> _T:
         pause, next_probe = 1e-4, time.monotonic() + _PROBE_EVERY

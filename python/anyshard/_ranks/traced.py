@@ -179,6 +179,6 @@ def kl_divergence(link: Link, logits: Tensor, target: Tensor, scale: float) -> A
 
 
 def checked_index(
-    group: GroupLike, index: Tensor, classes: int, ignored: int | None, what: str, may_wait: bool
+    group: GroupLike, index: Tensor, classes: int, ignored: int | None, what: str
 ) -> Any:
     return _ops.checked_index(index, classes, ignored, what, groups.describe(group)[0])

@@ -5,18 +5,20 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from anyshard import _C
 from anyshard._ranks.groups import native
 from anyshard._sharded import caches
+from anyshard._torch.distributed import add_backend_like
 
 # Work that waits until a program has a ShardedTensor, so that importing anyshard changes nothing.
 on_first_mesh: list[Callable[[], None]] = []
 
 _by_id: dict[int, "Mesh"] = {}
-_spanning: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[tuple[int, ...], dist.ProcessGroup]]
+_spanning: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[Any, dist.ProcessGroup]]
 _spanning = weakref.WeakKeyDictionary()
 
 
@@ -37,6 +39,10 @@ class Mesh:
         self.groups = [native(group) for group in self.process_groups]
         self.world = weakref.ref(dist.group.WORLD)
         self._made = 0
+
+    def goes_by_backend(self, device: torch.device) -> bool:
+        """True for a GPU, and for the CPU under ANYSHARD_TRANSPORT=backend."""
+        return any(group.backend_carries(device) for group in self.groups)
 
     def new_origin(self) -> int:
         """For a tensor that all the ranks have just made together, so that their counts agree."""
@@ -61,13 +67,16 @@ class Mesh:
         if len(ranks) == world.size():
             return world
         known = _spanning.setdefault(world, {})
-        if ranks not in known and self.device_mesh.device_type == "cpu":
+        carried = self.goes_by_backend(torch.device(self.device_mesh.device_type))
+        key = ranks, self.device_mesh.device_type if carried else ""
+        if key not in known:
             # anyshard's own transports need only a store. new_group would need the other ranks.
-            store = dist.PrefixStore(f"anyshard-mesh-{ranks}", world.get_group_store())
-            known[ranks] = dist.ProcessGroup(store, ranks.index(dist.get_rank()), len(ranks))
-        elif ranks not in known:
-            known[ranks] = dist.new_group(list(ranks), use_local_synchronization=True)
-        return known[ranks]
+            store = dist.PrefixStore(f"anyshard-mesh-{key}", world.get_group_store())
+            group = dist.ProcessGroup(store, ranks.index(dist.get_rank()), len(ranks))
+            if carried:
+                add_backend_like(self.process_groups[0], group, self.device_mesh.device_type)
+            known[key] = group
+        return known[key]
 
 
 def live_meshes() -> list[Mesh]:
@@ -102,6 +111,8 @@ def _forgetting_meshes(end: Callable[..., None]) -> Callable[..., None]:
             _by_id.pop(key, None)
         if ended:
             caches.clear()
+        for made in _spanning.pop(group, {}).values():  # torch does not know of these
+            end(made, *args)
         end(group, *args)
 
     return end_group

@@ -1,11 +1,14 @@
 """Random numbers that agree between replicas and differ between shards, however ranks were seeded."""
 
 import random
+import zlib
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from anyshard import _C
+from anyshard._errors import NoRuleError
 from anyshard._sharded.spec import Spec
 from anyshard._sharded.step import Function
 
@@ -18,15 +21,31 @@ def _default_generator(device: torch.device) -> torch.Generator:
     return module.default_generators[index]  # type: ignore[no-any-return]
 
 
+def _place(spec: Spec) -> list[int]:
+    return [at for at, part in zip(spec.mesh.coordinates, spec.parts, strict=True) if part]
+
+
+def _groups_of_replicas(spec: Spec) -> list[_C.Group]:
+    pairs = zip(spec.mesh.groups, spec.parts, strict=True)
+    return [group for group, part in pairs if not part and group.size > 1]
+
+
 def seeding(call: Function, spec: Spec, device: torch.device, *, maybe: bool = False) -> Function:
     """The first rank draws a seed, and each mixes in its coordinates along the sharded dimensions.
 
     Every rank draws, so a recomputation under activation checkpointing gets the same seed again.
+    On a GPU only replicas share a seed, and a shard's rank uses its own without waiting for any.
     With `maybe`, the draw is taken back if `call` turns out to use no random number.
     """
-    place = [at for at, part in zip(spec.mesh.coordinates, spec.parts, strict=True) if part]
+    place = _place(spec)
 
     def seeded(*args: Any, **kwargs: Any) -> Any:
+        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise NoRuleError(
+                "this operation on a ShardedTensor reseeds the GPU's generator, which a CUDA graph "
+                "cannot replay. Of random operations, only the dropouts and bernoulli_(p) can be "
+                "captured: attention needs dropout_p=0."
+            )
         own = _default_generator(device)
         given = [x for x in (*args, *kwargs.values()) if isinstance(x, torch.Generator)]
         source = given[0] if given else torch.default_generator
@@ -35,7 +54,8 @@ def seeding(call: Function, spec: Spec, device: torch.device, *, maybe: bool = F
             kwargs = {key: own if x is source else x for key, x in kwargs.items()}
         undrawn = source.get_state() if maybe else None
         seed = int(torch.randint(2**62, (), generator=source, device=source.device))
-        for group in spec.mesh.groups:
+        on_gpu = spec.mesh.goes_by_backend(device)
+        for group in _groups_of_replicas(spec) if on_gpu else spec.mesh.groups:
             seed = _C.share(group, [seed], "a random seed", "")[0][0]
         state = own.get_state()
         own.manual_seed(random.Random(f"{seed} {place}").getrandbits(63))
@@ -49,3 +69,23 @@ def seeding(call: Function, spec: Spec, device: torch.device, *, maybe: bool = F
                 source.set_state(undrawn)
 
     return call if device.type == "meta" else seeded
+
+
+def bernoulli_fill(call: Function, spec: Spec, device: torch.device) -> Function:
+    """`x.bernoulli_(p)`, of which every dropout is made.
+
+    On a GPU the host takes no part, so that a CUDA graph draws anew at each replay. The key comes
+    from the device's default generator, which activation checkpointing restores, and replicas take
+    the first one's.
+    """
+    seeded, stream = seeding(call, spec, device), zlib.crc32(str(_place(spec)).encode())
+
+    def fill(piece: Tensor, p: float = 0.5, *, generator: torch.Generator | None = None) -> Any:
+        if not (spec.mesh.goes_by_backend(device) and _C.can_draw_by_key(piece)) or generator:
+            return seeded(piece, p, generator=generator)
+        key = torch.randint(2**62, (1,), device=piece.device)
+        for group in _groups_of_replicas(spec):
+            key = _C.all_gather(group, key, 0, [1] * group.size, None, None, False, False)[:1]
+        return piece.copy_(_C.keyed_bernoulli(key, stream, piece.shape, p))
+
+    return call if device.type == "meta" else fill

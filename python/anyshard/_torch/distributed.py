@@ -3,10 +3,25 @@
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 
 def group_named(name: str) -> Any:
     return torch._C._distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+
+
+def add_backend_like(model: dist.ProcessGroup, group: dist.ProcessGroup, device_type: str) -> None:
+    """Gives a bare `group` a backend of the kind that `model` has for such devices.
+
+    Only the group's own ranks take part. `new_group` needs the whole job if that was started with
+    `device_id`, because it then splits the default group's NCCL communicator.
+    """
+    device = torch.device(device_type)
+    like = model._get_backend(device)
+    like = getattr(like, "wrapped_pg", like)  # under TORCH_DISTRIBUTED_DEBUG=DETAIL
+    store = dist.PrefixStore(device_type, group.get_group_store())
+    backend = type(like)(store, group.rank(), group.size(), like.options._timeout)
+    group._register_backend(device, dist.ProcessGroup.BackendType.CUSTOM, backend)
 
 
 def strided_shard_class() -> Any:

@@ -6,6 +6,7 @@ from operator import index as as_int
 import torch
 from torch import Tensor
 
+from anyshard import _C
 from anyshard._ranks import calls
 from anyshard._vocab.scores import check_scores
 from anyshard._vocab.vocabulary import Pieces, as_index
@@ -74,6 +75,8 @@ def best_of_all(
         message = torch.cat([field.to(wide).flatten() for field in fields])
     widths = vocabulary.agree(width, f"{x.dtype}, k={k}", own.new_empty((*rows, 0)))
     widths = [width] if vocabulary.ranks == 1 else widths
+    if widths is None and not _C.may_read(x):  # to read them off the messages would wait for it
+        widths = calls.discover_sizes(vocabulary.link, width)
     lengths = widths and [1 + 2 * math.prod(rows) * min(k, n) for n in widths]
     joined, lengths = calls.linked_all_gather(vocabulary.link, message, lengths)
     messages = joined.split(lengths)

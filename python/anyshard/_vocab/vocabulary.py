@@ -108,8 +108,7 @@ class Pieces:
         return sizes
 
     def in_range(self, what: str, index: Tensor, ignored: int | None = None) -> Tensor:
-        has_waited = self._given is None  # to discover the sizes, so it may wait again
-        return calls.checked_index(self._group, index, self.classes, ignored, what, has_waited)
+        return calls.checked_index(self._group, index, self.classes, ignored, what)
 
     def log_probs(
         self, scores: Scores, index: Tensor, class_weight: Tensor | None, options: Options

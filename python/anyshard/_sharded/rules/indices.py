@@ -54,7 +54,7 @@ def locator(spec: Spec, dim: int) -> Callable[[Tensor], tuple[Tensor, int]]:
     in_period, held = int(stretches[1].sum()), spec.local_shape()[dim]
 
     def among_runs(index: Tensor) -> tuple[Tensor, int]:
-        starts, lengths = stretches.to(index.device)
+        starts, lengths = stretches.to(index.device, non_blocking=True)
         within = (index % period).contiguous()
         run = (torch.searchsorted(starts, within, right=True) - 1).clamp(min=0)
         offset = within - starts[run]

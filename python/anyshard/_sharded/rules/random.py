@@ -7,7 +7,7 @@ from torch import Tensor
 
 from anyshard._sharded.registry import name_of, operation
 from anyshard._sharded.rules import casts, fallback, gathering, pointwise, rewrites
-from anyshard._sharded.seeds import seeding
+from anyshard._sharded.seeds import bernoulli_fill, seeding
 from anyshard._sharded.step import (
     Function,
     Kind,
@@ -29,7 +29,8 @@ def fill(func: Function, x: Operand, *args: Any, **kwargs: Any) -> Step:
         return composite(lambda f, x, *a, **k: x.copy_(f(torch.empty_like(x), *a, **k)))
     for parameter in operands_in(*args, *kwargs.values()):
         parameter.ask_for_value(Tensor.item)
-    return write(x, call=seeding(func, x.spec, x.device))
+    drawing = bernoulli_fill if name_of(func) == "bernoulli_" else seeding
+    return write(x, call=drawing(func, x.spec, x.device))
 
 
 def _fill_by_chances(func: Function, x: Tensor, p: Tensor, *, generator: Any = None) -> Tensor:

@@ -46,9 +46,9 @@ class ShardedVocabulary(contextlib.nullcontext[None]):
         index = own = reduced(index)
         if type(index) is ShardedTensor:
             # A mean communicates anyway, so there every rank can learn of an index out of range.
-            together = self._is_mean and (index.is_cpu or _C.checks_every_call())
+            together = self._is_mean and _C.may_read(index)
             own = index.full_tensor() if together else index.to_local()
-        _C.checked_index(_C.Group.stand_in(), own, self._classes, ignored, what, False)
+        _C.checked_index(_C.Group.stand_in(), own, self._classes, ignored, what)
         return index
 
     def log_probs(self, scores: Scores, index: Tensor, class_weight: Any, options: Options) -> Any:

@@ -1,0 +1,45 @@
+// One call's payload on the group's own backend: NCCL for CUDA tensors, as a rule.
+//
+// The backend is given work only from the caller's thread, so that all ranks order anyshard's calls
+// and the user's own alike.
+#pragma once
+
+#include "comm/c10d/movement.h"
+#include "comm/c10d/side_stream.h"
+#include "comm/group.h"
+
+namespace anyshard {
+
+class BackendRoute {
+ public:
+  // `input` may be undefined.
+  BackendRoute(Group& group, const at::Tensor& input, const at::Tensor& result, bool async);
+
+  // Each first lands what was launched before.
+  void deliver(const Send& send, const Receive& receive);
+  void all_reduce(const Region& x, const Region& result, Op op);
+
+  // Whether `land` makes the host wait, as on Gloo. On NCCL it only adds to a stream.
+  [[nodiscard]] bool blocks_host() const { return blocks_host_; }
+  // Waits for the backend, and puts what has arrived in its place.
+  void land();
+
+  // After `land`, for an asynchronous call: whether the device is done, and making the current
+  // stream wait until it is.
+  [[nodiscard]] bool has_ended() const { return !side_ || side_->has_ended(); }
+  void join() const {
+    if (side_) side_->join();
+  }
+
+ private:
+  [[nodiscard]] std::optional<c10::Stream> stream() const;
+  void wait(c10d::Work& work) const;
+
+  Group& group_;
+  c10::intrusive_ptr<c10d::Backend> backend_;  // null in a group of one
+  bool blocks_host_;
+  std::optional<SideStream> side_;
+  std::optional<Flight> flight_;
+};
+
+}  // namespace anyshard
