@@ -7,6 +7,7 @@ JOBS ?= 2
 CUDA_TORCH ?= torch==2.14.1
 
 BIN := $(abspath $(VENV))/bin
+OWN_PATH := $(PATH)
 export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 # Python compiles the few modules that it imports, and must keep them. pip would compile them all.
@@ -19,7 +20,7 @@ TORCH_DIR = $(shell $(BIN)/python -c "import importlib.util as u; print(u.find_s
 CONFIGURE = $(BIN)/cmake -S . -G Ninja -DANYSHARD_TORCH_DIR=$(TORCH_DIR) -DPython_EXECUTABLE=$(BIN)/python \
 	-DANYSHARD_WERROR=ON -DANYSHARD_GOOGLETEST_DIR=$(abspath $(BUILD))/googletest --log-level=WARNING -Wno-deprecated
 
-.PHONY: demo test test-cuda fuzz bench lint format sanitize test-install clean
+.PHONY: demo test test-cuda gpu-check fuzz bench lint format sanitize test-install clean
 
 demo: $(VENV)/.built
 	$(BIN)/python -m anyshard info
@@ -34,6 +35,10 @@ test: $(VENV)/.built $(BUILD)/googletest
 # What differs with CUDA and on another release of torch. It needs nvcc, but no GPU.
 test-cuda: $(VENV)-cuda/.built
 	$(VENV)-cuda/bin/pytest -m "gpu or internals" $(ARGS)
+
+# For a machine with a GPU and maybe no network: it uses $(PYTHON) as it is, and all the cores.
+gpu-check:
+	CMAKE_BUILD_PARALLEL_LEVEL=$$(nproc) PATH="$(OWN_PATH)" $(PYTHON) tools/gpu_check.py $(ARGS)
 
 fuzz: $(VENV)/.built
 	$(BIN)/python tests/fuzz.py $(ARGS)
@@ -55,12 +60,13 @@ format: $(VENV)/.tools
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CPP)
 
-# ThreadSanitizer gets the tests that have threads. Its memory layout needs address
+# ThreadSanitizer gets the tests that have threads, the CUDA kernels' among them. Its memory layout needs address
 # randomisation off on recent kernels.
 sanitize: $(VENV)/.tools $(BUILD)/googletest
 	$(CONFIGURE) -B $(BUILD)/tsan -DANYSHARD_TESTS=ON -DANYSHARD_EXTENSION=OFF -DANYSHARD_SANITIZE=thread
-	$(BIN)/cmake --build $(BUILD)/tsan --target core_test
+	$(BIN)/cmake --build $(BUILD)/tsan --target cpp_tests
 	setarch -R $(BUILD)/tsan/tests/cpp/core_test --gtest_filter='Shm.*:Turns.*'
+	OMP_NUM_THREADS=1 setarch -R $(BUILD)/tsan/tests/cpp/kernels_test --gtest_filter='CudaOnHost.*'
 	$(CONFIGURE) -B $(BUILD)/asan -DANYSHARD_TESTS=ON -DANYSHARD_EXTENSION=OFF -DANYSHARD_SANITIZE=address,undefined
 	$(BIN)/cmake --build $(BUILD)/asan --target cpp_tests
 	setarch -R $(BIN)/ctest --test-dir $(BUILD)/asan --output-on-failure -j $(JOBS)

@@ -11,23 +11,27 @@ from lookups import beside_unmasked
 from loss import WORDS, with_gradient
 from timing import Row, compare
 
-TOKENS = 8192
+DEVICE = "cuda" if torch.cuda.device_count() else "cpu"  # the CPU only rehearses
 EAGER, COMPILED = "F.cross_entropy", "F.cross_entropy, compiled"
 LIMIT = "copy_ of as many bytes"
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _plain_loss(logits: Tensor, target: Tensor) -> Tensor:
     return F.cross_entropy(logits.float(), target)
 
 
-def _loss(words: int, dtype: torch.dtype) -> list[Row]:
-    logits = torch.randn(TOKENS, words, dtype=dtype, device="cuda", requires_grad=True)
-    target = torch.randint(words, (TOKENS,), device="cuda")
+def _loss(tokens: int, words: int, dtype: torch.dtype) -> list[Row]:
+    logits = torch.randn(tokens, words, dtype=dtype, device=DEVICE, requires_grad=True)
+    target = torch.randint(words, (tokens,), device=DEVICE)
     compiled = torch.compile(_plain_loss, dynamic=False)
     # The loss reads the logits twice and writes their gradient once.
-    source, copy = torch.randn(2, 3 * logits.numel() // 2, dtype=dtype, device="cuda")
+    source, copy = torch.randn(2, 3 * logits.numel() // 2, dtype=dtype, device=DEVICE)
     return compare(
-        f"loss, {TOKENS:,} x {words:,}, {str(dtype).removeprefix('torch.')}",
+        f"loss, {tokens:,} x {words:,}, {_name(dtype)}",
         with_gradient(lambda x: vocab.cross_entropy(x, target, sizes=[words]), logits),
         {
             EAGER: with_gradient(lambda x: _plain_loss(x, target), logits),
@@ -39,12 +43,12 @@ def _loss(words: int, dtype: torch.dtype) -> list[Row]:
     )
 
 
-def _head() -> list[Row]:
+def _head(tokens: int) -> list[Row]:
     x, weight = (
-        torch.randn(rows, 768, dtype=torch.bfloat16, device="cuda").div_(5).requires_grad_()
-        for rows in (TOKENS, WORDS)
+        torch.randn(rows, 768, dtype=torch.bfloat16, device=DEVICE).div_(5).requires_grad_()
+        for rows in (tokens, WORDS)
     )
-    target = torch.randint(WORDS, (TOKENS,), device="cuda")
+    target = torch.randint(WORDS, (tokens,), device=DEVICE)
 
     def chunked(x: Tensor, weight: Tensor) -> Tensor:
         return vocab.linear_cross_entropy(x, weight, target, sizes=[WORDS])
@@ -53,25 +57,35 @@ def _head() -> list[Row]:
         return vocab.cross_entropy(F.linear(x, weight), target, sizes=[WORDS])
 
     return compare(
-        f"head and loss, {TOKENS:,} x 768 x {WORDS:,}, bfloat16",
+        f"head and loss, {tokens:,} x 768 x {WORDS:,}, bfloat16",
         with_gradient(chunked, x, weight),
         {"F.linear and the fused loss": with_gradient(whole, x, weight)},
         tolerance=2e-2,
     )
 
 
-def kernels() -> Iterator[Row]:
-    yield from _loss(WORDS, torch.float32)
-    yield from _loss(WORDS, torch.bfloat16)
-    yield from _loss(152_000, torch.bfloat16)
-    yield from _head()
+def _lookups(tokens: int) -> Iterator[Row]:
     yield from beside_unmasked(
-        f"masked gather, {TOKENS:,} x 1,024", lambda x, k: ops.masked_gather(x, 1, k, 0),
-        "torch.gather", lambda x, k: x.gather(1, k), torch.randn(TOKENS, WORDS, device="cuda"),
-        torch.randint(WORDS, (TOKENS, 1024), device="cuda"),
+        f"masked gather, {tokens:,} x 1,024", lambda x, k: ops.masked_gather(x, 1, k, 0),
+        "torch.gather", lambda x, k: x.gather(1, k), torch.randn(tokens, WORDS, device=DEVICE),
+        torch.randint(WORDS, (tokens, 1024), device=DEVICE),
     )  # fmt: skip
-    yield from beside_unmasked(
-        f"masked embedding, {TOKENS:,} x 4,096", lambda x, k: ops.masked_embedding(k, x, 0),
-        "F.embedding", lambda x, k: F.embedding(k, x), torch.randn(WORDS, 4096, device="cuda"),
-        torch.randint(WORDS, (TOKENS,), device="cuda"),
-    )  # fmt: skip
+    for dtype in (torch.float32, torch.bfloat16):
+        yield from beside_unmasked(
+            f"masked embedding, {tokens:,} x {tokens // 2:,}, {_name(dtype)}",
+            lambda x, k: ops.masked_embedding(k, x, 0), "F.embedding",
+            lambda x, k: F.embedding(k, x), torch.randn(WORDS, tokens // 2, dtype=dtype, device=DEVICE),
+            torch.randint(WORDS, (tokens,), device=DEVICE),
+        )  # fmt: skip
+
+
+def kernels(tokens: int = 8192) -> Iterator[Row]:
+    yield from _loss(tokens, WORDS, torch.float32)
+    yield from _loss(tokens, WORDS, torch.bfloat16)
+    yield from _loss(tokens, 152_000, torch.bfloat16)
+    yield from _head(tokens)
+    yield from _lookups(tokens)
+
+
+def rehearsal() -> Iterator[Row]:
+    return kernels(16)

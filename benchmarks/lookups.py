@@ -28,7 +28,10 @@ def beside_unmasked(
         return lambda: torch.autograd.grad(lookup(leaf, index), leaf, g)
 
     work += ", forward and backward"
-    yield from compare(work, both_ways(ours), {peer: both_ways(theirs)}, {peer: 1}, tolerance=1e-6)
+    tolerance = 8 * torch.finfo(table.dtype).eps
+    yield from compare(
+        work, both_ways(ours), {peer: both_ways(theirs)}, {peer: 1}, tolerance=tolerance
+    )
 
 
 def lookups() -> Iterator[Row]:

@@ -60,6 +60,7 @@ SUITES = {
     "8-ranks": Suite(_WIDER, ranks=8),
     "layouts": Suite([layouts.scaling], ranks=1),
     "gpu": Suite([gpu.kernels], ranks=1),
+    "gpu-rehearsal": Suite([gpu.rehearsal], ranks=1),
 }
 
 
@@ -138,7 +139,7 @@ def main() -> None:
     if unknown := set(args.suites) - set(SUITES):
         parser.error(f"no such suite: {', '.join(sorted(unknown))}")
     results = {}
-    for name in args.suites or SUITES:
+    for name in args.suites or [name for name in SUITES if name != "gpu-rehearsal"]:
         print(f"\n### {name}\n", flush=True)
         if rows := measure(name):
             results[name] = rows

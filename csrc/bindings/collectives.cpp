@@ -168,11 +168,9 @@ void bind_collectives(py::module_& module) {
   module.def("sum_grad", [](Object group, Object x, bool trusted) {
     return start(group, SumGrad, x, [&](Call& call) { call.trusted = trusted; });
   });
-  // Tells the other ranks that this one cannot make the call, and raises `error`. `x` says which
-  // kind of device the call was for.
-  module.def("refuse", [](Object group, const py::object& error, Object x) {
-    const bool is_tensor = THPVariable_CheckExact(x.ptr());
-    return start(group, AllReduce, is_tensor ? x : py::none(), [&](Call&) {
+  // Tells the other ranks that this one cannot make the call, and raises `error`.
+  module.def("refuse", [](Object group, const py::object& error) {
+    return start(group, AllReduce, py::none(), [&](Call&) {
       PyErr_SetObject(py::type::handle_of(error).ptr(), error.ptr());
       throw py::error_already_set();
     });

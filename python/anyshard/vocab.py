@@ -64,7 +64,7 @@ def embedding(
     if _has_rule(weight):
         options = {"padding_idx": padding_idx, "sizes": sizes, "group": group}
         return _by_rule(embedding, weight, index, weight, **options)
-    vocabulary = _Pieces("vocab.embedding", weight, sizes, group)
+    vocabulary = _Pieces("vocab.embedding", sizes, group)
     return _lookups.embedding(vocabulary, index, weight, padding_idx)
 
 
@@ -93,7 +93,7 @@ def cross_entropy(
     if _has_rule(logits):
         options |= {"sizes": sizes, "group": group}
         return _by_rule(cross_entropy, logits, logits, target, **options)
-    vocabulary = _Pieces("vocab.cross_entropy", logits, sizes, group)
+    vocabulary = _Pieces("vocab.cross_entropy", sizes, group)
     return _losses.cross_entropy(vocabulary, _Scores(logits), target, **options)
 
 
@@ -152,7 +152,7 @@ def log_probs(
     if _has_rule(logits):
         options |= {"sizes": sizes, "group": group}
         return _by_rule(log_probs, logits, logits, index, **options)
-    vocabulary = _Pieces("vocab.log_probs", logits, sizes, group)
+    vocabulary = _Pieces("vocab.log_probs", sizes, group)
     return _losses.log_probs(vocabulary, _Scores(logits), index, **options)
 
 
@@ -175,7 +175,7 @@ def kl_div(
     if _has_rule(logits) or _has_rule(target_logits):
         shard = logits if _has_rule(logits) else target_logits
         return _by_rule(kl_div, shard, logits, target_logits, **options, sizes=sizes, group=group)
-    vocabulary = _Pieces("vocab.kl_div", logits, sizes, group, discovers=False)
+    vocabulary = _Pieces("vocab.kl_div", sizes, group)
     return _losses.kl_div(vocabulary, logits, target_logits, **options)
 
 
@@ -190,7 +190,7 @@ def topk(
     """
     if _has_rule(logits):
         return _by_rule(topk, logits, logits, k, sizes=sizes, group=group)
-    return _lookups.topk(_Pieces("vocab.topk", logits, sizes, group), logits, k)
+    return _lookups.topk(_Pieces("vocab.topk", sizes, group), logits, k)
 
 
 @_whole_or_eager
@@ -222,7 +222,7 @@ def linear_cross_entropy(
         return _by_rule(
             linear_cross_entropy, linear_weight, input, linear_weight, target, **options
         )
-    vocabulary = _Pieces("vocab.linear_cross_entropy", linear_weight, sizes, group)
+    vocabulary = _Pieces("vocab.linear_cross_entropy", sizes, group)
     return _losses.cross_entropy(
         vocabulary, _Scores(input, linear_weight, linear_bias), target, **options
     )
@@ -281,7 +281,7 @@ def linear_log_probs(
     if _has_rule(linear_weight):
         options |= {"sizes": sizes, "group": group, "linear_bias": linear_bias}
         return _by_rule(linear_log_probs, linear_weight, input, linear_weight, index, **options)
-    vocabulary = _Pieces("vocab.linear_log_probs", linear_weight, sizes, group)
+    vocabulary = _Pieces("vocab.linear_log_probs", sizes, group)
     return _losses.log_probs(
         vocabulary, _Scores(input, linear_weight, linear_bias), index, **options
     )

@@ -130,7 +130,7 @@ def exchange(piece: Tensor, source: Spec, target: Spec, caller: str) -> Tensor:
         packed, room = plan.pack(piece), plan.room(piece)
         packed = packed if in_order else _reordered(packed, sends, positions)
     except Exception as error:  # out of memory, most likely, and the others would wait
-        _C.refuse(group, error, piece.detach())
+        _C.refuse(group, error)
     arrived = _C.exchange(group, packed, to, come, caller, settings)
     del packed
     if not in_order:

@@ -59,7 +59,7 @@ def distribute(
         owner = target.layout._coordinates(src_data_rank or 0)
     except Exception as error:
         if src_data_rank is not None:
-            _C.refuse(mesh.everyone[0], error, None)
+            _C.refuse(mesh.everyone[0], error)
         raise
     if not full.is_meta and full.device.type != device_mesh.device_type:
         full = full.to(device_mesh.device_type)
@@ -105,7 +105,7 @@ def from_local(local: Tensor, device_mesh: DeviceMesh, placements: Sequence[Any]
         placements = tuple(placements)
         settings, dim = _describe(mesh, placements, local.dim(), local.dtype)
     except Exception as error:
-        _C.refuse(group, error, None)
+        _C.refuse(group, error)
     wants = local.requires_grad and torch.is_grad_enabled()
     rows = _C.share(group, (wants, *local.shape), "from_local", settings)
     if not mesh.ascending:

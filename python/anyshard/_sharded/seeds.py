@@ -42,9 +42,9 @@ def seeding(call: Function, spec: Spec, device: torch.device, *, maybe: bool = F
     def seeded(*args: Any, **kwargs: Any) -> Any:
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             raise NoRuleError(
-                "this operation on a ShardedTensor reseeds the GPU's generator, which a CUDA graph "
-                "cannot replay. Of random operations, only the dropouts and bernoulli_(p) can be "
-                "captured: attention needs dropout_p=0."
+                "this operation on a ShardedTensor is random, or has no rule and may be. It reseeds "
+                "the GPU's generator, which a CUDA graph cannot replay. The dropouts and "
+                "bernoulli_(p) can be captured, and attention with dropout_p=0."
             )
         own = _default_generator(device)
         given = [x for x in (*args, *kwargs.values()) if isinstance(x, torch.Generator)]

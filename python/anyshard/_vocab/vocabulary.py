@@ -52,17 +52,8 @@ class Pieces:
     width: int
     classes: int
 
-    def __init__(
-        self,
-        name: str,
-        shard: Tensor,
-        sizes: Sequence[int] | None,
-        group: Any,
-        *,
-        discovers: bool = True,
-    ) -> None:
-        self._name, self._shard, self._given, self._group = name, shard, sizes, group
-        self._discovers_next = discovers and sizes is None
+    def __init__(self, name: str, sizes: Sequence[int] | None, group: Any) -> None:
+        self._name, self._given, self._group = name, sizes, group
         self.rank, self.ranks = calls.place_in(group)
 
     def __enter__(self) -> None:
@@ -70,7 +61,7 @@ class Pieces:
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         if kind is not None and issubclass(kind, Exception):
-            calls.refuse(self._group, error, None if self._discovers_next else self._shard)
+            calls.refuse(self._group, error)
 
     def check_tensor(self, x: Any, name: str) -> None:
         calls.check_plain(x, name)
@@ -89,7 +80,6 @@ class Pieces:
 
     def locate(self, width: int, settings: str, *shared: Tensor | None) -> int:
         sizes = self.agree(width, settings, *shared) or calls.discover_sizes(self.link, width)
-        self._discovers_next = False
         self.start, self.width, self.classes = sum(sizes[: self.rank]), width, sum(sizes)
         return self.classes
 

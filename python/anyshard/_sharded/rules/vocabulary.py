@@ -147,7 +147,7 @@ def best_along(x: Operand, k: int, dim: int, largest: bool) -> Step:
         values = piece.movedim(dim, -1)
         indices = source.indices(dim, piece.device).expand(values.shape)
         for group in [mesh.groups[m] for m in cutting] or [_C.Group.stand_in()]:
-            pieces = Pieces("topk", values, None, group)
+            pieces = Pieces("topk", None, group)
             values, indices = lookups.best_of_all(pieces, values, k, largest, indices)
         return values.movedim(-1, dim), indices.movedim(-1, dim)
 

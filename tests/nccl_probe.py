@@ -1,0 +1,18 @@
+"""Exits with 0 if plain NCCL can join two ranks here, as the pool would set them up."""
+
+import torch
+import torch.distributed as dist
+
+import jobs
+import pool
+
+
+def all_reduce(_):
+    pool.share_the_gpus()
+    x = torch.ones(1, device="cuda")
+    dist.all_reduce(x, group=dist.new_group(backend="nccl"))
+    return x.item()
+
+
+if __name__ == "__main__":
+    assert jobs.run(all_reduce, 2, patience=60) == [2, 2]

@@ -1,0 +1,186 @@
+"""Builds anyshard for the GPU that is present, then tests and times it there, within ten minutes.
+
+It fetches nothing, and uses the torch of the Python that runs it.
+"""
+
+import argparse
+import contextlib
+import importlib.util
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).resolve().parent.parent
+MODULES = (
+    "torch cloudpickle hypothesis numpy pip pytest pytest_timeout rich setuptools transformers"
+)
+PROGRAMS = "cmake ninja nvcc"
+
+# In seconds from the start. The benchmarks come last, because they need the GPU to themselves.
+TESTS_END, ALL_ENDS = 440, 580
+
+# The files in tests/ that have tests marked `gpu`.
+IN_ONE_PROCESS = "kernels ops devices"
+COLLECTIVES = "backend_route going_ahead cuda_graphs comm vocab head kl_div training"
+SHARDED = "precision origins saving sampling vocab_sharded algorithms rules programs"
+
+
+class Outcome(NamedTuple):
+    name: str
+    verdict: str
+    seconds: float
+    log: str
+
+    @property
+    def summary(self) -> str:
+        last_line = self.log.strip().rpartition("\n")[2]
+        return f"{self.name:32} {self.verdict:12} {self.seconds:4.0f} s  {last_line[:90]}"
+
+
+class Check:
+    def __init__(self, scratch: Path, output: Path, *, rehearses: bool) -> None:
+        self.start, self.output, self.rehearses = time.monotonic(), output, rehearses
+        self.site = scratch / "site"
+        self.outcomes: list[Outcome] = []
+
+    def run(self, name: str, command: list[str], until: float, **environment: str) -> Outcome:
+        began = time.monotonic()
+        limit = None if self.rehearses else max(self.start + until - began, 0)
+        env = {**os.environ, "PYTHONPATH": str(self.site), "PYTHONUNBUFFERED": "1", **environment}
+        with tempfile.TemporaryFile("w+", errors="replace") as log:
+            process = subprocess.Popen(
+                command, cwd=ROOT, env=env, stdout=log, stderr=log, start_new_session=True
+            )
+            try:
+                verdict = "FAILED" if process.wait(limit) else "passed"
+            except subprocess.TimeoutExpired:
+                verdict = "OUT OF TIME"
+            finally:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)  # its ranks too
+            log.seek(0)
+            return Outcome(name, verdict, time.monotonic() - began, log.read())
+
+    def record(self, outcome: Outcome) -> bool:
+        self.outcomes.append(outcome)
+        print(outcome.summary, flush=True)
+        with (self.output / "log.txt").open("a") as log:
+            log.write(f"\n### {outcome.name}: {outcome.verdict}\n\n{outcome.log}")
+        return outcome.verdict == "passed"
+
+    def build(self, capability: str) -> bool:
+        install = "-m pip install --no-build-isolation --no-deps --no-index --no-cache-dir --target"
+        command = [sys.executable, *install.split(), str(self.site), "."]
+        cmake = (
+            f"-DANYSHARD_CUDA=ON -DCMAKE_CUDA_FLAGS=-lineinfo {os.environ.get('CMAKE_ARGS', '')}"
+        )
+        options = {"TORCH_CUDA_ARCH_LIST": capability, "CMAKE_ARGS": cmake}
+        return self.record(self.run(f"build for {capability}", command, TESTS_END, **options))
+
+    def test(self, name: str, files: str, before: str = "", **environment: str) -> None:
+        chosen = ["-m", "gpu"]
+        if self.rehearses:
+            chosen = ["-m", "not gpu and not by_hand", "-k", "backend or hosts or cpu"]
+        command = [*before.split(), sys.executable, *"-m pytest -v -p no:cacheprovider".split()]
+        command += [*chosen, *(f"tests/test_{file}.py" for file in files.split())]
+        outcome = self.run(name, command, TESTS_END, **environment)
+        if outcome.verdict == "passed" and " PASSED" not in outcome.log:
+            outcome = outcome._replace(verdict="NONE RAN")
+        self.record(outcome)
+
+    def sanitize(self, tool: str) -> None:
+        # Importing torch takes longer than the sanitizer would wait. Without its cache, each tensor
+        # is an allocation, so that a stray access lands outside one.
+        sanitizer = f"compute-sanitizer --tool {tool} --kernel-name kns=anyshard --error-exitcode 1"
+        sanitizer += " --launch-timeout 0 --report-api-errors no"
+        self.test(tool, "kernels", sanitizer, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
+
+    def on_ranks(self, what: str, files: str, backend: str) -> None:
+        label = "Gloo, on the CPU" if self.rehearses else {"nccl": "NCCL", "gloo": "Gloo"}[backend]
+        self.test(f"{what} over {label}", files, TEST_GPU_BACKEND=backend, PATIENCE="90")
+
+    def collectives(self) -> None:
+        probe = self.run("NCCL alone", [sys.executable, "tests/nccl_probe.py"], TESTS_END)
+        works = probe.verdict == "passed"
+        self.record(probe if works else probe._replace(verdict="unavailable"))
+        self.on_ranks("collectives", COLLECTIVES, "nccl" if works else "gloo")
+
+    def tests(self, gpus: int) -> None:
+        # Ranks that share a GPU take turns on it, and each of NCCL's kernels spins through a turn.
+        # So the many small calls of the ShardedTensor tests go over Gloo.
+        stages: list[Callable[[], None]] = [
+            lambda: self.test("kernels and devices", IN_ONE_PROCESS),
+            self.collectives,
+            lambda: self.on_ranks("ShardedTensor", SHARDED, "nccl" if gpus >= 5 else "gloo"),
+        ]
+        tools = [] if self.rehearses else ["memcheck", "racecheck", "synccheck"]
+        with ThreadPoolExecutor(1 if self.rehearses else len(stages) + len(tools)) as threads:
+            running = [
+                *map(threads.submit, stages),
+                *(threads.submit(self.sanitize, t) for t in tools),
+            ]
+        for stage in running:
+            stage.result()
+
+    def benchmarks(self) -> None:
+        suite = "gpu-rehearsal" if self.rehearses else "gpu"
+        command = [sys.executable, "benchmarks/run.py", suite, "--json", f"{self.output}/gpu.json"]
+        outcome = self.run("benchmarks", command, ALL_ENDS)
+        print(outcome.log)
+        self.record(outcome)
+
+
+def _require(modules: str, programs: str) -> None:
+    missing = [name for name in modules.split() if importlib.util.find_spec(name) is None]
+    missing += [name for name in programs.split() if shutil.which(name) is None]
+    if missing:
+        raise SystemExit(
+            f"gpu-check installs nothing, and {sys.executable} lacks: {', '.join(missing)}"
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--output", type=Path, default=ROOT / "build" / "gpu-check")
+    parser.add_argument(
+        "--rehearse", action="store_true",
+        help="without a GPU: build for an H100, and run the stages' CPU forms one at a time",
+    )  # fmt: skip
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        check = Check(Path(scratch), args.output.resolve(), rehearses=args.rehearse)
+        cuda_bin = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
+        folders = Path(sys.executable).parent, os.environ["PATH"], cuda_bin
+        os.environ["PATH"] = os.pathsep.join(map(str, folders))
+        _require(MODULES, PROGRAMS if args.rehearse else f"{PROGRAMS} compute-sanitizer")
+        import torch
+
+        if args.rehearse:
+            device, capability = "no GPU (a rehearsal)", "9.0"
+        elif torch.cuda.is_available():
+            device = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name()}"
+            capability = "{}.{}".format(*torch.cuda.get_device_capability())
+        else:
+            raise SystemExit(f"torch {torch.__version__} sees no GPU. ARGS=--rehearse needs none.")
+        heading = f"{device}, torch {torch.__version__}, Python {sys.version.split()[0]}"
+        print(heading, flush=True)
+        check.output.mkdir(parents=True, exist_ok=True)
+        (check.output / "log.txt").write_text(heading + "\n")
+        if check.build(capability):
+            check.tests(torch.cuda.device_count())
+            check.benchmarks()
+    print(f"\n{heading}", *(outcome.summary for outcome in check.outcomes), sep="\n")
+    print(f"{time.monotonic() - check.start:.0f} s in all. The log is {check.output / 'log.txt'}.")
+    sys.exit(any(each.verdict not in ("passed", "unavailable") for each in check.outcomes))
+
+
+if __name__ == "__main__":
+    main()
