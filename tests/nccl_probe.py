@@ -15,4 +15,5 @@ def all_reduce(_):
 
 
 if __name__ == "__main__":
+    assert pool.GPUS, "there is no GPU"
     assert jobs.run(all_reduce, 2, patience=60) == [2, 2]

@@ -70,6 +70,16 @@ def test_streams():
     assert torch.equal(gather([piece * 2 for piece in pieces], "cpu"), x * 2)
 
 
+@pytest.mark.gpu
+def test_a_side_stream_starts_after_the_current_one_and_is_waited_for():
+    x, side = torch.zeros(1 << 20, device="cuda"), torch.cuda.Stream()
+    for late, value in ((torch.cuda.current_stream(), 1), (side, 2)):
+        with torch.cuda.stream(late):
+            torch.cuda._sleep(200_000_000)
+        (piece,) = scatter(x.fill_(value), [0], streams=[side])
+        assert piece.eq(value).all()
+
+
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [

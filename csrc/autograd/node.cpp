@@ -4,6 +4,8 @@
 #include <torch/csrc/autograd/functions/utils.h>
 #include <torch/csrc/autograd/saved_variable.h>
 
+#include "autograd/releases.h"
+
 namespace anyshard {
 namespace {
 
@@ -50,18 +52,6 @@ class AdjointNode final : public autograd::Node {
   decltype(Adjoint::backward) backward_;
   std::vector<autograd::SavedVariable> saved_;
 };
-
-// Torch 2.11 holds a node by std::shared_ptr, and 2.13 by c10::intrusive_ptr.
-template <class Node, class... Arguments>
-auto make_node(Arguments&&... arguments) {
-  if constexpr (std::is_base_of_v<c10::intrusive_ptr_target, Node>) {
-    return c10::make_intrusive<Node>(std::forward<Arguments>(arguments)...);
-  } else {
-    // deleteNode frees a long chain of nodes without recursion.
-    return std::shared_ptr<Node>(new Node(std::forward<Arguments>(arguments)...),
-                                 [](Node* node) { deleteNode(node); });
-  }
-}
 
 Tensors pass_on(const Tensors& grads, const Tensors& /*saved*/) { return grads; }
 

@@ -5,6 +5,7 @@
 
 #include <unordered_map>
 
+#include "autograd/releases.h"
 #include "dispatch/labels.h"
 
 namespace anyshard::dispatch {
@@ -163,10 +164,7 @@ void watch_results(const py::object& class_method, py::object handler) {
               "cannot watch ", method.ml_name);
   constexpr auto call = [](PyObject* kind, PyObject* args, PyObject* kwargs) {
     return to_python([=] {
-      py::object result =
-          owned((original.ml_flags & METH_KEYWORDS) != 0
-                    ? function_cast<PyCFunctionWithKeywords>(original.ml_meth)(kind, args, kwargs)
-                    : original.ml_meth(kind, args));
+      py::object result = owned(call_method(original, kind, args, kwargs));
       const bool gives = PyTuple_Check(result.ptr()) ? any_holds_sharded(result.ptr(), nullptr)
                                                      : is_sharded(result);
       if ((gives || any_holds_sharded(args, kwargs)) && rules_are_on()) {
@@ -176,12 +174,7 @@ void watch_results(const py::object& class_method, py::object handler) {
       return result;
     });
   };
-  // Torch 2.11's takes no keywords.
-  const PyCFunction without_keywords = [](PyObject* kind, PyObject* args) {
-    return decltype(call)()(kind, args, nullptr);
-  };
-  method.ml_meth =
-      (method.ml_flags & METH_KEYWORDS) != 0 ? function_cast<PyCFunction>(+call) : without_keywords;
+  replace_method(method, call);
 }
 
 void intercept_numbers(py::object whole_of) {

@@ -126,7 +126,7 @@ def all_reduce(
     out: Tensor | None = None,
     async_op: bool = False,
 ) -> _t.Any:
-    """Reduces the ranks' tensors, in rank order, so that all get the same bits. `out` may be `x`.
+    """Reduces the ranks' tensors, so that all get the same bits. `out` may be `x`.
 
     NaN propagates through every `op`. `"max"` and `"min"` share the gradient among the winners.
     """

@@ -19,7 +19,7 @@ from anyshard._sharded.mesh import on_first_mesh
 from anyshard._sharded.rules import sparse
 from anyshard._sharded.step import Function
 from anyshard._sharded.tensor import ShardedTensor, sharded_in
-from anyshard._torch import hooks, tensors
+from anyshard._torch import hooks, releases, tensors
 from anyshard._torch.compiler import never_compile
 from anyshard._torch.tensors import as_pieces
 
@@ -29,11 +29,11 @@ _FOR_COLLECTIVES = (
     "moves it. To send this rank's piece, pass to_local()."
 )
 _NAMES = """
-    all_gather all_gather_coalesced all_gather_into_tensor all_gather_single all_reduce
-    all_reduce_coalesced all_to_all all_to_all_single broadcast gather irecv isend recv reduce
-    reduce_scatter reduce_scatter_single reduce_scatter_tensor scatter send
+    all_gather all_gather_coalesced all_gather_into_tensor all_reduce all_reduce_coalesced all_to_all
+    all_to_all_single broadcast gather irecv isend recv reduce reduce_scatter reduce_scatter_tensor
+    scatter send
 """
-COLLECTIVES = " ".join(f"distributed.{n}" for n in _NAMES.split() if hasattr(torch.distributed, n))
+COLLECTIVES = " ".join([*(f"distributed.{n}" for n in _NAMES.split()), releases.SINGLE_COLLECTIVES])
 
 
 def _all_whole(*values: Any) -> bool:

@@ -45,7 +45,7 @@ from anyshard._sharded.rules import (
 from anyshard._sharded.rules.products import by_roles
 from anyshard._sharded.rules.scatters import writing
 from anyshard._sharded.step import Function
-from anyshard._torch import tensors
+from anyshard._torch import releases, tensors
 
 
 def _each(pattern: str, names: str) -> str:
@@ -262,7 +262,7 @@ TABLE = [
     along(tensors.SOFTMAX_BACKWARD, "grad_output output dim", count=2),
     step("logsumexp special.logsumexp", losses.logsumexp),
     composite("F.cross_entropy F.nll_loss", losses.cross_entropy),
-    composite(tensors.LINEAR_CROSS_ENTROPY, losses.linear_cross_entropy),
+    composite(releases.LINEAR_CROSS_ENTROPY, losses.linear_cross_entropy),
     composite("F.mse_loss F.l1_loss", criteria.distance),
     step(_each("F.{}", _BY_ELEMENT), criteria.by_element),
     step(
@@ -427,7 +427,7 @@ _OTHERS = [
     direct("Tensor.register_hook", gradients.register_hook),
     direct("Tensor.backward autograd.backward", gradients.backward),
     direct("autograd.grad", gradients.grad),
-    direct(f"data_ptr untyped_storage Tensor.storage {tensors.CONST_DATA_PTR}", memory.address),
+    direct(f"data_ptr untyped_storage Tensor.storage {releases.CONST_DATA_PTR}", memory.address),
     direct(_methods("numpy __array__ __dlpack__ __dlpack_device__"), memory.export),
     direct("Tensor.data=", memory.assign_data),
     direct(bypasses.COLLECTIVES, bypasses.collective),

@@ -17,7 +17,7 @@ def add_backend_like(model: dist.ProcessGroup, group: dist.ProcessGroup, device_
     `device_id`, because it then splits the default group's NCCL communicator.
     """
     device = torch.device(device_type)
-    like = model._get_backend(device)
+    like: Any = model._get_backend(device)
     like = getattr(like, "wrapped_pg", like)  # under TORCH_DISTRIBUTED_DEBUG=DETAIL
     store = dist.PrefixStore(device_type, group.get_group_store())
     backend = type(like)(store, group.rank(), group.size(), like.options._timeout)

@@ -49,12 +49,6 @@ NATIVE_METHODS = OPERATOR_METHODS | {
     name: name for name in dir(Tensor) if name[0] != "_" and name != "is_contiguous"
 }
 
-# Torch 2.11 has neither.
-CONST_DATA_PTR = "const_data_ptr" * hasattr(Tensor, "const_data_ptr")
-LINEAR_CROSS_ENTROPY = "F.linear_cross_entropy" * hasattr(
-    torch.nn.functional, "linear_cross_entropy"
-)
-
 
 def _names_starting(*prefixes: str) -> str:
     return " ".join(f"torch.{name}" for name in dir(torch) if name.startswith(prefixes))
