@@ -31,7 +31,9 @@ std::shared_future<bool> post_review(Group& group, Call call, const Header& head
           return meet(meeting, call).needs_grad;
         } catch (const MismatchError& error) {
           // NCCL may hang on it, and the caller then never makes the call that would raise.
-          if (!call.async) TORCH_WARN("anyshard: ", error.what());
+          if (!call.async) {
+            TORCH_WARN("anyshard: ", error.what());
+          }
           throw;
         }
       });

@@ -34,7 +34,7 @@ struct Rows {
 // What is wanted of each row's totals. The index is contiguous, as are all of their tensors.
 struct RowRequest {
   const at::TensorBase& index;
-  bool weighted;
+  bool weighted = false;
   RowOptions options;
 };
 

@@ -49,7 +49,7 @@ struct Logits {
   }
 
   [[nodiscard]] ANYSHARD_DEVICE const T* row_at(int64_t row) const {
-    return &at_offset<const T>(logits, offsets(row)[0]);
+    return reinterpret_cast<const T*>(logits + offsets(row)[0]);
   }
 
   [[nodiscard]] ANYSHARD_DEVICE Wide capped(Wide x) const {
