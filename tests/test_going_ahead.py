@@ -10,9 +10,10 @@ import torch
 import torch.distributed as dist
 from torch.testing import assert_close
 
+import anyshard
 import jobs
 import oracle
-from anyshard import _C, MismatchError, PeerError, comm
+from anyshard import _C, MismatchError, PeerError, Shard, comm
 from oracle import Case
 from pool import ACROSS_HOSTS, on_device, on_ranks
 
@@ -140,6 +141,15 @@ def test_backward_does_not_return_a_gradient_from_calls_that_disagree():
     across_hosts(body)
 
 
+def test_item_never_gives_a_mixture_of_two_tensors():
+    def body(rank):
+        x = anyshard.distribute(torch.arange(4.0), dist.DeviceMesh("cpu", [0, 1]), [Shard(0)])
+        with pytest.raises(MismatchError, match=r"All ranks must call item\(\)"):
+            (x.sum(), (100 * x).sum())[rank].item()
+
+    across_hosts(body)
+
+
 def test_a_disagreement_is_raised_by_a_later_call_and_retires_the_group():
     def body(rank):
         with torch.no_grad(), pytest.raises(MismatchError, match="unusable.*dim to agree"):
@@ -151,13 +161,14 @@ def test_a_disagreement_is_raised_by_a_later_call_and_retires_the_group():
     across_hosts(body)
 
 
-@pytest.mark.parametrize("fault", ["op", "own sizes"])
+@pytest.mark.parametrize("fault", ["op", "own sizes", "length"])
 def test_wait_raises_a_disagreement_on_every_rank(fault):
     def body(rank):
-        odd = {"op": "max"} if fault == "op" else {"sizes": [1, 2]}
-        x = torch.ones(2, dtype=torch.int64)
+        odd = {"op": {"op": "max"}, "own sizes": {"sizes": [1, 2]}, "length": {}}[fault]
+        x = torch.ones(2000 if rank and fault == "length" else 2, dtype=torch.int64)
+        comm.transport()
         handle = comm.reduce_scatter(x, async_op=True, **(odd if rank else {}))
-        with pytest.raises(MismatchError, match="max on rank 1|sizes"):
+        with pytest.raises(MismatchError, match="max on rank 1|sizes|shape to agree"):
             handle.wait()
         with pytest.raises(MismatchError, match="unusable"):
             comm.all_reduce(x)

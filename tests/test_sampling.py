@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import anyshard
 from anyshard import GatherWarning, Partial, Replicate, Shard, comm
-from pool import EVERYWHERE, mesh_of, on_device, on_ranks
+from pool import EVERYWHERE, ROUTES, mesh_of, on_device, on_ranks
 from sharding import sharded
 
 WEIGHTS = torch.tensor([4.0, 0, 1, 2, 0, 3])
@@ -78,7 +78,7 @@ def test_multinomial_of_extreme_weights(group, scale):
         assert_frequencies(first * 6 + second, chances.flatten())
 
 
-@on_ranks(3)
+@on_ranks(3, transports=ROUTES)
 def test_multinomial_moves_a_few_numbers_a_row_and_follows_its_generator(group):
     x = sharded(torch.rand(4, 9000).bfloat16(), mesh_of(group), [Shard(1)])
     with anyshard.trace() as trace:

@@ -5,6 +5,7 @@
 #include "autograd/collectives.h"
 #include "bindings/bindings.h"
 #include "comm/c10d/gloo_transport.h"
+#include "comm/run.h"
 #include "comm/shm/segment.h"
 #include "comm/shm/shm_transport.h"
 
@@ -98,6 +99,7 @@ void bind_group(py::module_& module) {
             });
           },
           WithoutGil())
+      .def("await_reviews", await_reviews, WithoutGil())
       .def("backend_carries", &Group::backend_carries)
       // These are for the rendezvous, which runs in a call's turn.
       .def("timeout", [](Group& group) { return group.patience().timeout(); })

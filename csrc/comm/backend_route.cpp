@@ -5,11 +5,15 @@
 
 namespace anyshard {
 
+bool backend_blocks_host(const Group& group, at::Device device) {
+  return device.is_cpu() || group.backend(device.type())->getBackendName() == "gloo";
+}
+
 BackendRoute::BackendRoute(Group& group, const at::Tensor& input, const at::Tensor& result,
                            bool async)
     : group_(group),
       backend_(group.size() > 1 ? group.backend(result.device().type()) : nullptr),
-      blocks_host_(backend_ && (result.is_cpu() || backend_->getBackendName() == "gloo")) {
+      blocks_host_(backend_ && backend_blocks_host(group, result.device())) {
   if (result.is_cpu() || result.is_meta()) return;
   group.remember_device(result.device());
   if (!async) return;

@@ -10,6 +10,9 @@
 
 namespace anyshard {
 
+// True for Gloo, whose work the host must wait for. NCCL only adds to a stream.
+bool backend_blocks_host(const Group& group, at::Device device);
+
 class BackendRoute {
  public:
   // `input` may be undefined.
@@ -19,7 +22,7 @@ class BackendRoute {
   void deliver(const Send& send, const Receive& receive);
   void all_reduce(const Region& x, const Region& result, Op op);
 
-  // Whether `land` makes the host wait, as on Gloo. On NCCL it only adds to a stream.
+  // Whether `land` makes the host wait.
   [[nodiscard]] bool blocks_host() const { return blocks_host_; }
   // Waits for the backend, and puts what has arrived in its place.
   void land();

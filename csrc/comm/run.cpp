@@ -47,8 +47,15 @@ std::optional<Result> run_ahead(Group& group, const Call& call) {
   group.check_usable();
   const ProfiledCall profiled(group, call);
   std::shared_future<bool> review;
-  Meeting meeting(group, call, Pace::Ahead,
-                  [&](const Header& header) { review = post_review(group, call, header); });
+  Meeting meeting(group, call, Pace::Ahead, [&](const Header& header) {
+    review = post_review(group, call, header);
+    // Gloo aborts the process where two ranks' lengths differ. After a moment's wait the last rank
+    // to arrive has the verdict, and launches nothing.
+    if (call.async && backend_blocks_host(group, call.x.device()) &&
+        review.wait_for(Patience::kCheckEvery) == std::future_status::ready) {
+      review.get();
+    }
+  });
   try {
     Result result = meet(meeting, call);
     result.review = std::move(review);
@@ -125,7 +132,7 @@ std::shared_future<Result> start(Group& group, std::shared_ptr<const Call> call,
 }
 
 void await_reviews(Group& group) {
-  group.in_turn([&] { group.check_usable(); });
+  if (group.spans_hosts()) group.in_turn([&] { group.check_usable(); });
 }
 
 }  // namespace anyshard

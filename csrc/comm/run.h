@@ -14,7 +14,8 @@ Result run(Group& group, const Call& call, c10::function_ref<void()> count);
 std::shared_future<Result> start(Group& group, std::shared_ptr<const Call> call,
                                  bool on_this_thread);
 
-// Waits until every call that went ahead has been reviewed, and throws if the ranks disagreed.
+// Waits until every synchronous call that went ahead has been reviewed, and throws if the ranks
+// disagreed.
 void await_reviews(Group& group);
 
 }  // namespace anyshard

@@ -39,6 +39,12 @@ class Mesh:
         self.groups = [native(group) for group in self.process_groups]
         self.world = weakref.ref(dist.group.WORLD)
         self._made = 0
+        self._used = set(self.groups)
+
+    def await_reviews(self) -> None:
+        """Raises if the ranks disagreed in a call that was launched before they compared headers."""
+        for group in self._used:
+            group.await_reviews()
 
     def goes_by_backend(self, device: torch.device) -> bool:
         """True for a GPU, and for the CPU under ANYSHARD_TRANSPORT=backend."""
@@ -59,7 +65,9 @@ class Mesh:
             ranks = dist.get_process_group_ranks(self.process_groups[mesh_dims[0]])
             return self.groups[mesh_dims[0]], [self.ranks.index(rank) for rank in ranks]
         positions = sorted(range(len(self.ranks)), key=self.ranks.__getitem__)
-        return native(self._group_of_all()), positions
+        group = native(self._group_of_all())
+        self._used.add(group)
+        return group, positions
 
     def _group_of_all(self) -> dist.ProcessGroup:
         world, ranks = dist.group.WORLD, tuple(sorted(self.ranks))

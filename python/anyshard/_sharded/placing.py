@@ -163,6 +163,8 @@ def _as_plain(piece: Tensor, spec: Spec, grad: Grad, name: str) -> Tensor:
     piece = alias(piece) if type(piece) is ShardedTensor else piece
     if grad not in (None, "sum", "local"):
         raise ValueError(f'grad must be "sum", "local" or None, not {grad!r}')
+    if name == "full_tensor" and not _C.may_read(piece):  # item() and tolist() come here too
+        spec.mesh.await_reviews()
     if grad == "local" or not (piece.requires_grad and torch.is_grad_enabled()):
         return piece
     repeated = [m for m, part in enumerate(spec.parts) if part is None and spec.mesh.shape[m] > 1]

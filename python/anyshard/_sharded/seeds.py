@@ -34,7 +34,7 @@ def seeding(call: Function, spec: Spec, device: torch.device, *, maybe: bool = F
     """The first rank draws a seed, and each mixes in its coordinates along the sharded dimensions.
 
     Every rank draws, so a recomputation under activation checkpointing gets the same seed again.
-    On a GPU only replicas share a seed, and a shard's rank uses its own without waiting for any.
+    On a GPU, unless a generator is given, only replicas share a seed: shards wait for no one.
     With `maybe`, the draw is taken back if `call` turns out to use no random number.
     """
     place = _place(spec)
@@ -54,8 +54,8 @@ def seeding(call: Function, spec: Spec, device: torch.device, *, maybe: bool = F
             kwargs = {key: own if x is source else x for key, x in kwargs.items()}
         undrawn = source.get_state() if maybe else None
         seed = int(torch.randint(2**62, (), generator=source, device=source.device))
-        on_gpu = spec.mesh.goes_by_backend(device)
-        for group in _groups_of_replicas(spec) if on_gpu else spec.mesh.groups:
+        is_own = not given and spec.mesh.goes_by_backend(device)
+        for group in _groups_of_replicas(spec) if is_own else spec.mesh.groups:
             seed = _C.share(group, [seed], "a random seed", "")[0][0]
         state = own.get_state()
         own.manual_seed(random.Random(f"{seed} {place}").getrandbits(63))
