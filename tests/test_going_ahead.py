@@ -39,6 +39,15 @@ def test_a_rank_whose_input_needs_no_gradient_still_joins_backward(group, async_
     assert group.rank() == 1 or x.grad.item() == 2
 
 
+@on_ranks(2, transports=EVERY_BACKEND)
+def test_an_async_maximum_in_place_learns_in_time_that_another_rank_needs_a_gradient(group):
+    x = on_device(torch.tensor([[5.0, 2.0], [1.0, 2.0]][group.rank()]))
+    y = x.requires_grad_(group.rank() == 0) * 1
+    comm.all_reduce(y, "max", grad="local", out=y, async_op=True, group=group).wait()
+    y.sum().backward()
+    assert group.rank() == 1 or x.grad.tolist() == [1, 0.5]
+
+
 @on_ranks(2, transports=ACROSS_HOSTS)
 def test_the_host_waits_for_no_other_until_many_calls_are_unreviewed(group):
     x, waits = on_device(torch.ones(2)), []

@@ -205,8 +205,10 @@ at::Tensor Meeting::output(at::IntArrayRef shape) {
   if (pace_ == Pace::Review) return at::detail::empty_meta(shape, call_.x.scalar_type());
   start_moving();
   const at::Tensor& out = call_.out;
+  // An asynchronous call that goes ahead learns only later whether another rank needs a gradient.
+  const bool may_need_grad = needs_grad_ || (pace_ == Pace::Ahead && call_.async);
   if (out.defined() && out.is_contiguous() && !out.is_conj() && !out.is_neg() &&
-      !(call_.grad_mode && (needs_grad_ || out.requires_grad()))) {
+      !(call_.grad_mode && (may_need_grad || out.requires_grad()))) {
     std::ignore = out.mutable_data_ptr();  // gives a copy-on-write tensor memory of its own
     return out;
   }
