@@ -39,7 +39,7 @@ class Scores:
 
     def __init__(self, *tensors: Any) -> None:
         self.tensors, self.is_head = tensors, len(tensors) > 1
-        self.shard: Tensor = tensors[self.is_head]  # the one that has the classes
+        self.shard: Tensor = tensors[int(self.is_head)]  # the one that has the classes
 
     def checked(self, check_tensor: CheckTensor) -> "Scores":
         if not self.is_head:
