@@ -31,7 +31,8 @@ PATIENCE = float(os.environ.get("PATIENCE", 300))  # seconds until a test counts
 TRANSPORTS = ("shm", "c10d")
 GPUS = torch.cuda.device_count()
 ROUTES = (*TRANSPORTS, "backend")
-EVERYWHERE = (*ROUTES, pytest.param("gpu", marks=pytest.mark.gpu))
+BACKENDS = ("backend", pytest.param("gpu", marks=pytest.mark.gpu))
+EVERYWHERE = (*TRANSPORTS, *BACKENDS)
 # Groups whose headers go as between hosts, so that calls go ahead of their comparison. In "hosts",
 # CPU tensors stand in for a device's.
 ACROSS_HOSTS = ("hosts", pytest.param("gpu hosts", marks=pytest.mark.gpu))

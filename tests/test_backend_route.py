@@ -14,9 +14,8 @@ import jobs
 import oracle
 import pool
 from anyshard import MismatchError, Replicate, Shard, comm, vocab
-from pool import on_device, on_ranks
+from pool import BACKENDS, on_device, on_ranks
 
-BACKENDS = ("backend", pytest.param("gpu", marks=pytest.mark.gpu))
 LARGE = 3 * 2**16
 NAN = float("nan")
 

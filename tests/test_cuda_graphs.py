@@ -71,7 +71,7 @@ def test_dropout_draws_anew_at_each_replay_and_replicas_agree(group):
             assert pair.float().mean().item() == pytest.approx(0.75**2, abs=0.02)
 
 
-@on_ranks(3, transports=["backend", pytest.param("gpu", marks=pytest.mark.gpu)])
+@on_ranks(3, transports=pool.BACKENDS)
 def test_dropout_of_shards_meets_nobody_and_is_recomputed_alike(group):
     full = torch.ones(40, 50)
     x = anyshard.distribute(full, mesh_of(group), [Shard(0, [30, 0, 10])]).requires_grad_()

@@ -15,9 +15,9 @@ import jobs
 import oracle
 from anyshard import _C, MismatchError, PeerError, Shard, comm
 from oracle import Case
-from pool import ACROSS_HOSTS, on_device, on_ranks
+from pool import ACROSS_HOSTS, BACKENDS, on_device, on_ranks
 
-EVERY_BACKEND = ("backend", pytest.param("gpu", marks=pytest.mark.gpu), *ACROSS_HOSTS)
+EVERY_BACKEND = (*BACKENDS, *ACROSS_HOSTS)
 
 
 @pytest.mark.internals

@@ -22,13 +22,11 @@ struct Undo {
   at::Device input_device;              // an input that added nothing may be on another
 
   [[nodiscard]] at::Tensor call(const SymCall& back) const {
-    const bool is_local =
-        back.collective == Collective::Split || back.collective == Collective::SumGrad;
     if (back.collective == Collective::SumGrad && !at::GradMode::is_enabled()) return back.x;
     if (link.is_operator()) return call_operator_in_backward(link, back);
     Call call = back.concrete(link);
     call.undoes = id;
-    call.trusted = is_local;
+    call.trusted = !moves_data(back.collective);
     return collective(link.group, std::move(call)).tensor;
   }
 

@@ -22,6 +22,9 @@ enum class Collective : uint8_t {
   SumGrad,
 };
 const char* collective_name(Collective collective);
+constexpr bool moves_data(Collective collective) {
+  return collective != Collective::Split && collective != Collective::SumGrad;
+}
 
 // The `grad` argument.
 enum class Grad : uint8_t { Unsaid, Sum, Local };

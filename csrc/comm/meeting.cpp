@@ -165,10 +165,9 @@ void Meeting::greet(const Send& send, Ints sizes) {
   needs_grad_ = std::ranges::any_of(headers(), [](auto& h) { return h.has(Header::kNeedsGrad); });
   device_ = agreed_device(headers());
   by_backend_ = !call_.on_host && group_.backend_carries(device_);
-  const bool moves =
-      call_.collective != Collective::Split && call_.collective != Collective::SumGrad;
-  TORCH_CHECK(!by_backend_ || !moves || ranks() == 1 || group_.has_backend(device_), call_.name(),
-              " sends ", device_, " tensors through the group's own backend, but it has none for ",
+  const bool needs_backend = by_backend_ && moves_data(call_.collective) && ranks() > 1;
+  TORCH_CHECK(!needs_backend || group_.has_backend(device_), call_.name(), " sends ", device_,
+              " tensors through the group's own backend, but it has none for ",
               "that device. Name one, as in init_process_group(\"cpu:gloo,cuda:nccl\").");
 }
 
@@ -264,8 +263,7 @@ void Meeting::succeed(Result& result) {
   if (pace_ == Pace::Review) return;
   start_moving();  // sum_grad has not, and may have a header to post
   if (call_.async) result.route = route_;
-  if (!group_.is_real) return;
-  if (call_.collective == Collective::Split || call_.collective == Collective::SumGrad) return;
+  if (!group_.is_real || !moves_data(call_.collective)) return;
   for (const auto& trace : call_.traces) {
     trace->add({collective_name(call_.collective), received_bytes_});
   }

@@ -34,7 +34,7 @@ void copy_columns(const Region& to, const Region& from) {
   }
   at::Tensor packed;
   if (from.blocks.contiguous()) {
-    packed = byte_view(*from.tensor, from.blocks.first.offset, bytes);
+    packed = bytes_of(from);
   } else {
     packed = at::empty({bytes}, from.tensor->options().dtype(at::kByte));
     for_each_column(from, packed,

@@ -3,6 +3,8 @@
 
 #include <ATen/core/PhiloxRNGEngine.h>
 
+#include "layout/shape.h"
+
 namespace anyshard {
 
 struct KeyedBernoulli {
@@ -14,7 +16,7 @@ struct KeyedBernoulli {
   bool* out;
   int64_t length;
 
-  [[nodiscard]] int64_t steps() const { return (length + kDraws - 1) / kDraws; }
+  [[nodiscard]] int64_t steps() const { return ceil_div(length, kDraws); }
 
   C10_HOST_DEVICE void operator()(int64_t step) const {
     at::Philox4_32 engine(*key, stream, step);

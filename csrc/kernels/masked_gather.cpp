@@ -12,6 +12,7 @@
 #include "kernels/cpu/masked_gather_cpu.h"
 #include "kernels/dispatch.h"
 #include "kernels/output.h"
+#include "layout/shape.h"
 
 namespace anyshard {
 namespace {
@@ -71,7 +72,7 @@ void add_on_device(const DeviceKernels& device, at::Tensor table, int64_t dim, a
   }
   const auto [sorted, order] = lines.sort(/*stable=*/true, dim, /*descending=*/false);
   at::DimVector shape(values.sizes());
-  shape[dim] = (shape[dim] + kStretch - 1) / kStretch;
+  shape[dim] = ceil_div(shape[dim], kStretch);
   device.masked_sorted_add({table, sorted.contiguous().expand_as(values), values, dim, start, skip},
                            order.contiguous().expand_as(values),
                            new_output(shape, at::toOpMathType(dtype), values.device()));

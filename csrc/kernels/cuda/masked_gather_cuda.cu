@@ -150,11 +150,9 @@ void masked_gather(const Lookup& lookup) {
 
 void masked_scatter_add(const Lookup& lookup) {
   const Places places(lookup);
-  if (lookup.shard.scalar_type() == at::kDouble) {
-    for_each_item(lookup.shard, places.offsets.count(), ScatterAdd<double>{places});
-  } else {
-    for_each_item(lookup.shard, places.offsets.count(), ScatterAdd<float>{places});
-  }
+  with_wide(lookup.shard, [&](auto zero) {
+    for_each_item(lookup.shard, places.offsets.count(), ScatterAdd<decltype(zero)>{places});
+  });
 }
 
 void masked_sorted_add(const Lookup& lookup, const at::TensorBase& order,

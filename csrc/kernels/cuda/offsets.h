@@ -100,6 +100,12 @@ void with_floating(at::ScalarType dtype, Body body) {
   body(at::Half(0));
 }
 
+// For a tensor that is float32 or float64.
+template <class Body>
+void with_wide(const at::TensorBase& like, Body body) {
+  like.scalar_type() == at::kDouble ? body(0.0) : body(0.0F);
+}
+
 // A pointer and not a number, so that nvcc knows it to be in global memory.
 using Address = std::byte*;
 

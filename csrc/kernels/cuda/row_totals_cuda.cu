@@ -1,5 +1,6 @@
 // The forms in row_totals.cpp, with one thread for each row.
 #include "kernels/cuda/arithmetic.h"
+#include "kernels/cuda/offsets.h"
 #include "kernels/device_kernels.h"
 
 namespace anyshard::cuda {
@@ -102,11 +103,6 @@ std::array<T*, N> pointers(const std::array<at::TensorBase, N>& tensors) {
     }
   }
   return result;
-}
-
-template <class Body>
-void with_wide(const at::TensorBase& like, Body body) {
-  like.scalar_type() == at::kDouble ? body(0.0) : body(0.0F);
 }
 
 }  // namespace
