@@ -12,6 +12,8 @@
 #include <algorithm>
 #include <array>
 
+#include "layout/shape.h"
+
 namespace anyshard::cuda {
 
 constexpr int kThreads = 256;
@@ -88,7 +90,7 @@ void launch(void (*kernel)(int64_t, int64_t, Body), const at::TensorBase& on, in
 
 template <class Body>
 void for_each_item(const at::TensorBase& on, int64_t count, const Body& body) {
-  launch<Body>(run_items<Body>, on, (count + kThreads - 1) / kThreads, count, body);
+  launch<Body>(run_items<Body>, on, ceil_div(count, kThreads), count, body);
 }
 
 template <class Body>
