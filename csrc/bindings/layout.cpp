@@ -65,6 +65,10 @@ void bind_layout(py::module_& module) {
                         int64_t split_factor, const Earlier& earlier) {
     return deal(length, {ranks, repeat, unit, split_factor}, constant(earlier));
   });
+  module.def("deal_shares", [](int64_t length, const std::vector<double>& shares, int64_t repeat,
+                               int64_t unit, const Earlier& earlier) {
+    return deal(length, {std::ssize(shares), repeat, unit, 1, shares}, constant(earlier));
+  });
   module.def("check_whole_blocks", [](int64_t unit, const Earlier& earlier) {
     check_whole_blocks(unit, constant(earlier));
   });

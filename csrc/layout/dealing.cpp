@@ -1,6 +1,8 @@
 #include "layout/dealing.h"
 
 #include <algorithm>
+#include <cmath>
+#include <functional>
 #include <map>
 #include <numeric>
 
@@ -20,7 +22,33 @@ std::optional<int64_t> boundary_inside(const Runs& runs, int64_t unit) {
   return std::nullopt;
 }
 
+// By largest remainder, and among equal remainders earlier ranks first.
+Sizes in_proportion(int64_t blocks, const std::vector<double>& shares) {
+  const long double total = std::accumulate(shares.begin(), shares.end(), 0.0L);
+  Sizes counts;
+  std::vector<std::pair<long double, size_t>> claims;  // the strongest sorts first
+  for (size_t rank = 0; rank < shares.size(); ++rank) {
+    const long double scaled = static_cast<long double>(blocks) * shares[rank];
+    const long double remainder = std::fmod(scaled, total);
+    counts.push_back(std::llround((scaled - remainder) / total));
+    if (shares[rank] > 0) claims.emplace_back(-remainder, rank);
+  }
+  std::ranges::sort(claims);
+  // Rounding can leave the count a little off either way, at lengths near 2^63.
+  const int64_t left = std::accumulate(counts.begin(), counts.end(), blocks, std::minus<>());
+  for (int64_t i = 0; i < std::abs(left); ++i) {
+    counts[claims[static_cast<size_t>(i) % claims.size()].second] += left > 0 ? 1 : -1;
+  }
+  return counts;
+}
+
 void deal_once(int64_t length, const Dealing& how, std::vector<Run>& runs) {
+  if (!how.shares.empty()) {
+    const int64_t unit = std::max<int64_t>(how.unit, 1);
+    const Sizes counts = in_proportion(length / unit, how.shares);
+    for (int64_t rank = 0; rank < how.ranks; ++rank) append(runs, {rank, counts[rank] * unit});
+    return;
+  }
   if (how.unit == 0) {
     const Sizes sizes = chunk_sizes(length, how.ranks);
     for (int64_t rank = 0; rank < how.ranks; ++rank) append(runs, {rank, sizes[rank]});

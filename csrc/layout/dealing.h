@@ -11,6 +11,7 @@ struct Dealing {
   int64_t unit = 0;    // deals blocks of this length evenly; 0 cuts as torch.chunk does
   // DTensor's _StridedShard: first chunks a piece this many ways, then deals each chunk.
   int64_t split_factor = 1;
+  std::vector<double> shares{};  // a weight for each rank, not all zero; or none, for equal ones
 };
 
 // `earlier` are the cuts of this dimension by earlier mesh dimensions. Each piece that they leave

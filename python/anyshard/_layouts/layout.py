@@ -14,6 +14,7 @@ from anyshard._layouts.placements import (
     Placement,
     Replicate,
     Shard,
+    check_one_share_each,
     integer,
     integers,
     read_placement,
@@ -211,6 +212,10 @@ def _resolve(placement: object, shape: tuple[int, ...], ranks: int, parts: Seque
     dim = ours.dim % len(shape)
     earlier = [part.runs for part in parts if isinstance(part, Cut) and part.dim == dim]
     try:
+        if ours.shares is not None:
+            check_one_share_each(ours.shares, ranks)
+            runs = _C.deal_shares(shape[dim], ours.shares, ours.repeat, ours.unit or 0, earlier)
+            return Cut(dim, runs)
         if ours.sizes is None:
             return Cut(
                 dim, _C.deal(shape[dim], ranks, ours.repeat, ours.unit or 0, split_factor, earlier)

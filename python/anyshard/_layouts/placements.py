@@ -1,5 +1,7 @@
 """What one mesh dimension does with a tensor."""
 
+import math
+import numbers
 import operator
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
@@ -28,12 +30,29 @@ def integers(values: object, name: str, least: int) -> tuple[int, ...]:
     return tuple(integer(value, f"each entry of {name}", least) for value in values)
 
 
+def read_shares(shares: object) -> tuple[float, ...]:
+    if not isinstance(shares, Iterable):
+        raise TypeError(f"shares must be a sequence of numbers, not {type(shares).__name__}")
+    given = tuple(shares.tolist() if hasattr(shares, "tolist") else shares)
+    if not all(isinstance(share, numbers.Real) for share in given):
+        raise TypeError(f"shares must be a sequence of numbers, not {shares!r}")
+    if not (all(0 <= share < math.inf for share in given) and any(given)):
+        raise ValueError(f"shares must be finite, 0 or more, and not all 0, but are {given}")
+    return tuple(int(s) if isinstance(s, numbers.Integral) else float(s) for s in given)
+
+
+def check_one_share_each(shares: tuple[float, ...], ranks: int) -> None:
+    if len(shares) != ranks:
+        raise ValueError(f"there are {len(shares)} shares for {ranks} ranks. Give one for each.")
+
+
 @dataclass(frozen=True, repr=False)
 class Shard:
     """Cuts `dim` into runs of the lengths in `sizes`, deals them to the ranks in turn, `repeat` times.
 
     Without `sizes` it cuts as DTensor does. `unit` keeps blocks of that many indices whole and deals
-    them as evenly as it can, earlier ranks first; with `sizes`, those count blocks.
+    them as evenly as it can, earlier ranks first; with `sizes`, those count blocks. `shares` has a
+    weight for each rank, and deals in proportion to those.
     """
 
     __module__ = "anyshard"
@@ -43,6 +62,7 @@ class Shard:
     repeat: int = 1
     _: KW_ONLY
     unit: int | None = None
+    shares: tuple[float, ...] | None = None  # older pickles lack it, and so get this default
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dim", integer(self.dim, "dim"))
@@ -51,12 +71,17 @@ class Shard:
             object.__setattr__(self, "sizes", integers(self.sizes, "sizes", 0))
         if self.unit is not None:
             object.__setattr__(self, "unit", integer(self.unit, "unit", 1))
+        if self.shares is not None:
+            if self.sizes is not None:
+                raise ValueError("give sizes or shares, not both")
+            object.__setattr__(self, "shares", read_shares(self.shares))
 
     def __repr__(self) -> str:
         parts = [str(self.dim)]
         parts += [] if self.sizes is None else [str(self.sizes)]
         parts += [] if self.repeat == 1 else [f"repeat={self.repeat}"]
         parts += [] if self.unit is None else [f"unit={self.unit}"]
+        parts += [] if self.shares is None else [f"shares={self.shares}"]
         return f"Shard({', '.join(parts)})"
 
 
