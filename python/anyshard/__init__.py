@@ -1,5 +1,8 @@
 """Fast, differentiable operations on tensors that do not split evenly across processes."""
 
+import importlib
+from typing import Any
+
 from anyshard import _build_check  # noqa: F401  # isort: skip  # must run before _C is loaded
 from anyshard import comm, devices, ops, vocab
 from anyshard._errors import GatherWarning, MismatchError, NoRuleError, PeerError, ViewError
@@ -47,3 +50,9 @@ __all__ = [
     "visualize",
     "vocab",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "models":  # it imports transformers, which takes seconds and may be absent
+        return importlib.import_module("anyshard.models")
+    raise AttributeError(f"module 'anyshard' has no attribute {name!r}")

@@ -144,6 +144,7 @@ TABLE = [
     step("addmm baddbmm", products.addmm),
     step("matmul linalg.matmul Tensor.__matmul__ Tensor.__rmatmul__", products.matmul),
     step("einsum", products.einsum),
+    step(tensors.GROUPED_MM, products.grouped_mm),
     step("F.scaled_dot_product_attention", attention.attention),
     composite("addmv addr addbmm", linalg.added_product),
     composite("linalg.vecdot", linalg.vecdot),

@@ -30,6 +30,7 @@ SOFTMAX_BACKWARD = "_softmax_backward_data _log_softmax_backward_data"
 ANTIALIASED = "_C._nn._upsample_bilinear2d_aa ops.aten._upsample_bilinear2d_aa"
 ANY_OR_ALL = "_is_any_true _is_all_true"
 LEGIT_BATCH_NORM = "_native_batch_norm_legit"
+GROUPED_MM = "torch._grouped_mm"  # F.grouped_mm calls it
 # What GradScaler calls on a list of gradients.
 UNSCALE = "torch._amp_foreach_non_finite_check_and_unscale_"
 # The entries of a sparse tensor, coalesced or not, as the optimizers read them.

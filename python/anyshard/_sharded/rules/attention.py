@@ -7,6 +7,7 @@ import torch
 from anyshard import _C
 from anyshard._layouts.layout import Cut, Part
 from anyshard._sharded.rules import batched, gathering, roles
+from anyshard._sharded.rules.moves import to_spec
 from anyshard._sharded.seeds import seeding
 from anyshard._sharded.spec import Ints, Spec, spec_of
 from anyshard._sharded.step import Function, Kind, Operand, Step, at, composite, operands_in
@@ -28,6 +29,10 @@ def attention(
         heads, groups = query.shape[-3], key.shape[-3]
         if heads % groups or value.shape[-3] != groups:
             return composite(gathering.gathered)
+        if _parts_a_group(specs[0], groups) and not any(
+            s.cutting(len(s.shape) - 3) for s in specs[1:3]
+        ):
+            return composite(_with_a_key_for_each_head)
         specs = [_by_group(spec, heads, groups) for spec in specs]
     ndims = tuple(len(spec.shape) for spec in specs)
     signature = roles.parse("... l e, ... s e, ... s v -> ... l v", ndims[:3])
@@ -55,6 +60,23 @@ def _with_causal_mask(
     mask = torch.ones(query.shape[-2], key.shape[-2], dtype=torch.bool, device=key.device).tril()
     options = dict(zip(("attn_mask", "dropout_p"), args, strict=False)) | kwargs
     return func(query, key, value, **options | {"attn_mask": mask, "is_causal": False})
+
+
+def _parts_a_group(query: Spec, groups: int) -> bool:
+    heads = query.shape[-3]
+    cuts = query.cuts_along(len(query.shape) - 3).values()
+    viewed = (_C.view_cut((heads,), (0, runs), (groups, heads // groups)) for runs in cuts)
+    return any(isinstance(each, _C.Obstacle) for each in viewed)
+
+
+def _with_a_key_for_each_head(
+    func: Function, query: Any, key: Any, value: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Where every rank has all key heads, it picks those of its query heads, and no query moves."""
+    heads = query._spec.only(query.dim() - 3)
+    index = torch.arange(heads.shape[0], device=key.device) // (heads.shape[0] // key.shape[-3])
+    key, value = (x.index_select(-3, to_spec(index, heads)) for x in (key, value))
+    return func(query, key, value, *args, **kwargs)
 
 
 def _by_group(spec: Spec, heads: int, groups: int) -> Spec:

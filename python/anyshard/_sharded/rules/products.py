@@ -59,6 +59,25 @@ def matmul(func: Function, input: Operand, other: Operand) -> Step:
     return _product(func, signature, (a, b))
 
 
+def grouped_mm(
+    func: Function, input: Operand, mat2: Operand, offs: Operand | None = None, **options: Any
+) -> Step:
+    """Runs of rows, each with a matrix of its own, as tokens are for experts."""
+    if (input.ndim, mat2.ndim) != (2, 3) or offs is None or any(options.values()):
+        return composite(gathering.gathered)
+    signature = roles.parse("t i, e i o, e -> t o", (2, 3, 1), whole=("t", "e"))
+    placing = roles.step(signature, (input, mat2, offs))
+
+    def on_pieces(x: torch.Tensor, weights: torch.Tensor, ends: torch.Tensor) -> Any:
+        if all(n and n * x.itemsize % 16 == 0 for n in weights.shape[1:]):  # as the kernel demands
+            return func(x, weights, offs=ends)
+        *runs, rest = x.tensor_split(ends.tolist())
+        products = [run @ weight for run, weight in zip(runs, weights.unbind(), strict=True)]
+        return torch.cat([*products, products[0].new_zeros(len(rest), weights.shape[2])])
+
+    return placing._replace(call=on_pieces, arguments=())
+
+
 def einsum(func: Function, equation: Any, *given: Any) -> Step:
     if not isinstance(equation, str):
         return composite(gathering.gathered)

@@ -1,0 +1,128 @@
+"""`from_pretrained`, with each rank reading only its runs."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import safetensors.torch
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from anyshard._layouts.placements import Placement
+from anyshard._sharded import ShardedTensor, shard_module
+from anyshard._sharded.mesh import Mesh, mesh_of
+from anyshard._sharded.placing import spec_for
+from anyshard._sharded.tensor import label
+from anyshard.models import _private
+from anyshard.models._agreement import together
+from anyshard.models._plans import class_for
+from anyshard.models._quiet import quiet
+from anyshard.models._sharding import finished, mesh_of_all_ranks, plan_on, refuse_quantized
+from anyshard.models._stored import Stored, read, sources_of
+
+_FOR_THE_HUB = (
+    "cache_dir local_files_only proxies revision subfolder token trust_remote_code".split()
+)
+_REFUSED = {
+    "device_map distributed_config tp_plan tp_size": "the mesh says where the weights go",
+    "quantization_config gguf_file": "quantized weights cannot be cut by index",
+    "state_dict": "for weights that are in memory, use anyshard.models.shard",
+}
+
+
+def load(
+    name_or_path: str | os.PathLike[str], device_mesh: DeviceMesh | None = None, *,
+    model_class: Any = None, shares: Iterable[float] | None = None, **from_pretrained_arguments: Any,
+) -> Any:  # fmt: skip
+    """A model from the hub or a folder, cut along the mesh's last dimension, or among all ranks.
+
+    Its class is the one that saved it, or `model_class`. Under plain `python` it is not sharded.
+    """
+    name, options = os.fspath(name_or_path), from_pretrained_arguments
+    if (device_mesh := mesh_of_all_ranks() if device_mesh is None else device_mesh) is None:
+        return (model_class or class_for(config_of(name, options))).from_pretrained(name, **options)
+    mesh, plan = mesh_of(device_mesh), dict[str, list[Placement]]()
+
+    def read_weights(model: nn.Module, files: Sequence[str], convert: Any) -> None:
+        with together(mesh, "anyshard.models.load"):
+            with quiet():
+                mismatched = convert(
+                    {k: Stored.of(x) for file in files for k, x in _mapped(file).items()}
+                )
+            if mismatched and not options.get("ignore_mismatched_sizes"):
+                key, stored, expected = min(mismatched)
+                raise ValueError(
+                    f"{key} has shape {tuple(stored)} in {name}, but its configuration needs "
+                    f"{tuple(expected)}. In all, {len(mismatched)} weights disagree."
+                )
+        plan.update(plan_on(model, device_mesh, shares))
+        with together(mesh, "anyshard.models.load"):
+            _read_pieces(model, plan, mesh)
+
+    with (
+        together(mesh, "anyshard.models.load"),
+        quiet() if mesh.position else contextlib.nullcontext(),
+    ):
+        for keys, reason in _REFUSED.items():
+            for key in (key for key in keys.split() if options.get(key) is not None):
+                raise ValueError(f"anyshard.models.load takes no {key}: {reason}")
+        refuse_quantized(config := config_of(name, options))
+        with _private.reading_with(read_weights):
+            result = (model_class or class_for(config)).from_pretrained(name, **options)
+    model = result[0] if options.get("output_loading_info") else result
+    # What the checkpoint lacks, such as a new head, each rank has just drawn for itself.
+    plain = {
+        n for n, x in model.named_parameters(remove_duplicate=False) if type(x) is not ShardedTensor
+    }
+    shard_module(model, device_mesh, {key: plan[key] for key in plan if key in plain})
+    finished(model, device_mesh)
+    return result
+
+
+def config_of(name: str, options: dict[str, Any]) -> Any:
+    if isinstance(given := options.get("config"), transformers.PreTrainedConfig):
+        return given
+    hub = {key: options[key] for key in _FOR_THE_HUB if key in options}
+    if os.path.isdir(name) and not (given or hub.get("subfolder")):
+        if not os.path.isfile(os.path.join(name, transformers.CONFIG_NAME)):
+            is_adapter = os.path.isfile(os.path.join(name, "adapter_config.json"))
+            way_out = " It holds an adapter: load its base model, then PeftModel.from_pretrained."
+            raise FileNotFoundError(f"{name} has no config.json.{way_out * is_adapter}")
+    return transformers.AutoConfig.from_pretrained(given or name, **hub)
+
+
+def _mapped(file: str) -> dict[str, Tensor]:
+    if not file.endswith(".safetensors"):
+        raise ValueError(
+            f"{file} is a pickle, of which a rank cannot read only its part. Convert it once, with "
+            "from_pretrained and save_pretrained, or load it whole and use anyshard.models.shard."
+        )
+    try:
+        return safetensors.torch.load_file(file)
+    except safetensors.SafetensorError as error:
+        raise OSError(f"{file} is truncated or damaged: {error}") from None
+
+
+@torch.no_grad()
+def _read_pieces(model: nn.Module, plan: dict[str, list[Placement]], mesh: Mesh) -> None:
+    found = {n: x for n, x in model.state_dict(keep_vars=True).items() if isinstance(x, Stored)}
+    device, done = mesh.device_mesh.device_type, dict[int, Tensor]()
+    for name, stored in transformers.logging.tqdm(found.items(), desc="Reading weights"):
+        is_weight = isinstance(stored, nn.Parameter)
+        for x in sources_of(stored) if is_weight and stored.is_floating_point() else ():
+            if not x.is_floating_point() or x.dtype.itemsize == 1:
+                raise ValueError(f"{name} is stored as {x.dtype}, so the checkpoint is quantized")
+        if id(stored) not in done:
+            if name in plan:
+                spec = spec_for(mesh, stored.shape, plan[name])
+                (dim,) = (d for d in range(stored.dim()) if spec.cutting(d))
+                value: Tensor = label(read(stored, device, dim, spec.stretches(dim)), spec)
+            else:
+                value = read(stored, device)
+            done[id(stored)] = (
+                nn.Parameter(value, value.is_floating_point()) if is_weight else value
+            )
+        _private.set_loaded(model, name, done[id(stored)])

@@ -1,0 +1,160 @@
+"""Runs a model without its weights, and follows each weight's axes through the operators."""
+
+import copy
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from anyshard import _C
+from anyshard._torch.dispatching import Watching, arguments_by_name, writes_first
+from anyshard.models import _flow, _private
+from anyshard.models._axes import Axes, Axis, Relations, keep_whole
+from anyshard.models._quiet import quiet
+from anyshard.models._samples import samples_for
+
+_LARGE = 2**15  # elements, beyond which only a result's shape is worked out
+
+
+class Trace(NamedTuple):
+    weights: dict[Tensor, Axes]  # the model's own parameters, as far as the call used them
+    relations: Relations
+
+
+def _blank(like: Tensor) -> Tensor:
+    """Zeros that take no memory, unless they are few."""
+    zeros = torch.zeros((), dtype=like.dtype, device="cpu").expand(like.shape)
+    return zeros if like.numel() > _LARGE else zeros.clone()
+
+
+def _is_blank(x: Tensor) -> bool:
+    return x.is_floating_point() and x.numel() > 1 and (x.numel() > _LARGE or not any(x.stride()))
+
+
+class _Follower(Watching):
+    """Small tensors keep real values, so that masks, routers and `item()` work as usual."""
+
+    def __init__(self, originals: dict[Tensor, Tensor], shapes: dict[str, Any]) -> None:
+        super().__init__()
+        self.trace, self._originals, self._shapes = Trace({}, Relations()), originals, shapes
+
+    def watch(self, func: Any, args: Any, kwargs: Any) -> Any:
+        operands = _C.tensors_in((args, kwargs))
+        for x in operands:
+            if x in self._originals and self._originals[x] not in self.trace.weights:
+                axes: Axes = [Axis(n) if n > 1 else None for n in x.shape]
+                self.trace.weights[self._originals[x]] = axes
+                vars(x).update(axes=axes, is_weight=True)
+        result = self._run(func, args, kwargs, operands)
+        if any(any(_flow.axes_of(x)) for x in operands):
+            named = arguments_by_name(func, args, kwargs)
+            self._follow(func, _flow.Call(named, operands, _C.tensors_in(result), self.trace[1]))
+        return result
+
+    def _run(self, func: Any, args: Any, kwargs: Any, operands: list[Tensor]) -> Any:
+        if func.is_view or not any(map(_is_blank, operands)):
+            return func(*args, **kwargs)
+        if writes_first(func):
+            return args[0]
+        key = repr((func, _C.substituted((args, kwargs), [(x.shape, x.dtype) for x in operands])))
+        if key not in self._shapes:
+            probes = [torch.empty(x.shape, dtype=x.dtype, device="meta") for x in operands]
+            on_meta = kwargs | {"device": "meta"} if "device" in kwargs else kwargs
+            meta_args, meta_kwargs = _C.substituted((args, on_meta), probes)
+            try:
+                self._shapes[key] = func(*meta_args, **meta_kwargs)
+            except RuntimeError:  # its shape depends on values
+                return func(*args, **kwargs)
+        result = self._shapes[key]
+        return _C.substituted(result, list(map(_blank, _C.tensors_in(result))))
+
+    def _follow(self, func: Any, call: _flow.Call) -> None:
+        name = func.overloadpacket.__name__.removesuffix("_")
+        usual = _flow.along if {"dim", "dims"} & set(call.named) else _flow.unknown
+        rule = _flow.RULES.get(name, _flow.pointwise if torch.Tag.pointwise in func.tags else usual)
+        of_weights = rule is not _flow.embedding and all(
+            _flow.is_weight(x) for x in call.operands if x.is_floating_point()
+        )
+        for y, axes in zip(call.results, rule(call), strict=False):
+            if len(axes) != y.dim():
+                keep_whole(axes)
+                continue
+            vars(y)["axes"] = [
+                axis if n > 1 else None for axis, n in zip(axes, y.shape, strict=True)
+            ]
+            if of_weights:
+                vars(y)["is_weight"] = True
+
+
+def _without_weights(model: nn.Module) -> tuple[Any, dict[Tensor, Tensor]]:
+    """A copy on the CPU, and for each of its parameters the original."""
+    memo: dict[int, Any] = {}
+    for x in (*model.parameters(), *model.buffers()):
+        dtype = torch.float32 if x.is_floating_point() else x.dtype
+        zeros = torch.zeros((), dtype=dtype, device="cpu").expand(x.shape)
+        is_parameter = isinstance(x, nn.Parameter)
+        memo[id(x)] = nn.Parameter(zeros, False) if is_parameter else _blank(zeros)
+    originals: dict[Tensor, Tensor] = {memo[id(x)]: x for x in model.parameters()}
+    twin = copy.deepcopy(model, memo).eval()
+    _private.make_plain(twin)
+    for layers in (each for each in twin.modules() if isinstance(each, nn.ModuleList)):
+        for layer in filter(None, layers):
+            layer.register_forward_pre_hook(_keep_stream_whole, with_kwargs=True)
+    return twin, originals
+
+
+def _keep_stream_whole(_: nn.Module, args: Any, kwargs: Any) -> None:
+    """What passes from layer to layer is replicated. Each layer is cut between its projections."""
+    for x in _C.tensors_in((args, kwargs))[:1]:
+        keep_whole(_flow.axes_of(x))
+
+
+def _keep_results_whole(module: nn.Module, result: Any, head: nn.Module | None) -> None:
+    """All but the scores of a vocabulary."""
+    scores = head is not None and head in module.modules()
+    if isinstance(result, dict):
+        found = [x for key, x in result.items() if not (scores and key.endswith("logits"))]
+    else:
+        found = [] if scores else _C.tensors_in(result)[:1]
+    keep_whole(axis for x in found if isinstance(x, Tensor) for axis in _flow.axes_of(x))
+
+
+def traces_of(model: nn.Module) -> list[Trace]:
+    """Of the model, and then of each part that its call missed: an idle expert, a vision tower."""
+    twin, originals = _without_weights(model)
+    head = getattr(twin, "get_output_embeddings", lambda: None)()
+    shapes: dict[str, Any] = {}
+    seen: set[Tensor] = set()
+
+    def attempt(module: nn.Module, call: Callable[[], Any]) -> Trace | None:
+        try:
+            with _Follower(originals, shapes) as follower:
+                _keep_results_whole(module, call(), head)
+        except (
+            Exception
+        ):  # the sample did not suit it. Half a trace would miss what it needs whole.
+            return None
+        return follower.trace  # type: ignore[no-any-return]
+
+    def visit(module: nn.Module, config: Any) -> Iterator[Trace]:
+        config = getattr(module, "config", config)
+        weights = [originals[x] for x in module.parameters() if x.dim() > 1 and x in originals]
+        if seen.issuperset(weights):
+            return
+        if seen.isdisjoint(weights):
+            attempts = (attempt(module, call) for call in samples_for(module, config))
+            if trace := next(filter(None, attempts), None):
+                seen.update(trace.weights)
+                yield trace
+        for child in module.children():
+            yield from visit(child, config)
+
+    with (
+        torch.inference_mode(False), torch.no_grad(), torch.device("cpu"), torch.random.fork_rng([]),
+        sdpa_kernel(SDPBackend.MATH), warnings.catch_warnings(action="ignore"),
+        quiet(),
+    ):  # fmt: skip
+        return list(visit(twin, None))
