@@ -23,6 +23,7 @@ CONFIGURE = $(BIN)/cmake -S . -G Ninja -DANYSHARD_TORCH_DIR=$(TORCH_DIR) -DPytho
 .PHONY: demo test test-cuda gpu-check fuzz bench lint format sanitize test-install clean
 
 demo: $(VENV)/.built
+	$(BIN)/torchrun --nproc-per-node 5 examples/chat.py
 	$(BIN)/python -m anyshard info
 	$(BIN)/python examples/gpt2_vocab_parallel.py $(ARGS)
 

@@ -5,7 +5,7 @@
     python examples/tensor_parallel.py --ranks 4 --data-parallel 2
     python examples/tensor_parallel.py --model HuggingFaceTB/SmolLM2-135M-Instruct --ranks 4
 
-One plan serves any number of ranks. The unsharded model runs afterwards, to compare with.
+The plan is derived from the model. The unsharded model runs afterwards, to compare with.
 """
 
 import argparse
@@ -28,46 +28,16 @@ from gpt2_vocab_parallel import read_text
 BATCH, LENGTH, PROMPT, NEW_TOKENS = 3, 16, 8, 12
 
 
-def plan_for(config: Any) -> dict[str, Shard]:
-    """`unit` keeps heads whole, and `repeat` deals each part of a fused weight by itself."""
-    head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    if config.model_type == "gpt2":  # its weights are (input, output)
-        return {
-            "*.wte.weight": Shard(0),
-            "*.attn.c_attn.*": Shard(-1, repeat=3, unit=head),
-            "*.attn.c_proj.weight": Shard(0, unit=head),
-            "*.mlp.c_fc.*": Shard(-1),
-            "*.mlp.c_proj.weight": Shard(0),
-        }
-    if config.model_type == "llama":  # a key head and its query heads stay together
-        group = head * config.num_attention_heads // config.num_key_value_heads
-        return {
-            "*.embed_tokens.weight": Shard(0),
-            "lm_head.weight": Shard(0),
-            "*.q_proj.*": Shard(0, unit=group),
-            "*.[kv]_proj.*": Shard(0, unit=head),
-            "*.o_proj.weight": Shard(1, unit=group),
-            "*.gate_proj.*": Shard(0),
-            "*.up_proj.*": Shard(0),
-            "*.down_proj.weight": Shard(1),
-        }
-    raise ValueError(f"there are plans for gpt2 and llama models, but not {config.model_type}")
-
-
-def shard(model: Any, mesh: DeviceMesh) -> Any:
-    """Along the mesh's last dimension. Any before it are for the batch."""
-    others = [Replicate()] * (mesh.ndim - 1)
-    plan = {name: [*others, cut] for name, cut in plan_for(model.config).items()}
-    return anyshard.shard_module(model, mesh, plan)
-
-
-def load(name: str) -> Any:
+def load(name: str, mesh: DeviceMesh | None = None) -> Any:
+    """Cut along the mesh's last dimension, with any before it for the batch; or else unsharded."""
     import transformers
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     # Dropout stays off, so that the two runs can be compared.
-    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+    if mesh is None:
+        return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    return anyshard.models.load(name, mesh, dtype=torch.float32)
 
 
 class Outcome(NamedTuple):
@@ -88,7 +58,7 @@ def fine_tune(
         if mesh and mesh.ndim == 2:  # three rows do not split evenly, and need not
             batch = anyshard.distribute(batch, mesh, [Shard(0), Replicate()], src_data_rank=None)
         hidden = model.base_model(batch[:, :-1], use_cache=False)[0].flatten(0, 1)
-        head, target = model.lm_head.weight, batch[:, 1:].flatten()
+        head, target = model.get_output_embeddings().weight, batch[:, 1:].flatten()
         if hasattr(F, "linear_cross_entropy"):  # torch 2.11 has none
             loss = F.linear_cross_entropy(hidden, head, target)
         else:
@@ -122,7 +92,7 @@ def restore(model: Any, optimizer: torch.optim.Optimizer, folder: Path) -> int:
 def on_rank(tokens: Tensor, args: argparse.Namespace) -> Outcome:
     rows, ranks = args.data_parallel, dist.get_world_size()
     mesh = dist.init_device_mesh("cpu", (rows, ranks // rows) if rows > 1 else (ranks,))
-    return fine_tune(shard(load(args.model), mesh), tokens, args, mesh)
+    return fine_tune(load(args.model, mesh), tokens, args, mesh)
 
 
 def compare(sharded: Outcome, tokens: Tensor, args: argparse.Namespace, tokenizer: Any) -> None:
@@ -140,7 +110,7 @@ def compare(sharded: Outcome, tokens: Tensor, args: argparse.Namespace, tokenize
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--model", default="distilbert/distilgpt2", help="a GPT-2 or Llama model")
+    parser.add_argument("--model", default="distilbert/distilgpt2", help="a causal language model")
     parser.add_argument("--text", type=Path, default=Path(__file__).with_name("sample.txt"))
     parser.add_argument("--ranks", type=int, default=5, help="under torchrun, that decides")
     parser.add_argument("--data-parallel", type=int, default=1, help="ways to split the batch")
@@ -158,7 +128,6 @@ def main() -> None:
     try:
         import transformers
 
-        plan_for(transformers.AutoConfig.from_pretrained(args.model))
         tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
         tokens = torch.tensor(tokenizer.encode(read_text(args.text)))
     except ImportError as error:

@@ -43,12 +43,29 @@ SIZE_OF = {name: size for size, names in SIZES.items() for name in names.split()
 DEPTHS = """num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers
     num_decoder_layers num_encoder_layers num_blocks depth""".split()
 # What the sizes above would contradict.
-SPECIAL = {}
+SPECIAL = {
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
+        "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 40, "moe_num_experts": 5},
+    },
+    "dots1": {"n_shared_experts": 1},
+    "falcon_h1": {"mamba_d_ssm": 128},
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "mamba2": {"num_heads": 8},
+    "musicgen_decoder": {"num_codebooks": 1},
+    "musicgen_melody_decoder": {"num_codebooks": 1},
+    "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2, "local_attn_chunk_length": 9},
+    "xmod": {"default_language": "en_XX"},
+    "zamba": {"num_hidden_layers": 6, "attn_layer_period": 2, "attn_layer_offset": 1, "layers_block_type": None},
+    "zaya": {"num_experts_per_tok": 1},
+}  # fmt: skip
 
 
 def small_config(config_class, **changes):
     default = config_class()
-    fields = {x.name: getattr(default, x.name, None) for x in dataclasses.fields(default)}
+    fields = {x.name: vars(default).get(x.name) for x in dataclasses.fields(default)}
     given = {name: SIZE_OF[name] for name in fields if name in SIZE_OF}
     if "qk_rope_head_dim" in given:  # latent attention has a key for every head
         given |= {

@@ -29,7 +29,7 @@ def unsharded(name):
 
 def follows(group, name, flat, tokens, expected):
     mesh = torch.distributed.DeviceMesh.from_group(group, "cpu") if flat else pool.mesh_of(group)
-    model = example.shard(example.load(name), mesh)
+    model = example.load(name, mesh)
     outcome = example.fine_tune(model, tokens, ARGS, mesh)
     assert outcome.losses == pytest.approx(expected.losses, abs=1e-3)
     assert outcome.generated == expected.generated
@@ -69,7 +69,7 @@ def test_training_and_generating(name, mesh, transport):
 def test_a_checkpoint_from_5_ranks_resumes_on_2(tmp_path, forked_spawn, monkeypatch):
     def save(group, tokens):
         mesh, args = pool.mesh_of(group), argparse.Namespace(steps=1, save=tmp_path, resume=None)
-        return example.fine_tune(example.shard(example.load(GPT2), mesh), tokens, args, mesh).losses
+        return example.fine_tune(example.load(GPT2, mesh), tokens, args, mesh).losses
 
     tokens, expected = unsharded(GPT2)
     losses = pool.run(save, 5, "shm", tokens=tokens)[0]

@@ -75,7 +75,7 @@ def draw(items: Sequence[Subject | str]) -> Figure:
     page = _Page(figure.add_axes((0, 0, 1, 1)))
     for item in items:
         if isinstance(item, str):
-            page.write([item])
+            page.write(item.splitlines())
         else:
             page.write(item.heading(), "bold")
             mark = item.boundary and (item.drawn.index(item.boundary[0]), item.boundary[1])

@@ -71,14 +71,14 @@ def _show(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> Non
                     dataclasses.replace(before, boundary=error._boundary),
                     f"ViewError: {error}",
                 ]
-        _write(items, arguments.output)
+        write(items, arguments.output)
     except (ValueError, RuntimeError, OSError, ImportError) as error:
         parser.error(str(error))
     if refused:
         sys.exit(1)
 
 
-def _write(items: list[Subject | str], path: Path | None) -> None:
+def write(items: list[Subject | str], path: Path | None) -> None:
     if path is None:
         terminal.show(items, sys.stdout)
     elif path.suffix.lower() in ("", ".txt"):

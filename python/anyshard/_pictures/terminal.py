@@ -35,7 +35,10 @@ def _print(items: Sequence[Subject | str], console: Console) -> None:
     box = _ASCII if console.options.ascii_only else _UNICODE
     width = min(WIDTH, console.width)
     for i, item in enumerate(items):
-        lines = _paragraphs([item], width) if isinstance(item, str) else _draw(item, box, width)
+        if isinstance(item, str):
+            lines = _paragraphs(item.splitlines(), width)
+        else:
+            lines = _draw(item, box, width)
         # As Text, so that nothing in a name is read as markup.
         console.print(Text("\n" * (i > 0)) + Text("\n").join(lines), soft_wrap=True)
 

@@ -1,6 +1,7 @@
 """The Python side of csrc/dispatch, which runs every step: what it calls when its cache has no step
 for a call, and for work that is too rare to be native."""
 
+import contextvars
 import enum
 import functools
 import inspect
@@ -13,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from anyshard import _C
+from anyshard._errors import ViewError
 from anyshard._sharded import copies, pieces, replicas
 from anyshard._sharded.caches import cached
 from anyshard._sharded.mesh import on_first_mesh
@@ -85,14 +87,25 @@ def _decide(func: Function, args: Any, kwargs: Any, facts: Any) -> tuple[Step, i
     operands = [Operand(index, mesh, *each) for index, each in enumerate(facts)]
     try:
         step = step_for(func, *_C.substituted((args, kwargs), operands), operands)
-    except Exception:
-        if not any(x.reader for x in operands):
+    except Exception as error:
+        if any(x.reader for x in operands):
+            step = composite(functools.partial(_with_values, [x.reader for x in operands]))
+        elif isinstance(error, ViewError) and name_of(func) == "view" and views_may_move.get():
+            step = composite(_as_reshape)
+        else:
             raise
-        step = composite(functools.partial(_with_values, [x.reader for x in operands]))
     if step.kind is Kind.COPY:
         make = functools.partial(copies.copy_of, step)
         step = Step(Kind.COMPOSITE, None, make, (), then=step.then)
     return step, *_traits(func, bool(kwargs.get("inplace")))
+
+
+# Set while a model runs whose plan was derived. Its user cannot change its code to call reshape.
+views_may_move = contextvars.ContextVar("views_may_move", default=False)
+
+
+def _as_reshape(func: Function, x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+    return x.reshape(*args, *kwargs.values())
 
 
 def _with_values(readers: list[Any], func: Function, /, *args: Any, **kwargs: Any) -> Any:

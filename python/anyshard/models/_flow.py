@@ -157,28 +157,27 @@ def stack(call: Call) -> list[Axes]:
     return [axes]
 
 
-def summed(call: Call) -> list[Axes]:
-    axes = axes_of(call.x)
+def _without(call: Call, axes: Axes) -> list[Axes]:
     kept = [None if dim in call.dims else axis for dim, axis in enumerate(axes)]
     dropped = [axis for dim, axis in enumerate(axes) if dim not in call.dims]
     return [kept if y.dim() == len(axes) else dropped for y in call.results]
 
 
+def summed(call: Call) -> list[Axes]:
+    return _without(call, axes_of(call.x))
+
+
 def along(call: Call) -> list[Axes]:
     """For any operator with a `dim`: that is whole, and the others correspond."""
-    if call.x.dim() == 0:
+    if (ndim := call.x.dim()) == 0:
         return unknown(call)
+    alike = [x for x in call.operands if x.dim() == ndim]
+    axes = _aligned(alike, call.x.shape)
     for x in call.operands:
-        axes, own = axes_of(x), axes_of(call.x)
-        if x.dim() != call.x.dim():
-            keep_whole(axes)
-            continue
-        for dim, axis in enumerate(axes):
-            if dim in call.dims or x.shape[dim] != call.x.shape[dim]:
-                keep_whole([axis, own[dim] if dim in call.dims else None])
-            else:
-                join([axis, own[dim]])
-    return summed(call)
+        for dim, axis in enumerate(axes_of(x)):
+            if x.dim() != ndim or dim in call.dims or x.shape[dim] != call.x.shape[dim]:
+                keep_whole([axis, axes[dim] if x.dim() == ndim else None])
+    return _without(call, axes)
 
 
 def padded(call: Call) -> list[Axes]:
@@ -247,7 +246,7 @@ _TABLE: dict[Callable[[Call], list[Axes]], str] = {
     split: "split split_with_sizes unsafe_split",
     cat: "cat",
     stack: "stack",
-    summed: "sum mean var linalg_vector_norm amax amin any all",
+    summed: "sum mean var std linalg_vector_norm amax amin any all",
     padded: "constant_pad_nd",
     layer_norm: "native_layer_norm",
     product: "mm addmm bmm baddbmm",

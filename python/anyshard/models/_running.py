@@ -1,8 +1,9 @@
 """What `forward` and `generate` of a sharded model do besides running."""
 
+import contextlib
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from anyshard import _C
 from anyshard._sharded import ShardedTensor, shard_module
+from anyshard._sharded.executor import views_may_move
 from anyshard._sharded.mesh import Mesh, mesh_of
 from anyshard._torch.compiler import never_compile
 from anyshard.models._agreement import random_as_first_rank
@@ -74,15 +76,11 @@ class Runner:
     def forward(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._is_generating:  # so logits processors, beams and streamers see plain tensors
             return plain(method(*args, **kwargs))
-        self.agree_on_new_weights()
-        if not self.model.training:
-            return plain(method(*args, **kwargs), gather=False)
-        with random_as_first_rank(mesh_of(self.device_mesh), "forward"):
+        with self._running("forward", is_random=self.model.training):
             return plain(method(*args, **kwargs), gather=False)
 
     def generate(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         mesh, was_generating = mesh_of(self.device_mesh), self._is_generating
-        self.agree_on_new_weights()
         config = kwargs.get("generation_config") or self.model.generation_config
         if seconds := kwargs.get("max_time", config.max_time):
             criteria = [*(kwargs.get("stopping_criteria") or []), _Deadline(seconds, mesh)]
@@ -90,12 +88,22 @@ class Runner:
                 "max_time": None,
                 "stopping_criteria": transformers.StoppingCriteriaList(criteria),
             }
-        self._is_generating = True
-        try:
-            with random_as_first_rank(mesh, "generate"):
+        with self._running("generate", is_random=True):
+            self._is_generating = True
+            try:
                 return plain(method(*args, **kwargs))
+            finally:
+                self._is_generating = was_generating
+
+    @contextlib.contextmanager
+    def _running(self, name: str, is_random: bool) -> Iterator[None]:
+        self.agree_on_new_weights()
+        mesh, before = mesh_of(self.device_mesh), views_may_move.set(True)
+        try:
+            with random_as_first_rank(mesh, name) if is_random else contextlib.nullcontext():
+                yield
         finally:
-            self._is_generating = was_generating
+            views_may_move.reset(before)
 
 
 class _Deadline(transformers.StoppingCriteria):  # type: ignore[misc]

@@ -66,7 +66,7 @@ def _parts_a_group(query: Spec, groups: int) -> bool:
     heads = query.shape[-3]
     cuts = query.cuts_along(len(query.shape) - 3).values()
     viewed = (_C.view_cut((heads,), (0, runs), (groups, heads // groups)) for runs in cuts)
-    return any(isinstance(each, _C.Obstacle) for each in viewed)
+    return groups > 1 and any(isinstance(x, _C.Obstacle) or x[0] == 1 for x in viewed)
 
 
 def _with_a_key_for_each_head(
