@@ -1,6 +1,5 @@
 """An unmodified SmolLM2 on ShardedTensors, against hand-placed collectives and no sharding."""
 
-import copy
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -26,15 +25,13 @@ BY_HAND, ONE_THREAD, TWO_THREADS = (
 
 def _by_hand(ours: Any, training: bool) -> Any:
     """The same pieces as plain tensors, with the fewest collectives, and no hooks."""
-    model = copy.deepcopy(ours)
+    model = example.load(NAME)
     table = ours.lm_head.weight
     model.sizes = sizes = [table.sharding.local_shape(r)[0] for r in range(dist.get_world_size())]
-    converted: dict[Tensor, nn.Parameter] = {}
-    for module in model.modules():
-        for name, p in module.named_parameters(recurse=False):
-            if isinstance(p, anyshard.ShardedTensor):
-                setattr(module, name, converted.setdefault(p, nn.Parameter(p.to_local().detach())))
-    model.sharded = list(converted.values())
+    for name, p in ours.named_parameters():
+        if isinstance(p, anyshard.ShardedTensor):
+            model.get_parameter(name).data = p.to_local().detach().clone()
+    model.sharded = [p for p in model.parameters() if p.dim() > 1]
 
     def follow(module: Any, then: Callable[[Tensor], Tensor]) -> None:
         forward = module.forward
@@ -51,7 +48,7 @@ def _by_hand(ours: Any, training: bool) -> Any:
     return model
 
 
-def _generate(model: Any, prompt: Tensor) -> Contender:
+def generate(model: Any, prompt: Tensor) -> Contender:
     def generate() -> Any:
         caches.clear()  # else each length of the key-value cache would be known from the last call
         options = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
@@ -107,17 +104,17 @@ def _step(model: Any, batch: Tensor, by_hand: bool) -> Contender:
 
 def beside_hand_placed() -> Iterator[Row]:
     mesh = dist.init_device_mesh("cpu", (dist.get_world_size(),))
-    plain, ours = example.load(NAME), example.shard(example.load(NAME), mesh)
+    plain, ours = example.load(NAME), example.load(NAME, mesh)
     torch.manual_seed(0)
     batch = torch.randint(plain.config.vocab_size, (example.BATCH, example.LENGTH + 1))
     prompt = batch[:1, : example.PROMPT]
     peers = {
-        BY_HAND: _generate(_by_hand(ours, training=False), prompt),
-        ONE_THREAD: _alone(_generate(plain, prompt), 1),
-        TWO_THREADS: _alone(_generate(plain, prompt), 2),
+        BY_HAND: generate(_by_hand(ours, training=False), prompt),
+        ONE_THREAD: _alone(generate(plain, prompt), 1),
+        TWO_THREADS: _alone(generate(plain, prompt), 2),
     }
     targets = {BY_HAND: 0.9, ONE_THREAD: 1.15, TWO_THREADS: 1.1}
-    for row in compare("SmolLM2, a token of generate", _generate(ours, prompt), peers, targets):
+    for row in compare("SmolLM2, a token of generate", generate(ours, prompt), peers, targets):
         row.ours, row.theirs = row.ours / NEW_TOKENS, row.theirs / NEW_TOKENS
         yield row
     theirs = _step(_by_hand(ours, training=True), batch, by_hand=True)

@@ -21,6 +21,15 @@ from timing import Contender, Row, compare
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 import tensor_parallel as example
 
+# DTensor can only cut as torch.chunk does, so both get this plan rather than a derived one.
+PLAN = {
+    "*.wte.weight": [anyshard.Shard(0)],
+    "*.attn.c_attn.*": [anyshard.Shard(-1, repeat=3, unit=64)],
+    "*.attn.c_proj.weight": [anyshard.Shard(0, unit=64)],
+    "*.mlp.c_fc.*": [anyshard.Shard(-1)],
+    "*.mlp.c_proj.weight": [anyshard.Shard(0)],
+}
+
 
 def _on_dtensor(ours: Any, mesh: dist.DeviceMesh) -> Any:
     """The same pieces, used as ColwiseParallel and RowwiseParallel use them.
@@ -90,7 +99,8 @@ def _token(model: Any, prompt: Tensor) -> Contender:
 
 def beside_dtensor() -> Iterator[Row]:
     mesh = dist.init_device_mesh("cpu", (dist.get_world_size(),))
-    ours = example.shard(example.load("distilbert/distilgpt2"), mesh)
+    plain = example.load("distilbert/distilgpt2")
+    ours = anyshard.shard_module(plain, mesh, PLAN)
     theirs, peer = _on_dtensor(ours, mesh), "DTensor"
     torch.manual_seed(0)
     batch = torch.randint(50_257, (example.BATCH, example.LENGTH + 1))

@@ -30,6 +30,7 @@ import model
 import open_mpi
 import sampling
 import sharded
+import tp_plan
 from timing import Row
 
 
@@ -50,6 +51,8 @@ SUITES = {
     "sharded": Suite([sharded.extra_costs, sharded.beside_dtensor]),
     "sampling": Suite([sampling.along_the_vocabulary, sampling.kl_div]),
     "llama": Suite([llama.beside_hand_placed]),
+    "tp-plan": Suite([tp_plan.speed]),
+    "tp-plan-memory": Suite([tp_plan.memory], environment={"MALLOC_MMAP_THRESHOLD_": "131072"}),
     "model": Suite([model.beside_dtensor]),
     "memory": Suite(
         [growth.memory], environment={"ANYSHARD_CACHE_MIB": "0", "MALLOC_MMAP_THRESHOLD_": "131072"}

@@ -1,6 +1,6 @@
 """Answers a question with a model that is cut among all ranks, however many there are.
 
-    torchrun --nproc-per-node 5 examples/chat.py "Why is the sky blue?"
+torchrun --nproc-per-node 5 examples/chat.py "Why is the sky blue?"
 """
 
 import argparse

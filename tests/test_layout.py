@@ -257,3 +257,56 @@ def test_a_legal_view_is_a_view_of_every_piece_and_the_rest_are_refused(layout, 
     for rank in ranks_of(layout):
         piece = layout.take(full, rank).view(viewed.local_shape(rank))
         assert torch.equal(piece, viewed.take(full.view(view), rank))
+
+
+@pytest.mark.parametrize(
+    ("length", "shard", "expected"),
+    [
+        (768, Shard(0, unit=64, shares=(2, 1, 1)), [384, 192, 192]),
+        (10, Shard(0, shares=(2, 1, 1)), [5, 3, 2]),
+        (10, Shard(0, shares=[0, 0.25, 0.75]), [0, 3, 7]),
+        (14, Shard(0, repeat=2, shares=(1, 1, 5)), [2, 2, 10]),
+        (2**62 + 1, Shard(0, shares=(1, 0, 1)), [2**61 + 1, 0, 2**61]),
+    ],
+)
+def test_shares(length, shard, expected):
+    layout = pickle.loads(
+        pickle.dumps(Layout((length,), (3,), [pickle.loads(pickle.dumps(shard))]))
+    )
+    assert [layout.local_shape(rank)[0] for rank in range(3)] == expected
+
+
+@given(st.integers(0, 1000), st.lists(st.integers(0, 9), min_size=1, max_size=6).filter(any))
+def test_shares_go_by_largest_remainder(length, shares):
+    counts, remainders = zip(
+        *(divmod(length * share, sum(shares)) for share in shares), strict=True
+    )
+    favoured = sorted(range(len(shares)), key=lambda rank: -remainders[rank])[
+        : length - sum(counts)
+    ]
+    sizes = [count + (rank in favoured) for rank, count in enumerate(counts)]
+    mesh = (len(shares),)
+    assert Layout((length,), mesh, [Shard(0, shares=shares)]) == Layout(
+        (length,), mesh, [Shard(0, sizes)]
+    )
+
+
+def test_shares_deal_each_piece_of_an_earlier_cut():
+    layout = Layout((12,), (2, 2), [Shard(0, (8, 4)), Shard(0, shares=(3, 1))])
+    assert [layout.local_shape(rank)[0] for rank in range(4)] == [6, 2, 3, 1]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"sizes": (1, 3), "shares": (1, 1)}, "sizes or shares"),
+        ({"shares": (1, 1, 1)}, "3 shares for 2 ranks"),
+        ({"shares": (0, 0)}, "not all 0"),
+        ({"shares": (1, -1)}, "0 or more"),
+        ({"shares": (1, math.nan)}, "finite"),
+        ({"shares": "12"}, "sequence of numbers"),
+    ],
+)
+def test_bad_shares(options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        Layout((4,), (2,), [Shard(0, **options)])

@@ -160,6 +160,12 @@ RULES = {
         f(1, 2, 4, 2),
         f(6, 1, 4),
     ),
+    "depthwise convolution": (
+        lambda x, w, b: F.conv1d(x, w, b, 1, 2, 1, 4),
+        f(2, 4, 5),
+        f(4, 1, 3),
+        f(4),
+    ),
 }
 
 
@@ -249,6 +255,20 @@ COLLECTIVES = {
         [],
         [],
     ),
+    "heads with replicated keys": (
+        lambda q, k: sdpa(q, k, k, enable_gqa=True),
+        [(f(1, 6, 3, 2), Shard(1, (2, 4, 0))), (f(1, 2, 3, 2), Replicate())],
+        Shard(1, (2, 4, 0)),
+        [],
+        ["all_reduce"],
+    ),
+    "depthwise convolution": (
+        lambda x, w: F.conv1d(x, w, groups=4),
+        [(f(2, 4, 5), S1), (f(4, 1, 3), S0)],
+        S1,
+        [],
+        [],
+    ),
 }
 
 
@@ -271,3 +291,22 @@ def test_views_are_refused_alike_whatever_the_pieces_strides(group):
     for placement in placements_for((4, 6), 3)[1:]:
         with pytest.raises(ViewError, match="stride|boundary"):
             sharded(X, pool.mesh_of(group), [placement]).T.view(-1)
+
+
+@pytest.mark.parametrize("sizes", [(8, 4, 4), (7, 9, 0)], ids=["aligned", "not"])
+@pytest.mark.parametrize("dim", [1, 2])
+@on_ranks(3)
+def test_grouped_products(group, dim, sizes):
+    """The second expert has no rows."""
+    x, weights = torch.randn(5, 16), torch.randn(3, 16, 16, requires_grad=True)
+    ends, gradient = torch.tensor([2, 2, 5], dtype=torch.int32), torch.randn(5, 16)
+    experts = anyshard.distribute(weights.detach(), pool.mesh_of(group), [Shard(dim, sizes)])
+    with anyshard.trace() as seen:
+        y = F.grouped_mm(x.requires_grad_(), experts.requires_grad_(), offs=ends)
+    assert not seen.calls and y.placements == (Partial() if dim == 1 else Shard(1, sizes),)
+    expected = F.grouped_mm(x, weights, offs=ends)
+    ours = torch.autograd.grad((y * gradient).sum(), (x, experts))
+    theirs = torch.autograd.grad((expected * gradient).sum(), (x, weights))
+    torch.testing.assert_close(
+        (y.full_tensor(), ours[0], ours[1].full_tensor()), (expected, *theirs)
+    )

@@ -26,7 +26,9 @@ def _numbers(text: str) -> list[float]:
     try:
         return [float(word) for word in text.split(",")]
     except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!a} is not a list of numbers, as in 2,1,1") from None
+        raise argparse.ArgumentTypeError(
+            f"{text!a} is not a list of numbers, as in 2,1,1"
+        ) from None
 
 
 def _plan(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:

@@ -197,7 +197,8 @@ def product(call: Call) -> list[Axes]:
     *added, a, b = call.operands
     left, right = axes_of(a), axes_of(b)
     inner = join([left[-1], right[-2]])
-    if not (is_weight(a) or is_weight(b)):  # as within a head, whose scores must not be partial
+    # Scores within a head must not be partial. And to cut a lone projection would add a collective.
+    if not (is_weight(a) or is_weight(b)) or not (left[-1] and right[-2]):
         keep_whole([inner])
     axes = [*map(join, zip(left[:-2], right[:-2], strict=True)), left[-2], right[-1]]
     return [list(map(join, zip(axes, _aligned(added, call.results[0].shape), strict=True)))]

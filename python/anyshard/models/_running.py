@@ -43,6 +43,13 @@ def plain(value: Any, *, gather: bool = True) -> Any:
     return value
 
 
+def replace_method(model: nn.Module, name: str, function: Callable[..., Any], first: Any) -> None:
+    """On this model alone, so that its class stays. Tools still find the usual signature."""
+    stand_in = functools.partial(function, first)
+    functools.update_wrapper(stand_in, getattr(model, name), ("__name__", "__doc__"), ())
+    setattr(model, name, stand_in)
+
+
 class Runner:
     """Stands in for two of a model's methods. Hooks would not do: PEFT calls `forward` itself."""
 
@@ -51,8 +58,7 @@ class Runner:
         self._is_generating, self._additions_seen = False, -1
         for name in ("forward", "generate"):
             if method := getattr(model, name, None):
-                stand_in = functools.partial(getattr(self, name), method)
-                setattr(model, name, functools.update_wrapper(stand_in, method))
+                replace_method(model, name, getattr(self, name), method)
         model._anyshard = self
         self._mark_as_agreed()
 

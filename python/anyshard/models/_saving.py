@@ -1,6 +1,7 @@
 """Writes a sharded model as a folder that `from_pretrained` opens."""
 
 import contextlib
+import ctypes
 import json
 import os
 import re
@@ -8,7 +9,7 @@ import shutil
 import struct
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,12 +26,15 @@ from anyshard.models._agreement import together
 from anyshard.models._running import runner_in
 
 _NAME = "anyshard.models.save"
-_SLAB = 2**22  # bytes that are gathered at a time
+_SLAB = 2**21  # bytes that are gathered at a time
+# glibc seldom reuses the hole that an aligned tensor leaves, so freed slabs would add up.
+_release_free_memory = ctypes.CDLL(None).malloc_trim
 _DTYPES = {
     torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16",
     torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8", torch.uint8: "U8",
     torch.bool: "BOOL", torch.complex64: "C64",
 }  # fmt: skip
+_Convert = Callable[[dict[str, Tensor]], dict[str, Tensor]]
 _Folder = str | os.PathLike[str]
 
 
@@ -111,6 +115,7 @@ def _staged(folder: Path, mesh: Mesh) -> Iterator[Path | None]:
         with together(mesh, _NAME):
             if staging:
                 _move_files(staging, folder)
+                shutil.rmtree(staging)
     finally:
         if staging:
             shutil.rmtree(staging, ignore_errors=True)
@@ -135,16 +140,18 @@ def _on_first_rank(state: dict[str, Tensor], mesh: Mesh) -> dict[str, Tensor]:
     return full_state_dict(state, group_dst=mesh.ranks[0])
 
 
-def _converted(model: Any, state: dict[str, Tensor], options: Any) -> Iterator[tuple[str, Tensor]]:
-    """A layer at a time, since a conversion may copy."""
-    layers: dict[str, dict[str, Tensor]] = {}
-    for name, x in state.items():
-        layers.setdefault(re.sub(r"(^|(?<=\.)\d+\.)((?!\.\d+\.).)*$", r"\1", name), {})[name] = x
-    for layer in layers.values():
-        with warnings.catch_warnings(action="ignore", category=GatherWarning):
-            is_converted = options.get("save_original_format", True)
-            converted = _private.as_first_saved(model, layer) if is_converted else layer
-        yield from converted.items()
+def _smallest_groups(probes: dict[str, Tensor], convert: _Convert) -> list[list[str]]:
+    """A conversion may copy, so it gets few tensors at a time: one, unless it joins several."""
+    expected = {name: x.shape for name, x in convert(probes).items()}
+    for layer_of in (str, lambda name: re.sub(r"(\.\d+\.).*", r"\1", name)):
+        groups: dict[str, list[str]] = {}
+        for name in probes:
+            groups.setdefault(layer_of(name), []).append(name)
+        with contextlib.suppress(Exception):  # a conversion that misses one of its tensors
+            parts = (convert({name: probes[name] for name in names}) for names in groups.values())
+            if {name: x.shape for part in parts for name, x in part.items()} == expected:
+                return list(groups.values())
+    return [list(probes)]
 
 
 def _write_weights(
@@ -152,20 +159,33 @@ def _write_weights(
 ) -> None:
     """safetensors' own writer wants a whole file's tensors in memory at once. Its format is a
     header of offsets and then the bytes, so here each slab goes to its place as it arrives."""
+
+    def convert(part: dict[str, Tensor]) -> dict[str, Tensor]:
+        with warnings.catch_warnings(action="ignore", category=GatherWarning):
+            is_converted = options.get("save_original_format", True)
+            return _private.as_first_saved(model, part) if is_converted else part
+
+    def write(part: dict[str, Tensor]) -> None:
+        for name, x in part.items():
+            rows = x if x.dim() else x[None]
+            step, written = max(1, _SLAB * len(rows) // max(x.nbytes, 1)), 0
+            for start in range(0, len(rows), step):
+                slab = _on_first_rank({name: rows[start : start + step]}, mesh)
+                with together(mesh, _NAME):
+                    if staging:
+                        with places[name][0].open("r+b") as file:
+                            file.seek(places[name][1] + written)
+                            written += file.write(
+                                slab[name].flatten().view(torch.uint8).numpy().data
+                            )
+                        _release_free_memory(0)
+
     with together(mesh, _NAME):
         probes = {k: torch.empty(x.shape, dtype=x.dtype, device="meta") for k, x in state.items()}
-        probes = dict(_converted(model, probes, options))
-        places = _start_files(probes, staging, options) if staging else {}
-    for name, x in _converted(model, state, options):
-        rows = x if x.dim() else x[None]
-        step, written = max(1, _SLAB * len(rows) // max(x.nbytes, 1)), 0
-        for start in range(0, len(rows), step):
-            slab = _on_first_rank({name: rows[start : start + step]}, mesh)
-            with together(mesh, _NAME):
-                if staging:
-                    with places[name][0].open("r+b") as file:
-                        file.seek(places[name][1] + written)
-                        written += file.write(slab[name].flatten().view(torch.uint8).numpy().data)
+        groups = _smallest_groups(probes, convert)
+        places = _start_files(convert(probes), staging, options) if staging else {}
+    for names in groups:
+        write(convert({name: state[name] for name in names}))
     with together(mesh, _NAME):
         for path in {path for path, _ in places.values()}:
             with path.open("r+b") as file:

@@ -1,7 +1,6 @@
 """Shards a model that is in memory, and finishes one that `load` has read."""
 
 import atexit
-import functools
 import os
 import warnings
 import zlib
@@ -20,7 +19,7 @@ from anyshard._sharded.mesh import mesh_of
 from anyshard.models import _saving
 from anyshard.models._agreement import together
 from anyshard.models._plans import plan_for
-from anyshard.models._running import Runner, runner_in
+from anyshard.models._running import Runner, replace_method, runner_in
 
 _M = TypeVar("_M", bound=nn.Module)
 _NEGLIGIBLE = 0.01  # of the weights, as routers and small heads are
@@ -86,9 +85,8 @@ def finished(model: Any, device_mesh: DeviceMesh) -> Any:
     # Within PEFT's wrapper, it is the model inside that generates and saves.
     inner = next((x for x in model.modules() if isinstance(x, transformers.PreTrainedModel)), model)
     Runner(inner, device_mesh)
-    if method := getattr(inner, "save_pretrained", None):
-        stand_in = functools.partial(_saving.save_pretrained, inner)
-        inner.save_pretrained = functools.update_wrapper(stand_in, method)
+    if hasattr(inner, "save_pretrained"):
+        replace_method(inner, "save_pretrained", _saving.save_pretrained, inner)
     if device_mesh.shape[-1] > 1:
         _warn_of_replicated(model)
     return model

@@ -39,7 +39,10 @@ class _AsOneProcess(accelerate.Accelerator):  # type: ignore[misc]
     def gather(self, tensor: Any, *_: Any, **__: Any) -> Any:
         return tensor
 
-    gather_for_metrics = pad_across_processes = gather
+    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+        return super().gather_for_metrics(input_data)  # it also trims the last batch's losses
+
+    pad_across_processes = gather
 
 
 class Trainer(transformers.Trainer):  # type: ignore[misc]
@@ -49,6 +52,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     """
 
     _mesh: Mesh | None = None  # None for a model that is not sharded, where nothing differs
+    _is_checkpointing = False
 
     def create_accelerator_and_postprocess(self) -> None:
         if runner := runner_in(self.model):
@@ -133,7 +137,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             return super()._save(output_dir, state_dict)  # type: ignore[no-any-return]
         folder = Path(output_dir or self.args.output_dir)
         # Resuming loads a checkpoint by the model's own names, without conversions.
-        save_with(self.model, folder, save_original_format=False)
+        save_with(self.model, folder, save_original_format=not self._is_checkpointing)
         with self._on_all_ranks():
             if dist.get_rank() == 0:
                 if saved := self.processing_class or getattr(self.data_collator, "tokenizer", None):
@@ -141,8 +145,24 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 torch.save(self.args, folder / TRAINING_ARGS_NAME)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        self._is_checkpointing = True
+        try:
+            with self._on_all_ranks():
+                super()._save_checkpoint(*args, **kwargs)
+        finally:
+            self._is_checkpointing = False
+
+    def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         with self._on_all_ranks():
-            super()._save_checkpoint(*args, **kwargs)
+            super()._load_from_checkpoint(*args, **kwargs)
+
+    def _issue_warnings_after_load(self, result: Any) -> None:
+        if self._mesh and result.missing_keys and result.unexpected_keys:
+            raise ValueError(
+                f"the checkpoint has {result.unexpected_keys[0]} and lacks {result.missing_keys[0]}, so "
+                "it cannot be resumed. To start from its weights, pass it to anyshard.models.load."
+            )
+        super()._issue_warnings_after_load(result)
 
     def _save_rng_state(self, output_dir: str) -> None:
         if self.args.world_size > 1 or self.args.should_save:  # else all would write one file
