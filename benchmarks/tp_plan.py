@@ -9,7 +9,7 @@ import torch.distributed as dist
 import transformers
 
 import anyshard
-from growth import peak_of
+from growth import forget_peak, resident
 from llama import NAME, NEW_TOKENS, generate
 from timing import Contender, Row, compare
 
@@ -80,14 +80,18 @@ def memory() -> Iterator[Row]:
     }
 
     def peak(load: Callable[[], Any], work: Callable[[Any], Any]) -> float:
-        def run() -> torch.Tensor:
-            result: torch.Tensor = work(load())
-            gc.collect()
-            return result
-
-        most = torch.tensor(peak_of(run)[0])
+        gc.collect()
+        forget_peak()
+        work(load())
+        most = torch.tensor(resident("VmHWM") - before)
         dist.all_reduce(most, dist.ReduceOp.MAX)
         return most.item()
 
+    for work in works.values():  # the first use of torch's kernels takes memory too
+        work(_theirs())
+    gc.collect()
+    before = resident("VmRSS")
+    # Theirs goes first, or it would pay for the freed blocks that anyshard keeps.
+    theirs = {name: peak(_theirs, work) for name, work in works.items()}
     for name, work in works.items():
-        yield Row(f"{name}, peak memory", PEER, peak(_ours, work), peak(_theirs, work), 1, "bytes")
+        yield Row(f"{name}, peak memory", PEER, peak(_ours, work), theirs[name], 1, "bytes")

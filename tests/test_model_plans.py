@@ -1,6 +1,7 @@
 """Derived plans: what they cut, how fairly, and that the sharded model equals the unsharded one."""
 
 import copy
+import inspect
 import subprocess
 import sys
 import warnings
@@ -198,7 +199,7 @@ def test_what_is_not_understood_stays_replicated_with_one_warning(group):
         UserWarning, match=r"17\.\d% of the weights .* stay replicated.*mlp.up.weight"
     ) as seen:
         model = models.shard(copy.deepcopy(plain), mesh_of(group))
-    assert len(seen) == 1 and seen[0].filename == __file__
+    assert len(seen) == 1 and seen[0].filename == inspect.currentframe().f_code.co_filename
     assert_same_step(model, plain, sample(plain))
 
 

@@ -125,3 +125,8 @@ def before_gathering_state(convert: Callable[[Any, bool], Any]) -> None:
         return gather(convert(state, options.get("cpu_offload", False)), **options)
 
     module._gather_state_dict = converted
+
+
+def remove_forward_hooks(module: torch.nn.Module) -> None:
+    module._forward_hooks.clear()
+    module._forward_pre_hooks.clear()

@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import safetensors.torch
 import torch
 import transformers
 from torch import Tensor, nn
@@ -21,7 +20,7 @@ from anyshard.models._agreement import together
 from anyshard.models._plans import class_for
 from anyshard.models._quiet import quiet
 from anyshard.models._sharding import finished, mesh_of_all_ranks, plan_on, refuse_quantized
-from anyshard.models._stored import Stored, read, sources_of
+from anyshard.models._stored import Stored, read, sources_of, stored_in
 
 _FOR_THE_HUB = (
     "cache_dir local_files_only proxies revision subfolder token trust_remote_code".split()
@@ -49,9 +48,7 @@ def load(
     def read_weights(model: nn.Module, files: Sequence[str], convert: Any) -> None:
         with together(mesh, "anyshard.models.load"):
             with quiet():
-                mismatched = convert(
-                    {k: Stored.of(x) for file in files for k, x in _mapped(file).items()}
-                )
+                mismatched = convert({k: x for file in files for k, x in stored_in(file).items()})
             if mismatched and not options.get("ignore_mismatched_sizes"):
                 key, stored, expected = min(mismatched)
                 raise ValueError(
@@ -94,18 +91,6 @@ def config_of(name: str, options: dict[str, Any]) -> Any:
     return transformers.AutoConfig.from_pretrained(given or name, **hub)
 
 
-def _mapped(file: str) -> dict[str, Tensor]:
-    if not file.endswith(".safetensors"):
-        raise ValueError(
-            f"{file} is a pickle, of which a rank cannot read only its part. Convert it once, with "
-            "from_pretrained and save_pretrained, or load it whole and use anyshard.models.shard."
-        )
-    try:
-        return safetensors.torch.load_file(file)
-    except safetensors.SafetensorError as error:
-        raise OSError(f"{file} is truncated or damaged: {error}") from None
-
-
 @torch.no_grad()
 def _read_pieces(model: nn.Module, plan: dict[str, list[Placement]], mesh: Mesh) -> None:
     found = {n: x for n, x in model.state_dict(keep_vars=True).items() if isinstance(x, Stored)}
@@ -113,7 +98,7 @@ def _read_pieces(model: nn.Module, plan: dict[str, list[Placement]], mesh: Mesh)
     for name, stored in transformers.logging.tqdm(found.items(), desc="Reading weights"):
         is_weight = isinstance(stored, nn.Parameter)
         for x in sources_of(stored) if is_weight and stored.is_floating_point() else ():
-            if not x.is_floating_point() or x.dtype.itemsize == 1:
+            if not x.dtype.is_floating_point or x.dtype.itemsize == 1:
                 raise ValueError(f"{name} is stored as {x.dtype}, so the checkpoint is quantized")
         if id(stored) not in done:
             if name in plan:

@@ -11,6 +11,7 @@ import transformers
 from torch import Tensor, nn
 from transformers import core_model_loading
 
+from anyshard._torch import hooks
 from anyshard.models._quiet import quiet
 
 
@@ -25,8 +26,7 @@ def make_plain(model: nn.Module) -> None:
     if isinstance(model, transformers.PreTrainedModel) and vars(model).get("_is_being_read"):
         model.tie_weights()
     for module in model.modules():
-        module._forward_hooks.clear()
-        module._forward_pre_hooks.clear()
+        hooks.remove_forward_hooks(module)
         if isinstance(config := getattr(module, "config", None), transformers.PreTrainedConfig):
             config._attn_implementation = config._experts_implementation = "eager"
 

@@ -4,8 +4,9 @@ Nothing is read until a rank knows its runs. Files are mapped, so what it skips 
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -16,19 +17,26 @@ _Tile = tuple[list[int], Tensor]  # where it starts, and its values in any dtype
 _KEEP_VALUES = "to", "detach", "contiguous", "clone"
 
 
+class Source(NamedTuple):
+    file: str
+    key: str
+    dtype: torch.dtype
+
+    def mapped(self) -> Tensor:
+        """On a mapping of its own, so that its pages leave the process when it is dropped."""
+        with safetensors.safe_open(self.file, "pt") as file:
+            return file.get_tensor(self.key)  # type: ignore[no-any-return]
+
+
 class Stored(Tensor):
-    """A meta tensor that remembers the call that made it."""
+    """A meta tensor that remembers where it is stored, or the call that made it."""
 
     probe: Tensor
-    source: Tensor | None
+    source: Source | None
     call: tuple[Any, Any, Any, int]  # the function, its arguments, and which of its results
 
     @classmethod
-    def of(cls, mapped: Tensor) -> "Stored":
-        return cls._made(mapped.to("meta"), source=mapped)
-
-    @classmethod
-    def _made(cls, probe: Tensor, source: Tensor | None = None, call: Any = None) -> "Stored":
+    def _made(cls, probe: Tensor, source: Source | None = None, call: Any = None) -> "Stored":
         made = probe.detach().as_subclass(cls)
         made.probe, made.source, made.call = probe, source, call
         return made
@@ -54,8 +62,20 @@ class Stored(Tensor):
         return _C.substituted(result, made)
 
 
-def sources_of(x: Tensor) -> list[Tensor]:
-    """The tensors in files that it is made of."""
+def stored_in(file: str) -> dict[str, Stored]:
+    if not file.endswith(".safetensors"):
+        raise ValueError(
+            f"{file} is a pickle, of which a rank cannot read only its part. Convert it once, with "
+            "from_pretrained and save_pretrained, or load it whole and use anyshard.models.shard."
+        )
+    try:
+        mapped = safetensors.torch.load_file(file)
+    except safetensors.SafetensorError as error:
+        raise OSError(f"{file} is truncated or damaged: {error}") from None
+    return {k: Stored._made(x.to("meta"), Source(file, k, x.dtype)) for k, x in mapped.items()}
+
+
+def sources_of(x: Tensor) -> list[Source]:
     if not isinstance(x, Stored):
         return []
     if x.source is not None:
@@ -66,7 +86,7 @@ def sources_of(x: Tensor) -> list[Tensor]:
 def _tiles(x: Tensor) -> Iterator[_Tile]:
     """Experts are stacked and projections joined without a copy: each part stays in its file."""
     if not isinstance(x, Stored) or x.source is not None:
-        yield [0] * x.dim(), x.source if isinstance(x, Stored) else x  # type: ignore[misc]
+        yield [0] * x.dim(), x.source.mapped() if isinstance(x, Stored) and x.source else x
         return
     func, args, kwargs, which = x.call
     if name_of(func) in _KEEP_VALUES:
