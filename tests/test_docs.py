@@ -24,6 +24,12 @@ def blocks(language):
 def test_python(block, request, monkeypatch, tmp_path):
     assert "assert" in block
     monkeypatch.chdir(tmp_path)
+    if block.startswith("# torchrun"):
+        Path("this_file.py").write_text(block)
+        options = block.partition("\n")[0].split()[2:]
+        launcher = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
+        subprocess.run([*launcher, *options], check=True)
+        return
     if block not in PAGES[0].read_text():  # the README's runs on new interpreters, as a user's does
         request.getfixturevalue("forked_spawn")
     exec(block, {"__name__": "__main__"})

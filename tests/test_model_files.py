@@ -17,10 +17,11 @@ import transformers
 import anyshard
 import jobs
 import pool
-from anyshard import ShardedTensor, models
+from anyshard import ShardedTensor
 from pool import mesh_of, on_ranks
 from small_models import assert_same_step, held, sample, sharded_copy, small_model, whole
 
+models = pytest.importorskip("anyshard.models")  # make gpu-check runs without accelerate too
 jobs.preload("anyshard.models", "small_models")
 pytestmark = pytest.mark.filterwarnings("ignore:.* stay replicated")
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -72,9 +73,14 @@ def test_there_and_back(name, size, ranks, transport, tmp_path):
 def test_a_new_head_and_other_arguments(group, llama):
     torch.manual_seed(group.rank())
     model, info = models.load(
-        llama, mesh_of(group), model_class=transformers.AutoModelForSequenceClassification, shares=(2, 1, 0),
-        num_labels=3, dtype=torch.bfloat16, output_loading_info=True,
-    )  # fmt: skip
+        llama,
+        mesh_of(group),
+        model_class=transformers.AutoModelForSequenceClassification,
+        shares=(2, 1, 0),
+        num_labels=3,
+        dtype=torch.bfloat16,
+        output_loading_info=True,
+    )
     assert info["missing_keys"] == {"score.weight"} and model.dtype == torch.bfloat16
     assert model.model.embed_tokens.weight.placements == (anyshard.Shard(0, (87, 44, 0)),)
     heads = anyshard.comm.all_gather_list(model.score.weight.detach(), group=group)
@@ -176,14 +182,20 @@ def as_integers(folder):
 
 DAMAGE = {
     "00002-of": lambda folder: second_file(folder).unlink(),
-    "00002-of-.* is truncated": lambda folder: second_file(folder).write_bytes(second_file(folder).read_bytes()[:-9]),
+    "00002-of-.* is truncated": lambda folder: second_file(folder).write_bytes(
+        second_file(folder).read_bytes()[:-9]
+    ),
     "has no config.json": lambda folder: (folder / "config.json").unlink(),
-    r"down_proj.weight has shape \(64, 104\) .* needs \(64, 96\)": lambda folder: edit_config(folder, intermediate_size=96),
-    r"quantized \(gptq\)": lambda folder: edit_config(folder, quantization_config={"quant_method": "gptq"}),
+    r"down_proj.weight has shape \(64, 104\) .* needs \(64, 96\)": lambda folder: edit_config(
+        folder, intermediate_size=96
+    ),
+    r"quantized \(gptq\)": lambda folder: edit_config(
+        folder, quantization_config={"quant_method": "gptq"}
+    ),
     "stored as torch.int8": as_integers,
     "is a pickle": as_pickle,
     "has no Nothing": lambda folder: edit_config(folder, architectures=["Nothing"]),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("victims", [{0, 1, 2}, {1}], ids=["everywhere", "on one rank"])
@@ -198,6 +210,29 @@ def test_a_bad_checkpoint_raises_on_every_rank(message, victims, llama, tmp_path
         assert held(models.load(llama, mesh_of(group))) < 0.5
 
     pool.run(body, 3, "shm")
+
+
+def test_ranks_with_different_versions_of_a_checkpoint(llama, tmp_path):
+    other = small_model("LlamaForCausalLM")
+    other.model.norm.weight.data += 0.01
+    other.save_pretrained(tmp_path / "other")
+
+    def body(group):
+        with pytest.raises(anyshard.MismatchError, match="a checkpoint with checksum"):
+            models.load([llama, tmp_path / "other"][group.rank()], mesh_of(group))
+
+    pool.run(body, 2, "shm")
+
+
+@on_ranks(3, transports=pool.BACKENDS)
+def test_on_the_route_of_gpus(group, llama, tmp_path):
+    model = models.load(llama, mesh_of(group))
+    plain = type(model).from_pretrained(llama).to(pool.device())
+    inputs = {name: pool.on_device(x) for name, x in sample(plain).items()}
+    assert_same_step(model, plain, inputs)
+    assert torch.equal(*(x.generate(inputs["input_ids"], max_new_tokens=3) for x in (model, plain)))
+    models.save(model, tmp_path / "out")
+    assert_same_weights(type(model).from_pretrained(tmp_path / "out"), plain)
 
 
 @on_ranks(2, transports=["shm"])

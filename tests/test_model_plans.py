@@ -159,17 +159,27 @@ def test_encoders_vision_and_speech(group, name):
 
 @settings(max_examples=8)
 @given(
-    key_heads=st.integers(1, 3), group_size=st.integers(1, 5), width=st.integers(1, 40),
-    shares=st.lists(st.integers(0, 3), min_size=1, max_size=5).filter(lambda s: any(s) and len(s) != 4),
-    attention=st.sampled_from(["sdpa", "eager"]), tied=st.booleans(), transport=st.sampled_from(pool.ROUTES),
-)  # fmt: skip
+    key_heads=st.integers(1, 3),
+    group_size=st.integers(1, 5),
+    width=st.integers(1, 40),
+    shares=st.lists(st.integers(0, 3), min_size=1, max_size=5).filter(
+        lambda s: any(s) and len(s) != 4
+    ),
+    attention=st.sampled_from(["sdpa", "eager"]),
+    tied=st.booleans(),
+    transport=st.sampled_from(pool.ROUTES),
+)
 def test_any_sizes_on_any_shares(key_heads, group_size, width, shares, attention, tied, transport):
     def body(group):
         plain = small_model(
-            "Qwen2ForCausalLM", num_key_value_heads=key_heads, num_attention_heads=key_heads * group_size,
-            hidden_size=8 * key_heads * group_size, intermediate_size=width, tie_word_embeddings=tied,
+            "Qwen2ForCausalLM",
+            num_key_value_heads=key_heads,
+            num_attention_heads=key_heads * group_size,
+            hidden_size=8 * key_heads * group_size,
+            intermediate_size=width,
+            tie_word_embeddings=tied,
             attn_implementation=attention,
-        )  # fmt: skip
+        )
         model = sharded_copy(group, plain, shares=shares)
         assert (model.lm_head.weight is model.model.embed_tokens.weight) == tied
         if shares[group.rank()] == 0:

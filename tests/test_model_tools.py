@@ -88,11 +88,10 @@ def test_pipelines_of_encoders(group, task, name):
         for x in (sharded_copy(group, plain), plain)
     )
     ours, theirs = (pipeline("w1 [MASK] w3")[0] for pipeline in pipelines)
-    assert (
-        ours == pytest.approx(theirs, abs=1e-4)
-        if task != "feature-extraction"
-        else torch.allclose(torch.tensor(ours), torch.tensor(theirs), atol=1e-4)
-    )
+    if task == "feature-extraction":
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-4)
+    else:
+        assert ours == pytest.approx(theirs, abs=1e-4)
 
 
 @on_ranks(3, transports=["shm"])
@@ -164,10 +163,21 @@ DATA = [{"input_ids": row, "labels": row} for row in ROWS]
 
 def trainer_for(kind, model, folder, batch=2, **options):
     args = transformers.TrainingArguments(
-        folder, max_steps=4, per_device_train_batch_size=batch, gradient_accumulation_steps=2, learning_rate=1e-3,
-        per_device_eval_batch_size=3, save_steps=2, logging_steps=1, eval_strategy="steps", eval_steps=2,
-        load_best_model_at_end=True, disable_tqdm=True, dataloader_pin_memory=False, **options,
-    )  # fmt: skip
+        folder,
+        max_steps=4,
+        per_device_train_batch_size=batch,
+        gradient_accumulation_steps=2,
+        learning_rate=1e-3,
+        per_device_eval_batch_size=3,
+        save_steps=2,
+        logging_steps=1,
+        eval_strategy="steps",
+        eval_steps=2,
+        load_best_model_at_end=True,
+        disable_tqdm=True,
+        dataloader_pin_memory=False,
+        **options,
+    )
     return kind(model, args, train_dataset=DATA, eval_dataset=DATA[:7])
 
 

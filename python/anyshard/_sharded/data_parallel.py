@@ -41,7 +41,8 @@ def _require_same_pieces(*args: Any, **kwargs: Any) -> Any:
                 f"ShardedTensor: ranks {ranks[0]} and {others[0]} hold other parts of one of shape "
                 f"{tuple(x.shape)}, placed as {list(x.placements)}. A sharded model needs no DDP "
                 "over its own ranks. For data parallelism, shard along one dimension of a 2-D mesh, "
-                "and give DDP the other's group as process_group."
+                "and give DDP the other's group as process_group. For a Trainer, use "
+                "anyshard.models.Trainer."
             )
     return NotImplemented
 

@@ -1,6 +1,7 @@
 """Any `transformers` model on any number of ranks. It needs the `models` extra."""
 
 try:
+    import accelerate  # noqa: F401
     import transformers  # noqa: F401
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(

@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ import transformers
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from anyshard import _C
 from anyshard._layouts.placements import Placement
 from anyshard._sharded import ShardedTensor, shard_module
 from anyshard._sharded.mesh import Mesh, mesh_of
@@ -57,7 +59,10 @@ def load(
                 )
         plan.update(plan_on(model, device_mesh, shares))
         with together(mesh, "anyshard.models.load"):
-            _read_pieces(model, plan, mesh)
+            checksum = _read_pieces(model, plan, mesh)
+        # Each rank has read files of its own, and one host may have another version of them.
+        with together(mesh, "anyshard.models.load", f"(a checkpoint with checksum {checksum:x})"):
+            pass
 
     with (
         together(mesh, "anyshard.models.load"),
@@ -83,16 +88,18 @@ def config_of(name: str, options: dict[str, Any]) -> Any:
     if isinstance(given := options.get("config"), transformers.PreTrainedConfig):
         return given
     hub = {key: options[key] for key in _FOR_THE_HUB if key in options}
-    if os.path.isdir(name) and not (given or hub.get("subfolder")):
-        if not os.path.isfile(os.path.join(name, transformers.CONFIG_NAME)):
-            is_adapter = os.path.isfile(os.path.join(name, "adapter_config.json"))
-            way_out = " It holds an adapter: load its base model, then PeftModel.from_pretrained."
-            raise FileNotFoundError(f"{name} has no config.json.{way_out * is_adapter}")
+    folder = Path(name, hub.get("subfolder") or "")
+    if not given and folder.is_dir() and not (folder / "config.json").exists():
+        way_out = " It holds an adapter: load its base model, then use PeftModel.from_pretrained."
+        is_adapter = (folder / "adapter_config.json").exists()
+        raise FileNotFoundError(f"{folder} has no config.json.{way_out * is_adapter}")
     return transformers.AutoConfig.from_pretrained(given or name, **hub)
 
 
 @torch.no_grad()
-def _read_pieces(model: nn.Module, plan: dict[str, list[Placement]], mesh: Mesh) -> None:
+def _read_pieces(model: nn.Module, plan: dict[str, list[Placement]], mesh: Mesh) -> int:
+    """Gives a checksum of the replicated tensors."""
+    checksum = 0
     found = {n: x for n, x in model.state_dict(keep_vars=True).items() if isinstance(x, Stored)}
     device, done = mesh.device_mesh.device_type, dict[int, Tensor]()
     for name, stored in transformers.logging.tqdm(found.items(), desc="Reading weights"):
@@ -106,8 +113,10 @@ def _read_pieces(model: nn.Module, plan: dict[str, list[Placement]], mesh: Mesh)
                 (dim,) = (d for d in range(stored.dim()) if spec.cutting(d))
                 value: Tensor = label(read(stored, device, dim, spec.stretches(dim)), spec)
             else:
-                value = read(stored, device)
+                value = read(stored, "cpu")
+                value, checksum = value.to(device), _C.checksum(value, checksum)
             done[id(stored)] = (
                 nn.Parameter(value, value.is_floating_point()) if is_weight else value
             )
         _private.set_loaded(model, name, done[id(stored)])
+    return checksum

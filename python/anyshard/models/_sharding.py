@@ -36,7 +36,7 @@ def mesh_of_all_ranks() -> DeviceMesh | None:
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     assert dist.group.WORLD is not None
     return DeviceMesh.from_group(
-        dist.group.WORLD, "cuda" if "nccl" in dist.get_backend() else "cpu"
+        dist.group.WORLD, "cuda" if "nccl" in dist.get_backend_config() else "cpu"
     )
 
 
@@ -79,7 +79,7 @@ def refuse_quantized(config: Any) -> None:
         )
 
 
-def finished(model: Any, device_mesh: DeviceMesh) -> Any:
+def finished(model: _M, device_mesh: DeviceMesh) -> _M:
     if not any(x.is_meta for x in model.parameters()):
         model.to(device_mesh.device_type)
     # Within PEFT's wrapper, it is the model inside that generates and saves.
@@ -94,7 +94,7 @@ def finished(model: Any, device_mesh: DeviceMesh) -> Any:
 
 def _warn_of_replicated(model: nn.Module) -> None:
     """Norms and the biases after a sum are replicated by design, and are left out."""
-    weights = dict(model.named_parameters())
+    weights: dict[str, torch.Tensor] = dict(model.named_parameters())
     whole = {
         n: x.nbytes for n, x in weights.items() if x.dim() > 1 and type(x) is not ShardedTensor
     }

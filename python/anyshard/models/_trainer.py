@@ -52,7 +52,6 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     """
 
     _mesh: Mesh | None = None  # None for a model that is not sharded, where nothing differs
-    _is_checkpointing = False
 
     def create_accelerator_and_postprocess(self) -> None:
         if runner := runner_in(self.model):
@@ -60,7 +59,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             if len(mesh.ranks) != dist.get_world_size() or not mesh.ascending:
                 raise ValueError(
                     f"the model is on ranks {list(mesh.ranks)}, but {_NAME} needs it on all "
-                    f"{dist.get_world_size()}, in order. For data parallelism, load it on a whole 2-D mesh."
+                    f"{dist.get_world_size()}, in order. For data parallelism, load it on a "
+                    "whole 2-D mesh."
                 )
             if self.args.fsdp or self.args.deepspeed or self.args.parallelism_config:
                 raise ValueError(f"{_NAME} takes no fsdp, deepspeed or parallelism_config")
@@ -81,7 +81,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def get_total_train_batch_size(self, args: Any) -> int:
         total: int = super().get_total_train_batch_size(args)
-        return total // args.world_size * self._replicas() if self._mesh else total  # type: ignore[no-any-return]
+        return total // args.world_size * self._replicas() if self._mesh else total
 
     def _get_dataloader(
         self, dataset: Any, description: str, batch_size: int, **options: Any
@@ -132,25 +132,23 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def _on_all_ranks(self) -> Any:
         return together(self._mesh, _NAME) if self._mesh else contextlib.nullcontext()
 
-    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         if self._mesh is None:
-            return super()._save(output_dir, state_dict)  # type: ignore[no-any-return]
+            return super().save_model(output_dir, _internal_call)  # type: ignore[no-any-return]
         folder = Path(output_dir or self.args.output_dir)
         # Resuming loads a checkpoint by the model's own names, without conversions.
-        save_with(self.model, folder, save_original_format=not self._is_checkpointing)
+        save_with(self.model, folder, save_original_format=not _internal_call)
         with self._on_all_ranks():
             if dist.get_rank() == 0:
                 if saved := self.processing_class or getattr(self.data_collator, "tokenizer", None):
                     saved.save_pretrained(folder)
                 torch.save(self.args, folder / TRAINING_ARGS_NAME)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        self._is_checkpointing = True
-        try:
-            with self._on_all_ranks():
-                super()._save_checkpoint(*args, **kwargs)
-        finally:
-            self._is_checkpointing = False
+        with self._on_all_ranks():
+            super()._save_checkpoint(*args, **kwargs)
 
     def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         with self._on_all_ranks():
