@@ -39,13 +39,13 @@ def on_rank(group, name):
         return "not built", reason
     plain = small_model(name)
     model = sharded_copy(group, plain)
+    most = float(anyshard.comm.all_reduce(torch.tensor(held(model)), op="max", group=group))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", anyshard.GatherWarning)
         try:
             assert_same_step(model, plain, sample(plain))
         except AssertionError as error:
             return "wrong", str(error)
-    most = float(anyshard.comm.all_reduce(torch.tensor(held(model)), op="max", group=group))
     gathers = sorted({str(each.message).split()[0] for each in caught})
     return "matches" if most <= MOST_HELD else "holds too much", f"{most:.2f} {' '.join(gathers)}"
 
@@ -54,7 +54,7 @@ def main():
     counts = collections.Counter()
     for name in sys.argv[1:] or sorted(set(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())):
         try:
-            outcome, detail = pool.run(on_rank, RANKS, "shm", name=name)[0]
+            outcome, detail = max(pool.run(on_rank, RANKS, "shm", name=name))  # "wrong" sorts last
         except AssertionError as error:
             outcome, detail = "raises", str(error).strip().splitlines()[-1]
         counts[outcome] += 1

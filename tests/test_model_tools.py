@@ -115,6 +115,15 @@ def test_copies_checkpointing_and_signatures(group):
         assert_same_step(each.train(), copy.deepcopy(plain), sample(plain))
 
 
+@on_ranks(3, transports=["shm"])
+def test_new_tokens_get_the_same_rows_on_every_rank(group):
+    model = sharded_copy(group, small_model("GPT2LMHeadModel"))
+    torch.manual_seed(group.rank())
+    rows = whole(model.resize_token_embeddings(140, mean_resizing=False).weight).detach()
+    assert rows.shape == (140, 64)
+    assert_same_on_all_ranks(rows, group)
+
+
 def with_lora(model, **options):
     config = peft.LoraConfig(
         task_type="CAUSAL_LM", target_modules="all-linear", init_lora_weights=False, **options

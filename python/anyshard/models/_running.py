@@ -51,12 +51,12 @@ def replace_method(model: nn.Module, name: str, function: Callable[..., Any], fi
 
 
 class Runner:
-    """Stands in for two of a model's methods. Hooks would not do: PEFT calls `forward` itself."""
+    """Stands in for three of a model's methods. Hooks would not do: PEFT calls `forward` itself."""
 
     def __init__(self, model: Any, device_mesh: DeviceMesh) -> None:
         self.model, self.device_mesh = model, device_mesh
         self._is_generating, self._additions_seen = False, -1
-        for name in ("forward", "generate"):
+        for name in ("forward", "generate", "resize_token_embeddings"):
             if method := getattr(model, name, None):
                 replace_method(model, name, getattr(self, name), method)
         model._anyshard = self
@@ -100,6 +100,10 @@ class Runner:
                 return plain(method(*args, **kwargs))
             finally:
                 self._is_generating = was_generating
+
+    def resize_token_embeddings(self, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with self._running("resize_token_embeddings", is_random=True):  # it draws the new rows
+            return method(*args, **kwargs)
 
     @contextlib.contextmanager
     def _running(self, name: str, is_random: bool) -> Iterator[None]:

@@ -104,7 +104,7 @@ def _start_files(
         filename_pattern=f"model{variant}{{suffix}}.safetensors",
         max_shard_size=options.get("max_shard_size", "50GB"),
     )
-    places = {}
+    places: dict[str, tuple[Path, int]] = {}
     for file, names in split.filename_to_tensors.items():
         entries, end = dict[str, Any](), 0
         for name in sorted(names, key=lambda name: -probes[name].itemsize):  # so each is aligned
