@@ -58,6 +58,12 @@ def generate(model: Any, prompt: Tensor) -> Contender:
     return generate
 
 
+def per_token(rows: list[Row]) -> Iterator[Row]:
+    for row in rows:
+        row.ours, row.theirs = row.ours / NEW_TOKENS, row.theirs / NEW_TOKENS
+        yield row
+
+
 def _alone(contender: Contender, threads: int) -> Contender:
     """On the first rank, while the others sleep."""
     expected = contender()
@@ -114,9 +120,9 @@ def beside_hand_placed() -> Iterator[Row]:
         TWO_THREADS: _alone(generate(plain, prompt), 2),
     }
     targets = {BY_HAND: 0.9, ONE_THREAD: 1.15, TWO_THREADS: 1.1}
-    for row in compare("SmolLM2, a token of generate", generate(ours, prompt), peers, targets):
-        row.ours, row.theirs = row.ours / NEW_TOKENS, row.theirs / NEW_TOKENS
-        yield row
+    yield from per_token(
+        compare("SmolLM2, a token of generate", generate(ours, prompt), peers, targets)
+    )
     theirs = _step(_by_hand(ours, training=True), batch, by_hand=True)
     yield from compare(
         f"SmolLM2, a step on {example.BATCH} x {example.LENGTH} tokens",

@@ -10,7 +10,7 @@ import transformers
 
 import anyshard
 from growth import forget_peak, resident
-from llama import NAME, NEW_TOKENS, generate
+from llama import NAME, generate, per_token
 from timing import Contender, Row, compare
 
 PEER, BATCH, LENGTH, PROMPT = 'tp_plan="auto"', 2, 64, 8
@@ -62,9 +62,9 @@ def speed() -> Iterator[Row]:
     batch, ours, theirs = _batch(), _ours(), _theirs()
     prompt = batch[:1, :PROMPT]
     peers = {PEER: generate(theirs, prompt)}
-    for row in compare("a token of generate", generate(ours, prompt), peers, {PEER: 2}, rounds=5):
-        row.ours, row.theirs = row.ours / NEW_TOKENS, row.theirs / NEW_TOKENS
-        yield row
+    yield from per_token(
+        compare("a token of generate", generate(ours, prompt), peers, {PEER: 2}, rounds=5)
+    )
     yield from compare(
         f"a step on {BATCH} x {LENGTH} tokens", _step(ours, batch), {PEER: _step(theirs, batch)},
         {PEER: 1.3}, tolerance=1e-4,

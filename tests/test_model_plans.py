@@ -91,6 +91,14 @@ def test_planning_leaves_the_model_and_the_random_state_alone():
     assert model.config._attn_implementation == "sdpa"
 
 
+@on_ranks(3, transports=["shm"])
+def test_one_rank_can_ask_for_the_plan_of_a_sharded_model(group):
+    plain = small_model("LlamaForCausalLM")
+    model = sharded_copy(group, plain)
+    if group.rank() == 0:
+        assert models.plan_for(model, 3) == models.plan_for(plain, 3)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [({"world_size": 0}, "world_size must be 1 or more"), ({"shares": [1, 1]}, "2 shares for 3 ranks"),

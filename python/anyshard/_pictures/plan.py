@@ -42,7 +42,7 @@ def _plan(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> Non
         model = on_meta(config_of(arguments.model, {}))
         plan = plan_for(model, arguments.ranks, shares=arguments.shares)
         write(_items(model, plan, fractions), arguments.output)
-    except (ValueError, RuntimeError, OSError, ImportError) as error:
+    except Exception as error:  # a model checks its configuration with errors of any class
         parser.error(str(error))
 
 

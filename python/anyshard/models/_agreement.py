@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from anyshard import _C
 from anyshard._sharded.mesh import Mesh
+from anyshard._torch.compiler import never_compile
 
 _T = TypeVar("_T")
 
@@ -34,6 +35,7 @@ def together(mesh: Mesh, name: str, settings: str = "") -> Iterator[None]:
         raise
 
 
+@never_compile
 def first_ranks(value: _T, mesh: Mesh) -> _T:
     """The first rank's `value`, on every rank."""
     box = [value]
@@ -43,11 +45,13 @@ def first_ranks(value: _T, mesh: Mesh) -> _T:
     return box[0]
 
 
+@never_compile
 def _random_state(on_gpu: bool) -> Any:
     generators = [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if on_gpu else [])]
     return random.getstate(), np.random.get_state(), [x.numpy().tobytes() for x in generators]
 
 
+@never_compile
 def _set_random_state(state: Any) -> None:
     random.setstate(state[0])
     np.random.set_state(state[1])

@@ -49,7 +49,9 @@ def plan_on(
         plan = plan_for(model, mesh.shape[-1], shares=shares)
     weights = [(name, x.shape, x.dtype) for name, x in model.named_parameters()]
     digest = zlib.crc32(repr((weights, plan)).encode())
-    with together(mesh, "anyshard.models", f"(shares={shares}, weights and plan {digest:08x})"):
+    with together(
+        mesh, "anyshard.models", f"(configuration and shares with checksum {digest:08x})"
+    ):
         return {name: [*[Replicate()] * (len(mesh.shape) - 1), *plan[name]] for name in plan}
 
 

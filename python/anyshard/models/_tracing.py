@@ -100,6 +100,11 @@ def _without_weights(model: nn.Module) -> tuple[Any, dict[Tensor, Tensor]]:
     originals: dict[Tensor, Tensor] = {memo[id(x)]: x for x in model.parameters()}
     twin = copy.deepcopy(model, memo).eval()
     _private.make_plain(twin)
+    for (
+        module
+    ) in twin.modules():  # the forward of a model that is sharded already would communicate
+        if "_anyshard" in vars(module):
+            del module.forward
     for layers in (each for each in twin.modules() if isinstance(each, nn.ModuleList)):
         for layer in filter(None, layers):
             layer.register_forward_pre_hook(_keep_stream_whole, with_kwargs=True)
