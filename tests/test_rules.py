@@ -293,6 +293,25 @@ def test_views_are_refused_alike_whatever_the_pieces_strides(group):
             sharded(X, pool.mesh_of(group), [placement]).T.view(-1)
 
 
+GROUPED = X.view(1, 6, 2, 2), Y[:, :4].reshape(1, 2, 4, 2), Y[:, 2:].reshape(1, 2, 4, 2)
+
+
+@on_ranks(3, 4)
+def test_query_heads_find_their_keys_wherever_those_are(group):
+    """The query's cut parts a group, and key and value are each placed at random."""
+    mesh, rng = pool.mesh_of(group), random.Random(0)
+    query = [Shard(1, (2, 4, 0))] if mesh.ndim == 1 else [Shard(1, (2, 4)), Shard(2)]
+    for _ in range(12):
+        others = [random_placements(rng, x.shape, mesh) for x in GROUPED[1:]]
+        compare(lambda *qkv: sdpa(*qkv, enable_gqa=True), GROUPED, mesh, [query, *others])
+
+
+@on_ranks(3)
+def test_a_rank_with_no_query_head_of_any_group(group):
+    placements = [[Shard(1, (0, 1, 2), repeat=2)], [Shard(1, (2, 0, 0))], [Shard(1, (0, 2, 0))]]
+    compare(lambda *qkv: sdpa(*qkv, enable_gqa=True), GROUPED, pool.mesh_of(group), placements)
+
+
 @pytest.mark.parametrize("sizes", [(8, 4, 4), (7, 9, 0)], ids=["aligned", "not"])
 @pytest.mark.parametrize("dim", [1, 2])
 @on_ranks(3)

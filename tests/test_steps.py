@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
@@ -129,7 +129,9 @@ def test_the_local_calls_make_up_the_whole_result(name, data, mesh):
     placed = [data.draw(layouts(x.shape, mesh, ("sum",))) for x in _C.tensors_in(args)]
     expected, ranks = func(*args, **kwargs), range(math.prod(mesh))
     steps = [decide(func, args, kwargs, placed, rank) for rank in ranks]
-    if steps[0].kind is Kind.WHOLE:
+    (kind,) = {step.kind for step in steps}
+    assume(name != "groups" or kind is not Kind.COMPOSITE)  # that needs ranks: see test_rules.py
+    if kind is Kind.WHOLE:
         assert all(layout.placements == (R,) * len(mesh) for layout in placed)
         return
     (layout,) = {step.result.layout for step in steps}  # all ranks decide alike

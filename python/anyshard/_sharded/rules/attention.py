@@ -1,5 +1,6 @@
 """Attention."""
 
+import functools
 from typing import Any
 
 import torch
@@ -47,6 +48,8 @@ def attention(
         targets, result = tuple(map(_by_head, targets)), _by_head(result)
     placed = [at(*each) for each in zip(operands, targets, shared, strict=True)]
     empty = batched.emptied(result)
+    if grouped and len(result.shape) - 3 in empty:
+        func = functools.partial(_with_one_key_head, func)
     call = batched.on_one_row(func, placed, [empty]) if empty else None
     if dropout_p:
         call = seeding(call or func, result, query.device)
@@ -77,6 +80,13 @@ def _with_a_key_for_each_head(
     index = torch.arange(heads.shape[0], device=key.device) // (heads.shape[0] // key.shape[-3])
     key, value = (x.index_select(-3, to_spec(index, heads)) for x in (key, value))
     return func(query, key, value, *args, **kwargs)
+
+
+def _with_one_key_head(
+    func: Function, query: Any, key: Any, value: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """A rank with no query head computes a single one, though it may hold several key heads."""
+    return func(query, key.narrow(-3, 0, 1), value.narrow(-3, 0, 1), *args, **kwargs)
 
 
 def _by_group(spec: Spec, heads: int, groups: int) -> Spec:
