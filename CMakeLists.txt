@@ -69,8 +69,12 @@ add_library(core STATIC
   csrc/layout/wording.cpp
   csrc/kernels/cpu/copy_cpu.cpp
   csrc/kernels/cpu/strided_copy_cpu.cpp
+  csrc/comm/brief.cpp
   csrc/comm/header.cpp
   csrc/comm/turns.cpp
+  csrc/comm/pairs/channel.cpp
+  csrc/comm/pairs/duplex.cpp
+  csrc/comm/pairs/pairs.cpp
   csrc/comm/shm/board.cpp
   csrc/comm/shm/chunks.cpp
   csrc/comm/shm/direct_reads.cpp
@@ -118,17 +122,30 @@ endforeach()
 include(tools/cuda.cmake)
 
 if(ANYSHARD_EXTENSION)
+  # With backend/, which needs the same headers.
   add_torch_layer(comm
     csrc/comm/agreement.cpp
     csrc/comm/backend_route.cpp
     csrc/comm/collectives.cpp
     csrc/comm/group.cpp
+    csrc/comm/links.cpp
     csrc/comm/meeting.cpp
+    csrc/comm/nest.cpp
     csrc/comm/pace.cpp
     csrc/comm/run.cpp
     csrc/comm/trace.cpp
     csrc/comm/c10d/gloo_transport.cpp
-    csrc/comm/c10d/movement.cpp)
+    csrc/comm/c10d/hosts_transport.cpp
+    csrc/comm/c10d/movement.cpp
+    csrc/comm/c10d/parcels.cpp
+    csrc/comm/c10d/relay.cpp
+    csrc/comm/pairs/backend_mail.cpp
+    csrc/comm/pairs/swap.cpp
+    csrc/backend/backend.cpp
+    csrc/backend/listed.cpp
+    csrc/backend/messages.cpp
+    csrc/backend/reductions.cpp
+    csrc/backend/work.cpp)
   add_torch_layer(autograd
     csrc/autograd/collective_operators.cpp
     csrc/autograd/collectives.cpp
@@ -140,7 +157,8 @@ if(ANYSHARD_EXTENSION)
     csrc/autograd/loss_rows.cpp
     csrc/autograd/masked_gather.cpp
     csrc/autograd/node.cpp
-    csrc/autograd/operator.cpp)
+    csrc/autograd/operator.cpp
+    csrc/autograd/pairs.cpp)
   # The two folders that include Python's headers.
   add_torch_layer(bindings
     csrc/dispatch/aten_calls.cpp
@@ -161,6 +179,7 @@ if(ANYSHARD_EXTENSION)
     csrc/bindings/kernels.cpp
     csrc/bindings/layout.cpp
     csrc/bindings/module.cpp
+    csrc/bindings/pairs.cpp
     csrc/bindings/sharded.cpp
     csrc/bindings/vocab.cpp)
 

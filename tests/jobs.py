@@ -26,18 +26,18 @@ def preload(*modules):
     _context.set_forkserver_preload(_preloaded)
 
 
-def _main(body, rank, ranks, port, environment, pipe):
+def _main(body, rank, ranks, port, backend, environment, pipe):
     gc.freeze()  # else each collection walks, and so copies, all that the server imported
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
     store = dist.TCPStore("127.0.0.1", port)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=ranks)
     dist.barrier()
     cloudpickle.loads(body)(pipe)
 
 
 @contextlib.contextmanager
-def started(body, ranks, **environment):
+def started(body, ranks, backend="gloo", **environment):
     """Runs body(pipe) on each rank of a new job, and gives the pipes' other ends. Then kills all."""
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
@@ -46,7 +46,7 @@ def started(body, ranks, **environment):
     try:
         for rank in range(ranks):
             pipe, far_end = _context.Pipe()
-            arguments = cloudpickle.dumps(body), rank, ranks, port, environment, far_end
+            arguments = cloudpickle.dumps(body), rank, ranks, port, backend, environment, far_end
             processes.append(_context.Process(target=_main, args=arguments))
             processes[-1].start()
             far_end.close()
@@ -59,7 +59,7 @@ def started(body, ranks, **environment):
         del store
 
 
-def run(body, ranks, transport="auto", *, timeout=60, lost=(), patience=120):
+def run(body, ranks, transport="auto", *, timeout=60, lost=(), patience=120, backend="gloo"):
     """Runs body(rank) on throwaway ranks, and gives the results of those that are not to be `lost`."""
 
     def report(pipe):
@@ -72,7 +72,7 @@ def run(body, ranks, transport="auto", *, timeout=60, lost=(), patience=120):
         pipe.send_bytes(cloudpickle.dumps(outcome))
         pipe.recv()  # stays alive, so that only the faults that a test makes are seen
 
-    with started(report, ranks, ANYSHARD_TRANSPORT=transport) as pipes:
+    with started(report, ranks, backend, ANYSHARD_TRANSPORT=transport) as pipes:
         deadline, results = time.monotonic() + patience, {}
         waiting = {pipes[rank]: rank for rank in range(ranks) if rank not in lost}
         while waiting:

@@ -25,6 +25,7 @@ import torch.distributed as dist
 import anyshard
 import jobs
 from anyshard import _C
+from anyshard._ranks import rendezvous
 
 SIZE = 5
 PATIENCE = float(os.environ.get("PATIENCE", 300))  # seconds until a test counts as hung
@@ -37,7 +38,13 @@ EVERYWHERE = (*TRANSPORTS, *BACKENDS)
 # CPU tensors stand in for a device's.
 ACROSS_HOSTS = ("hosts", pytest.param("gpu hosts", marks=pytest.mark.gpu))
 GPU_BACKEND = os.environ.get("TEST_GPU_BACKEND", "nccl")
-_WISHES = {"hosts": "c10d", "gpu": "shm", "gpu hosts": "c10d"}
+# Ranks that pose as the hosts below: they share memory within each, and use Gloo between them.
+GATEWAYS = "gateways"
+_HOSTS = "ababc"
+# Groups whose backend is anyshard's own.
+OURS = ("ours", "ours c10d", "ours gateways")
+_WISHES = {"hosts": "c10d", "gpu": "shm", "gpu hosts": "c10d", GATEWAYS: "auto"}
+_WISHES |= dict(zip(OURS, ["shm", "c10d", "auto"], strict=True))
 
 _transport = "shm"
 
@@ -64,16 +71,35 @@ def environment(**values):
         yield
 
 
+@contextlib.contextmanager
+def posing(hosts):
+    """Within it, each rank of the job says that it is on the host that has its letter."""
+    with pytest.MonkeyPatch.context() as patch:
+        if hosts:
+            patch.setattr(rendezvous, "host", lambda: hosts[dist.get_rank()])
+        yield
+
+
+@contextlib.contextmanager
+def _as_on(transport):
+    wish, hosts = _WISHES.get(transport, transport), _HOSTS if GATEWAYS in transport else None
+    with environment(ANYSHARD_TRANSPORT=wish), posing(hosts):
+        yield
+
+
 def new_group(ranks, transport, **options):
     """Every rank of the job calls this. Those outside `ranks` get None."""
     if transport.startswith("gpu"):
         options["backend"] = f"cpu:gloo,cuda:{GPU_BACKEND}"
-    group, wish = dist.new_group(ranks, **options), _WISHES.get(transport, transport)
-    if dist.get_rank() not in ranks:
-        return None
-    with environment(ANYSHARD_TRANSPORT=wish):
+    if transport in OURS:
+        options["backend"] = "anyshard"
+    wish = _WISHES.get(transport, transport)
+    with _as_on(transport):
+        group = dist.new_group(ranks, **options)
+        if dist.get_rank() not in ranks:
+            return None
         chosen = anyshard.comm.transport(group)
-    assert chosen == wish or transport == "hosts"
+    assert chosen == wish or transport == "hosts" or (chosen == "c10d") == (len(ranks) > 1)
     return group
 
 
@@ -99,6 +125,8 @@ def share_the_gpus():
 def _square_mesh(transport):
     on_gpu = transport.startswith("gpu")
     backends = [(f"cpu:gloo,cuda:{GPU_BACKEND}" if on_gpu else None, None)] * 2
+    if transport in OURS:
+        backends = [("anyshard", None)] * 2
     return dist.DeviceMesh("cuda" if on_gpu else "cpu", [[0, 1], [2, 3]], backend_override=backends)
 
 
@@ -106,7 +134,7 @@ def _serve(pipe):
     global _transport
     if GPUS:
         share_the_gpus()
-    transports = [*ROUTES, "hosts", *["gpu", "gpu hosts"] * bool(GPUS)]
+    transports = [*ROUTES, "hosts", GATEWAYS, *OURS, *["gpu", "gpu hosts"] * bool(GPUS)]
     groups = {
         (size, transport): new_group(list(range(size)), transport)
         for size in range(1, SIZE + 1)
@@ -121,7 +149,7 @@ def _serve(pipe):
             torch.manual_seed(0)
             _transport = key[1]
             _C.force_aten_kernels(_transport == "hosts")
-            with environment(ANYSHARD_TRANSPORT=_WISHES.get(_transport, _transport)):
+            with _as_on(_transport):
                 outcome = None, body(groups[key], **arguments)
         except BaseException:
             outcome = f"on rank {dist.get_rank()}:\n{traceback.format_exc()}", None

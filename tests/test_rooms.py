@@ -21,7 +21,7 @@ ROOMS = [
     "_pictures",
     "__init__ __main__",
 ]
-FOLDERS = ["layout", "kernels", "comm", "autograd", "dispatch", "bindings"]
+FOLDERS = ["layout", "kernels", "comm", "autograd", "backend", "dispatch", "bindings"]
 SOURCES = {
     ".".join(path.relative_to(PACKAGE).with_suffix("").parts): path.read_text()
     for path in PACKAGE.rglob("*.py")

@@ -5,6 +5,7 @@
 #include <torch/csrc/autograd/engine.h>
 
 #include "comm/backend_route.h"
+#include "comm/nest.h"
 #include "comm/pace.h"
 #include "comm/run.h"
 #include "layout/errors.h"
@@ -121,8 +122,9 @@ struct Undo {
                      .root = forward.root,
                      .sizes = forward.sizes});
       }
+      default:  // no collective of this file
+        return {};
     }
-    return {};
   }
 
   Tensors operator()(const Tensors& grads, const Tensors& saved) const {
@@ -164,9 +166,15 @@ Adjoint adjoint_of(Link link, CallId id, SymCall call, const at::Tensor& kept_in
           std::move(saved)};
 }
 
-void issue(Call& call) {
+void issue(const Group& group, Call& call) {
   call.grad_mode = at::GradMode::is_enabled() && !call.has_backward.has_value();
   call.traces = Trace::running();
+  if (!call.nest || call.problem) return;
+  try {
+    pack_nest(group, call);
+  } catch (...) {
+    call.problem = std::current_exception();
+  }
 }
 
 // No gradient may come from calls that the ranks disagree on. So the first call of a backward pass
@@ -185,10 +193,17 @@ void guard_backward(const GroupPtr& group, Call& call) {
   });
 }
 
+void finish_nest(const GroupPtr& group, const Call& call, CallId id,
+                 std::optional<uint64_t> sequence, Result& result);
+
 // The part of a call that belongs to autograd. It runs on the caller's thread.
 void finish(const GroupPtr& group, const Call& call, CallId id, std::optional<uint64_t> sequence,
             Result& result) {
   const at::AutoGradMode as_issued(call.grad_mode);
+  if (result.is_packed_nest) {
+    finish_nest(group, call, id, sequence, result);
+    return;
+  }
   if (result.needs_grad && call.grad_mode) {
     if (call.collective == Collective::SumGrad) {
       // Nothing writes to a trusted result, so it needs no guard against that. It must be no view:
@@ -222,6 +237,34 @@ void finish(const GroupPtr& group, const Call& call, CallId id, std::optional<ui
   }
 }
 
+// Each leaf gets the history that a gather of it alone would have.
+void finish_nest(const GroupPtr& group, const Call& call, CallId id,
+                 std::optional<uint64_t> sequence, Result& result) {
+  auto [skeleton, leaves] = unpack_nests(*group, call, result);
+  result = {.skeleton = std::move(skeleton)};
+  for (size_t i = 0; i < leaves.size(); ++i) {
+    Result& leaf = leaves[i].result;
+    Call own{.collective = call.collective,
+             .dim = leaf.dim,
+             .root = call.root,
+             .grad = call.grad,
+             .grad_mode = call.grad_mode};
+    if (call.nest) own.x = call.nest->leaves[i];
+    if (leaves[i].left_to_backend) {
+      own.sizes = leaf.sizes;
+      own.keeps_in_step = true;
+      leaf = collective(group, std::move(own));
+    } else if (leaf.tensor.defined()) {
+      // Numbered from the top, apart from the calls that exchange nothing.
+      const CallId part = id + Group::kLocalCalls - 1 - (i % (Group::kLocalCalls / 2));
+      finish(group, own, part, sequence && call.nest ? std::optional(*sequence + i) : std::nullopt,
+             leaf);
+    }
+    result.list.push_back(leaf.tensor);
+    result.leaf_sizes.push_back(leaf.sizes);
+  }
+}
+
 }  // namespace
 
 void throw_unsaid_gradient(Collective forward) {
@@ -237,7 +280,7 @@ void record_collective(const Link& link, const SymCall& call, const at::Tensor& 
 }
 
 Result collective(const GroupPtr& group, Call call) {
-  issue(call);
+  issue(*group, call);
   if (call.collective == Collective::SumGrad && !call.problem && call.x.defined() &&
       !call.has_backward.value_or(false) &&
       (!call.grad_mode || (call.trusted && !call.x.requires_grad()))) {
@@ -262,12 +305,26 @@ Pending::Pending(GroupPtr group, Call call, bool uses_accelerator)
     : group_(std::move(group)),
       id_(group_->next_call()),
       sequence_(at::sequence_number::get_and_increment()) {
-  issue(call);
+  issue(*group_, call);
   call.async = true;
-  const bool on_this_thread =
-      goes_by_backend(*group_, call) || (uses_accelerator && learns_device(call));
+  bool on_this_thread = goes_by_backend(*group_, call) || (uses_accelerator && learns_device(call));
+  for (const at::Tensor& leaf : call.nest ? call.nest->leaves : Tensors()) {
+    at::sequence_number::get_and_increment();  // for its node
+    on_this_thread = on_this_thread ||
+                     group_->backend_carries(leaf.defined() ? leaf.device() : at::kCPU) ||
+                     (uses_accelerator && (!leaf.defined() || leaf.numel() == 0));
+  }
   call_ = std::make_shared<const Call>(std::move(call));
   future_ = start(*group_, call_, on_this_thread);
+  if (!on_this_thread || !(call_->nest || learns_device(*call_))) return;
+  // A nest's leaves on a device take calls of their own, which must keep their place among the
+  // rest.
+  try {
+    while (future_.wait_for(Patience::kCheckEvery) != std::future_status::ready) check_interrupt();
+    if (future_.get().is_packed_nest) wait();
+  } catch (...) {
+    rethrow_if_interrupt();  // `wait` throws any other again
+  }
 }
 
 bool Pending::is_completed() const {

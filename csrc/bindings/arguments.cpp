@@ -16,6 +16,12 @@ at::Tensor plain_tensor(py::handle object, const char* argument) {
   return tensor;
 }
 
+at::Tensor tensor_with_data(py::handle object, const char* argument) {
+  at::Tensor tensor = plain_tensor(object, argument);
+  TORCH_CHECK(!tensor.is_meta(), argument, " is on the meta device, and has no data to exchange");
+  return tensor;
+}
+
 int64_t integer(py::handle object, const char* argument) {
   TORCH_CHECK_TYPE(PyIndex_Check(object.ptr()), argument, " must be an int, not ",
                    Py_TYPE(object.ptr())->tp_name);

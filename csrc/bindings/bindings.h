@@ -13,6 +13,9 @@ using WithoutGil = py::call_guard<py::gil_scoped_release>;
 // A dense tensor that holds its own data. Anything else is a TypeError that names `argument`.
 at::Tensor plain_tensor(py::handle object, const char* argument);
 
+// The same, and not on the meta device.
+at::Tensor tensor_with_data(py::handle object, const char* argument);
+
 // An int, or whatever stands for one as an index does.
 int64_t integer(py::handle object, const char* argument);
 std::vector<int64_t> integers(py::handle object, const char* argument);
@@ -30,6 +33,7 @@ void bind_errors(py::module_& module);
 void bind_group(py::module_& module);
 void bind_kernels(py::module_& module);
 void bind_layout(py::module_& module);
+void bind_pairs(py::module_& module);
 void bind_sharded(py::module_& module);
 void bind_vocab(py::module_& module);
 

@@ -2,6 +2,7 @@
 #include "autograd/collectives.h"
 
 #include "bindings/bindings.h"
+#include "comm/nest.h"
 #include "comm/pace.h"
 #include "dispatch/origins.h"
 
@@ -31,23 +32,56 @@ Grad grad_from(Object object) {
 }
 
 at::Tensor tensor_from(Object object, const char* argument) {
-  if (object.is_none()) return {};
-  at::Tensor tensor = plain_tensor(object, argument);
-  TORCH_CHECK(!tensor.is_meta(), argument, " is on the meta device, and has no data to exchange");
-  return tensor;
+  return object.is_none() ? at::Tensor() : tensor_with_data(object, argument);
 }
 
-py::object result_for_python(const Result& result, Collective collective, bool with_sizes) {
-  if (collective == Collective::AllGatherList) return py::cast(result.list);
-  if (!with_sizes) return py::cast(result.tensor);
-  return py::make_tuple(result.tensor,
-                        collective == Collective::AllToAll ? result.recv_sizes : result.sizes);
+py::object nests(const char* function) {
+  return py::module_::import("anyshard._ranks.nests").attr(function);
 }
+
+bool is_nest(Collective which, Object x) {
+  if ((which != Collective::AllGather && which != Collective::Gather) || x.is_none() ||
+      THPVariable_Check(x.ptr())) {
+    return false;
+  }
+  return dispatch::is_sequence(x.ptr()) ||
+         py::isinstance(x, py::module_::import("collections.abc").attr("Mapping"));
+}
+
+std::shared_ptr<const Nest> nest_from(Object x) {
+  const auto [skeleton, names, leaves] =
+      nests("flatten")(x).cast<std::tuple<std::string, std::vector<std::string>, py::list>>();
+  Nest nest{skeleton, names};
+  for (size_t i = 0; i < names.size(); ++i) {
+    nest.leaves.push_back(tensor_from(leaves[i], names[i].c_str()));
+  }
+  return std::make_shared<const Nest>(std::move(nest));
+}
+
+// What Python gets for a call's result.
+struct Form {
+  Collective collective;
+  bool with_sizes;
+  py::object outline = py::none();  // of this rank's nest
+
+  py::object operator()(const Result& result) const {
+    if (result.skeleton) {
+      const auto rebuilt = [&](const auto& leaves) {
+        return nests("rebuild")(outline, *result.skeleton, leaves);
+      };
+      if (!with_sizes) return rebuilt(result.list);
+      return py::make_tuple(rebuilt(result.list), rebuilt(result.leaf_sizes));
+    }
+    if (collective == Collective::AllGatherList) return py::cast(result.list);
+    if (!with_sizes) return py::cast(result.tensor);
+    return py::make_tuple(result.tensor,
+                          collective == Collective::AllToAll ? result.recv_sizes : result.sizes);
+  }
+};
 
 struct Handle {
   std::unique_ptr<Pending> pending;
-  Collective collective;
-  bool with_sizes;
+  Form form;
 };
 
 // An argument that cannot be read is not raised here: the other ranks have to hear of it first.
@@ -56,8 +90,14 @@ py::object start(Object given_group, Collective which, Object x, Read read, bool
                  bool async = false) {
   const GroupPtr group = group_from(given_group);
   Call call{.collective = which, .origin = dispatch::current_origin()};
+  Form form{which, with_sizes};
   try {
-    call.x = tensor_from(x, "x");
+    if (is_nest(which, x)) {
+      call.nest = nest_from(x);
+      form.outline = nests("outline")(x);
+    } else {
+      call.x = tensor_from(x, "x");
+    }
     read(call);
   } catch (...) {
     call.problem = lasting_exception();
@@ -77,8 +117,7 @@ py::object start(Object given_group, Collective which, Object x, Read read, bool
       result = collective(group, std::move(call));
     }
   }
-  if (async) return py::cast(Handle{std::move(pending), which, with_sizes});
-  return result_for_python(result, which, with_sizes);
+  return async ? py::cast(Handle{std::move(pending), std::move(form)}) : form(result);
 }
 
 }  // namespace
@@ -92,7 +131,7 @@ void bind_collectives(py::module_& module) {
           const py::gil_scoped_release without_gil;
           return handle.pending->wait();
         }();
-        return result_for_python(result, handle.collective, handle.with_sizes);
+        return handle.form(result);
       });
 
   module.def("all_gather", [](Object group, Object x, Object dim, Object sizes, Object grad,

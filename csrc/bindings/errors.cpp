@@ -72,7 +72,11 @@ void bind_errors(py::module_& /*module*/) {
   });
   rethrow_for_torch = [] {
     const py::gil_scoped_acquire gil;
-    translate(std::current_exception());
+    try {
+      translate(std::current_exception());
+    } catch (py::error_already_set& error) {
+      error.restore();
+    }
     dispatch::throw_python_error();
   };
   main_thread =

@@ -3,40 +3,42 @@
 #include <pybind11/chrono.h>
 
 #include "autograd/collectives.h"
+#include "backend/backend.h"
 #include "bindings/bindings.h"
-#include "comm/c10d/gloo_transport.h"
 #include "comm/run.h"
-#include "comm/shm/segment.h"
-#include "comm/shm/shm_transport.h"
 
 namespace anyshard::bindings {
 namespace {
 
 using shm::Segment;
-using shm::ShmTransport;
 
-// `rendezvous(group)` gives a Segment that this rank has claimed, or a Gloo communicator.
-Group::Connect connect_with(py::object rendezvous) {
+// From the Rendezvous of anyshard/_ranks/rendezvous.py.
+Group::Rendezvous rendezvous_from(py::object rendezvous) {
   const std::shared_ptr<py::object> held(new py::object(std::move(rendezvous)), [](auto* object) {
     const py::gil_scoped_acquire gil;
     delete object;
   });
-  return [held](Group& group) -> std::unique_ptr<Transport> {
+  const auto links = [held](Group& group, std::optional<int64_t> peer,
+                            const std::function<void()>& pause) {
     const py::gil_scoped_acquire gil;
     try {
-      const py::object link = (*held)(group.shared_from_this());
-      if (!py::isinstance<Segment>(link)) {
-        return std::make_unique<GlooTransport>(link.cast<c10::intrusive_ptr<c10d::Backend>>(),
-                                               group.patience());
-      }
-      const auto segment = link.cast<std::shared_ptr<Segment>>();
-      return std::make_unique<ShmTransport>(
-          segment->data(), group.rank(), group.size(),
-          [segment](int64_t rank) { return segment->is_claimed(rank); }, group.patience());
+      const py::object own = py::cast(group.shared_from_this());
+      const py::tuple found =
+          peer ? held->attr("of_pair")(own, *peer, py::cpp_function(pause, WithoutGil()))
+               : held->attr("of_all")(own);
+      Links result{found[0].cast<std::vector<Sizes>>(), found[1].cast<std::shared_ptr<Segment>>()};
+      if (!found[2].is_none()) result.gloo = found[2].cast<c10::intrusive_ptr<c10d::Backend>>();
+      return result;
     } catch (...) {
       std::rethrow_exception(lasting_exception());
     }
   };
+  return {[links](Group& group) { return links(group, std::nullopt, nullptr); }, links};
+}
+
+std::vector<std::weak_ptr<Group>>& groups_of_backends() {
+  static auto* const groups = new std::vector<std::weak_ptr<Group>>;
+  return *groups;
 }
 
 // Python's look-ups: by what a user passes as `group`, and by a process group's name.
@@ -64,26 +66,42 @@ void bind_group(py::module_& module) {
   });
   py::class_<Segment, std::shared_ptr<Segment>>(module, "Segment")
       .def_static("create",
-                  [](const std::string& label, int64_t ranks) {
-                    return Segment::create(label, ShmTransport::bytes_needed(ranks));
+                  [](const std::string& label, int64_t ranks, bool with_channels) {
+                    return Segment::create(label, board_bytes(ranks),
+                                           with_channels ? channel_bytes(ranks) : 0);
                   })
       .def_static("open",
-                  [](const std::string& label, int64_t ranks, int pid, int fd) {
-                    return Segment::open(label, ShmTransport::bytes_needed(ranks), pid, fd);
+                  [](const std::string& label, int64_t ranks, bool with_channels, int pid, int fd) {
+                    return Segment::open(label, board_bytes(ranks), pid, fd,
+                                         with_channels ? channel_bytes(ranks) : 0);
                   })
       .def_property_readonly("fd", &Segment::fd)
       .def("claim", &Segment::claim);
 
   py::class_<Group, GroupPtr>(module, "Group")
-      .def(py::init([] { return std::make_shared<Group>(nullptr, nullptr); }))
+      .def(py::init([] { return std::make_shared<Group>(nullptr, Group::Rendezvous()); }))
       .def(
           py::init([](c10::intrusive_ptr<c10d::ProcessGroup> process_group, py::object rendezvous) {
             return std::make_shared<Group>(std::move(process_group),
-                                           connect_with(std::move(rendezvous)));
+                                           rendezvous_from(std::move(rendezvous)));
           }))
+      .def(py::init([](int64_t rank, int64_t size, std::chrono::milliseconds timeout,
+                       py::object rendezvous) {
+        return std::make_shared<Group>(rank, size, timeout, rendezvous_from(std::move(rendezvous)));
+      }))
+      .def("as_backend",
+           [](const GroupPtr& group) {
+             std::erase_if(groups_of_backends(), [](const auto& each) { return each.expired(); });
+             groups_of_backends().push_back(group);
+             return backend::make_backend(group);
+           })
+      .def_static(
+          "of_backend",
+          [](const c10::intrusive_ptr<c10d::Backend>& given) { return backend::group_of(*given); })
+      .def("attach", &Group::attach)
       .def_static("stand_in",
                   [] {
-                    auto group = std::make_shared<Group>(nullptr, nullptr);
+                    auto group = std::make_shared<Group>(nullptr, Group::Rendezvous());
                     group->is_real = false;
                     return group;
                   })
@@ -101,11 +119,18 @@ void bind_group(py::module_& module) {
           WithoutGil())
       .def("await_reviews", await_reviews, WithoutGil())
       .def("backend_carries", &Group::backend_carries)
-      // These are for the rendezvous, which runs in a call's turn.
-      .def("timeout", [](Group& group) { return group.patience().timeout(); })
+      // These are for the rendezvous.
+      .def("timeout", &Group::timeout)
       .def("check_usable", &Group::check_usable)
       .def("abandon", &Group::abandon)
       .def("has_lost", &Group::has_lost, WithoutGil());
+
+  module.def("close_backends", [] {
+    for (const auto& each : std::exchange(groups_of_backends(), {})) {
+      const py::gil_scoped_release without_gil;
+      if (const GroupPtr group = each.lock()) group->close();
+    }
+  });
 
   py::class_<Trace, std::shared_ptr<Trace>>(module, "Trace")
       .def(py::init<>())

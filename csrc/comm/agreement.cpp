@@ -139,6 +139,11 @@ bool tells_device(const Header& header) {
          !(gathers && is_empty && header.device == static_cast<int8_t>(c10::kCPU));
 }
 
+const char* root_name(Collective collective) {
+  if (collective == Collective::Listed) return "the root";
+  return collective == Collective::Gather ? "group_dst" : "group_src";
+}
+
 bool has_input(const Header& header) { return header.has(Header::kHasInput); }
 
 // Where no rank has data, one that holds its nothing on an accelerator still chooses the device.
@@ -180,16 +185,22 @@ const Header& check_agreement(Headers headers, std::string_view name) {
   require_same(headers, name, "grad", everyone, &Header::grad, [](Grad grad) {
     return std::array{"None", "\"sum\"", "\"local\""}.at(static_cast<size_t>(grad));
   });
-  require_same(headers, name,
-               headers[0].collective == Collective::Gather ? "group_dst" : "group_src", everyone,
-               &Header::root, as_is);
+  require_same(headers, name, root_name(headers[0].collective), everyone, &Header::root, as_is);
+  const auto is_nested = [](const Header& h) { return h.has(Header::kNested); };
+  if (!agree(headers, describes_data,
+             [&](auto& a, auto& b) { return is_nested(a) == is_nested(b); })) {
+    throw_disagreement(headers, name, "the kind of input", [&](const Header& h) {
+      if (!describes_data(h)) return "";
+      return is_nested(h) ? "a dict, list or tuple" : "a tensor";
+    });
+  }
   require_same(headers, name, "dtype", describes_data, &Header::dtype, dtype_text);
   require_same(headers, name, "the kind of device", tells_device, &Header::device,
                [](int8_t device) { return static_cast<c10::DeviceType>(device); });
   const auto has_sizes = [](const Header& h) { return !h.sizes.empty(); };
-  if (headers[0].collective != Collective::AllToAll &&
-      !agree(headers, has_sizes,
-             [](auto& a, auto& b) { return a.sizes_digest == b.sizes_digest; })) {
+  if (!has_own_sizes(headers[0].collective) && !agree(headers, has_sizes, [](auto& a, auto& b) {
+        return a.sizes_digest == b.sizes_digest;
+      })) {
     throw_disagreement(headers, name, "sizes",
                        [&](const Header& h) { return has_sizes(h) ? tuple_text(h.sizes) : ""; });
   }
@@ -209,6 +220,46 @@ int64_t agreed_dim(Headers headers, std::string_view name, int32_t Facts::* dim,
                        [&](const Header& h) { return text(h.*dim); });
   }
   return wrap_dim(headers[0].*dim, ndim);
+}
+
+void check_sizes_on_all_or_none(Headers headers, std::string_view name) {
+  if (agree(headers, everyone, [](auto& a, auto& b) { return a.sizes.empty() == b.sizes.empty(); }))
+    return;
+  throw_disagreement(headers, name, "sizes",
+                     [](auto& h) { return h.sizes.empty() ? "None" : tuple_text(h.sizes); });
+}
+
+GatherPlan agreed_gather(Headers headers, const Header& reference, std::string_view name,
+                         const std::optional<Sizes>& sizes, std::optional<int64_t> only) {
+  static const Shape one{1};
+  const bool scalars = reference.shape.empty();
+  c10::SmallVector<const Shape*, 8> shapes;
+  for (const Header& header : headers) {
+    const bool nothing = stands_for_nothing(header) && &header != &reference;
+    if (!nothing && header.shape.size() != reference.shape.size()) {
+      throw_disagreement(headers, name, "the number of dimensions", [](const Header& h) {
+        return stands_for_nothing(h) ? "" : text(h.shape.size());
+      });
+    }
+    const Shape* shape = scalars ? &one : &header.shape;
+    shapes.push_back(nothing ? nullptr : shape);
+  }
+  const int64_t dim =
+      agreed_dim(headers, name, &Header::dim, scalars ? 1 : std::ssize(reference.shape));
+  GatherPlan plan = plan_gather({shapes.data(), shapes.size()}, dim, name);
+
+  check_sizes_on_all_or_none(headers, name);
+  if (!sizes) return plan;
+  const int64_t ranks = std::ssize(headers);
+  for (int64_t rank = 0; rank < ranks; ++rank) {
+    const int64_t expected = held_length(*sizes, rank, ranks);
+    if (plan.sizes[rank] != expected && only.value_or(rank) == rank) {
+      throw MismatchError(text(name, " got sizes ", tuple_text(*sizes), ", which give rank ", rank,
+                               " a length of ", expected, " along dim ", dim,
+                               ", but its piece has ", plan.sizes[rank], "."));
+    }
+  }
+  return plan_runs(plan.shape, dim, *sizes);
 }
 
 void check_same_shapes(Headers headers, std::string_view name) {

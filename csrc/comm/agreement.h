@@ -5,8 +5,10 @@
 #include <c10/core/ScalarType.h>
 
 #include <functional>
+#include <optional>
 
 #include "comm/header.h"
+#include "layout/gather_plan.h"
 
 namespace anyshard {
 
@@ -24,6 +26,13 @@ c10::DeviceType agreed_device(std::span<const Header> headers);
 int64_t agreed_dim(std::span<const Header> headers, std::string_view name, int32_t Facts::* dim,
                    int64_t ndim);
 
+// The plan of all_gather and gather. Where the headers are all copies of one rank's, `only` names
+// it.
+GatherPlan agreed_gather(std::span<const Header> headers, const Header& reference,
+                         std::string_view name, const std::optional<Sizes>& sizes,
+                         std::optional<int64_t> only = {});
+
+void check_sizes_on_all_or_none(std::span<const Header> headers, std::string_view name);
 void check_same_shapes(std::span<const Header> headers, std::string_view name);
 
 // "<name> needs <what> to agree, but it is ...", with each rank's value. Empty values are left out.

@@ -12,6 +12,7 @@
 namespace anyshard {
 
 class BackendRoute;
+struct Nest;
 
 struct Call {
   Collective collective = Collective::AllGather;
@@ -30,6 +31,7 @@ struct Call {
   std::string settings;
   uint64_t checksum = 0;
   uint32_t origin = 0;
+  uint64_t tally = 0;
 
   CallId undoes = 0;
   // For a registered operator, whose backward is its caller's business: whether it will have one.
@@ -41,6 +43,8 @@ struct Call {
   bool async = false;
   // Its headers are compared before anything moves, even where it could go ahead.
   bool keeps_in_step = false;
+  // Of a gather, in place of `x` until it has been packed there.
+  std::shared_ptr<const Nest> nest;
   // An argument that could not be read. It is thrown once the other ranks have been told.
   std::exception_ptr problem;
 
@@ -55,12 +59,17 @@ struct Call {
 
 struct Result {
   at::Tensor tensor;             // `out` itself, where that could be written directly
-  std::vector<at::Tensor> list;  // of all_gather_list
+  std::vector<at::Tensor> list;  // of all_gather_list, or a nest's leaves
   int64_t dim = 0;
   int64_t cat_dim = 0;
   Sizes sizes;
   Sizes recv_sizes;
   bool needs_grad = false;  // on any rank
+
+  bool is_packed_nest = false;  // `tensor` then has each rank's in turn, and `sizes` their bytes
+  // Once that has been unpacked.
+  std::optional<std::string> skeleton;
+  std::vector<Sizes> leaf_sizes;
 
   // Of a call that went ahead: `needs_grad` as the headers have it, or their disagreement.
   std::shared_future<bool> review;

@@ -1,6 +1,7 @@
 #include "comm/collectives.h"
 
 #include "comm/agreement.h"
+#include "comm/nest.h"
 #include "kernels/reduce.h"
 #include "layout/errors.h"
 #include "layout/gather_plan.h"
@@ -83,50 +84,17 @@ void greet_with_same_cut(Meeting& meeting, const Call& call, const Cut& cut, con
   check_fit(call.name(), cut.plan.sizes, shape, cut.plan.dim, meeting.rank());
 }
 
-// The plan of all_gather and gather, from the headers.
 GatherPlan agreed_gather(const Meeting& meeting, const Call& call) {
-  static const Shape one{1};
-  const auto headers = meeting.headers();
-  const Header& reference = meeting.reference();
-  const bool scalars = reference.shape.empty();
-  c10::SmallVector<const Shape*, 8> shapes;
-  for (const Header& header : headers) {
-    const bool nothing = stands_for_nothing(header) && &header != &reference;
-    if (!nothing && header.shape.size() != reference.shape.size()) {
-      throw_disagreement(headers, call.name(), "the number of dimensions", [](const Header& h) {
-        return stands_for_nothing(h) ? "" : text(h.shape.size());
-      });
-    }
-    const Shape* shape = scalars ? &one : &header.shape;
-    shapes.push_back(nothing ? nullptr : shape);
-  }
-  const int64_t dim =
-      agreed_dim(headers, call.name(), &Header::dim, scalars ? 1 : std::ssize(reference.shape));
-  GatherPlan plan = plan_gather({shapes.data(), shapes.size()}, dim, call.name());
-
-  const auto has_sizes = [](const Header& h) { return !h.sizes.empty(); };
-  if (std::ranges::none_of(headers, has_sizes)) return plan;
-  if (!std::ranges::all_of(headers, has_sizes)) {
-    throw_disagreement(headers, call.name(), "sizes",
-                       [&](auto& h) { return has_sizes(h) ? tuple_text(h.sizes) : "None"; });
-  }
-  const Ints sizes = given(call.sizes);
-  for (int64_t rank = 0; rank < meeting.ranks(); ++rank) {
-    const int64_t expected = held_length(sizes, rank, meeting.ranks());
-    if (plan.sizes[rank] != expected && (meeting.is_checked() || rank == meeting.rank())) {
-      throw MismatchError(text(call.name(), " got sizes ", tuple_text(sizes), ", which give rank ",
-                               rank, " a length of ", expected, " along dim ", dim,
-                               ", but its piece has ", plan.sizes[rank], "."));
-    }
-  }
-  return plan_runs(plan.shape, dim, {sizes.begin(), sizes.end()});
+  return agreed_gather(meeting.headers(), meeting.reference(), call.name(), call.sizes,
+                       meeting.is_checked() ? std::nullopt : std::optional(meeting.rank()));
 }
 
 // The piece that this rank adds to a gather.
 Region own_piece(Meeting& meeting, const Call& call) {
   if (!call.x.defined()) return {};
   const at::Tensor& x = meeting.input();
-  if (x.dim() != 1 || x.numel() > 0) wrap_dim(call.dim, std::max<int64_t>(x.dim(), 1));
+  if (!call.nest && (x.dim() != 1 || x.numel() > 0))
+    wrap_dim(call.dim, std::max<int64_t>(x.dim(), 1));
   return region_of(x);
 }
 
@@ -134,6 +102,7 @@ Result all_gather(Meeting& meeting, const Call& call) {
   check_sizes("sizes", call.sizes, meeting.ranks(), /*runs=*/true);
   const Region own = own_piece(meeting, call);
   meeting.greet(to_all(own), given(call.sizes));
+  if (meeting.reference().has(Header::kNested)) return receive_nests(meeting, call, to_all(own));
   GatherPlan plan = agreed_gather(meeting, call);
   meeting.check_outs([&](int64_t) { return Ints(plan.shape); });
   Result result{.tensor = meeting.output(plan.shape), .dim = plan.dim};
@@ -142,12 +111,12 @@ Result all_gather(Meeting& meeting, const Call& call) {
   return result;
 }
 
-Result all_gather_list(Meeting& meeting, const Call& /*call*/) {
-  const Region own = region_of(meeting.input());
+Result all_gather_list(Meeting& meeting, const Call& call) {
+  const Region own = call.x.defined() ? region_of(meeting.input()) : Region();
   meeting.greet(to_all(own));
   Result result;
   for (const Header& header : meeting.headers()) {
-    result.list.push_back(meeting.output(header.shape));
+    result.list.push_back(meeting.output(header.has(Header::kHasInput) ? header.shape : Shape{0}));
     result.sizes.push_back(result.list.back().numel());
   }
   Regions pieces;
@@ -160,9 +129,12 @@ Result gather(Meeting& meeting, const Call& call) {
   const int64_t ranks = meeting.ranks();
   check_root("group_dst", call.root, ranks);
   check_sizes("sizes", call.sizes, ranks, /*runs=*/false);
-  Regions sent(ranks);
-  sent[call.root] = own_piece(meeting, call);
+  const Region own = own_piece(meeting, call);
+  // Of a nest, the other ranks get the manifest.
+  Regions sent(ranks, {own.data, Blocks::range(0, static_cast<int64_t>(call.tally)), own.tensor});
+  sent[call.root] = own;
   meeting.greet(to_each(sent), given(call.sizes));
+  if (meeting.reference().has(Header::kNested)) return receive_nests(meeting, call, to_each(sent));
   GatherPlan plan = agreed_gather(meeting, call);
   Result result{.dim = plan.dim, .sizes = plan.sizes};
   if (meeting.rank() != call.root) plan = plan_runs(plan.shape, plan.dim, Sizes(ranks));
@@ -277,8 +249,10 @@ GatherPlan arrivals_at(int64_t rank, const Meeting& meeting, const Call& call, i
   Shape shape = headers[rank].shape;
   shape[dim] = headers[rank].sizes[rank];
   Sizes lengths;
-  for (const Header& from : headers) {
-    lengths.push_back(cat_dim == dim ? from.sizes[rank] : from.shape[cat_dim]);
+  for (int64_t peer = 0; peer < meeting.ranks(); ++peer) {
+    const Header& from = headers[peer];
+    const int64_t sent = meeting.has_briefs() ? meeting.sizes_sent_here()[peer] : from.sizes[rank];
+    lengths.push_back(cat_dim == dim ? sent : from.shape[cat_dim]);
   }
   const Sizes& said = headers[rank].recv_sizes;
   if (!meeting.is_checked()) lengths = said;
@@ -287,6 +261,26 @@ GatherPlan arrivals_at(int64_t rank, const Meeting& meeting, const Call& call, i
                              ", but the ranks send it ", tuple_text(lengths), "."));
   }
   return plan_runs(shape, cat_dim, std::move(lengths));
+}
+
+// That the `sizes`, `recv_sizes` and `out` of the ranks from `first` up to `end` fit.
+void check_arrivals(const Meeting& meeting, const Call& call, int64_t dim, int64_t cat_dim,
+                    int64_t first, int64_t end) {
+  const auto headers = meeting.headers();
+  for (int64_t rank = first; rank < end; ++rank) {
+    const Header& header = headers[rank];
+    if (std::ssize(header.sizes) != meeting.ranks())
+      throw PeerError("a rank sent a corrupt header");
+    check_fit(call.name(), header.sizes, header.shape, dim, rank);
+    if (cat_dim != dim && header.sizes_digest != headers[0].sizes_digest) {
+      throw_disagreement(headers, call.name(), "sizes, where cat_dim is not dim,",
+                         [](const Header& h) { return tuple_text(h.sizes); });
+    }
+  }
+  for (int64_t rank = first; rank < end; ++rank) {
+    if (!headers[rank].recv_sizes.empty()) arrivals_at(rank, meeting, call, dim, cat_dim);
+  }
+  meeting.check_outs([&](int64_t r) { return arrivals_at(r, meeting, call, dim, cat_dim).shape; });
 }
 
 Result all_to_all(Meeting& meeting, const Call& call) {
@@ -301,7 +295,6 @@ Result all_to_all(Meeting& meeting, const Call& call) {
   const auto headers = meeting.headers();
   c10::SmallVector<const Shape*, 8> shapes;
   for (const Header& header : headers) {
-    if (std::ssize(header.sizes) != ranks) throw PeerError("a rank sent a corrupt header");
     if (header.shape.size() != headers[0].shape.size()) {
       throw_disagreement(headers, call.name(), "the number of dimensions",
                          [](const Header& h) { return text(h.shape.size()); });
@@ -311,17 +304,12 @@ Result all_to_all(Meeting& meeting, const Call& call) {
   const int64_t dim = agreed_dim(headers, call.name(), &Header::dim, x.dim());
   const int64_t cat_dim = agreed_dim(headers, call.name(), &Header::cat_dim, x.dim());
   plan_gather({shapes.data(), shapes.size()}, cat_dim, call.name());  // checks the other dimensions
-  for (int64_t rank = 0; rank < ranks; ++rank) {
-    check_fit(call.name(), headers[rank].sizes, headers[rank].shape, dim, rank);
-    if (cat_dim != dim && headers[rank].sizes != headers[0].sizes) {
-      throw_disagreement(headers, call.name(), "sizes, where cat_dim is not dim,",
-                         [](const Header& h) { return tuple_text(h.sizes); });
-    }
+  if (meeting.has_briefs()) {
+    meeting.pool_verdicts(to_each(cut.pieces), [&] {
+      check_arrivals(meeting, call, dim, cat_dim, meeting.rank(), meeting.rank() + 1);
+    });
   }
-  for (int64_t rank = 0; rank < ranks; ++rank) {
-    if (!headers[rank].recv_sizes.empty()) arrivals_at(rank, meeting, call, dim, cat_dim);
-  }
-  meeting.check_outs([&](int64_t r) { return arrivals_at(r, meeting, call, dim, cat_dim).shape; });
+  if (!meeting.has_briefs()) check_arrivals(meeting, call, dim, cat_dim, 0, ranks);
 
   GatherPlan plan = arrivals_at(meeting.rank(), meeting, call, dim, cat_dim);
   Result result{.tensor = meeting.output(plan.shape),
@@ -339,10 +327,16 @@ Result meet(Meeting& meeting, const Call& call) {
   // In the order of Collective.
   constexpr std::array bodies{all_gather, all_gather_list, all_reduce, reduce_scatter, all_to_all,
                               scatter,    gather,          broadcast,  split,          sum_grad};
+  return meet(meeting, [&] {
+    if (call.problem) std::rethrow_exception(call.problem);
+    return bodies.at(static_cast<size_t>(call.collective))(meeting, call);
+  });
+}
+
+Result meet(Meeting& meeting, c10::function_ref<Result()> body) {
   const at::NoGradGuard below_autograd;
   try {
-    if (call.problem) std::rethrow_exception(call.problem);
-    Result result = bodies.at(static_cast<size_t>(call.collective))(meeting, call);
+    Result result = body();
     meeting.succeed(result);
     return result;
   } catch (...) {

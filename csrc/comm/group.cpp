@@ -27,43 +27,95 @@ bool wishes_backend() {
 
 }  // namespace
 
-Group::Group(c10::intrusive_ptr<c10d::ProcessGroup> process_group, Connect connect)
+Group::Group(c10::intrusive_ptr<c10d::ProcessGroup> process_group, Rendezvous rendezvous)
     : process_group_(std::move(process_group)),
       rank_(process_group_ ? process_group_->getRank() : 0),
       size_(process_group_ ? process_group_->getSize() : 1),
       forks_(forks_so_far()),
-      connect_(std::move(connect)) {
+      rendezvous_(std::move(rendezvous)) {
   headers.resize(size_);
+}
+
+Group::Group(int64_t rank, int64_t size, std::chrono::milliseconds timeout, Rendezvous rendezvous)
+    : rank_(rank),
+      size_(size),
+      forks_(forks_so_far()),
+      is_backend_(true),
+      own_timeout_(timeout),
+      rendezvous_(std::move(rendezvous)) {
+  headers.resize(size_);
+}
+
+void Group::attach(c10::intrusive_ptr<c10d::ProcessGroup> process_group) {
+  if (!closed_ && !process_group_) process_group_ = std::move(process_group);
+}
+
+std::unique_ptr<pairs::Pairs> Group::make_pairs() {
+  const auto open = [this](int64_t peer, const std::function<void()>& pause) {
+    return wire_to(peer, pause);
+  };
+  const auto on_failure = [this](const std::string& reason) { abandon_soon(reason); };
+  const Patience patience{[this] { return timeout(); }, [] { check_interrupt(); }};
+  return std::make_unique<pairs::Pairs>(rank_, size_,
+                                        pairs::Pairs::Hooks{open, on_failure, patience});
+}
+
+pairs::Wire Group::wire_to(int64_t peer, const std::function<void()>& pause) {
+  std::optional<pairs::Wire> wire;
+  if (is_backend_) wire = wire_within_host(links_, rank_, peer);
+  if (!wire) return wire_over(rendezvous_.of_pair(*this, peer, pause), rank_ < peer ? 0 : 1);
+  // A rank that fails before it has opened its side says so only on the board.
+  wire->is_alive = [this, is_alive = std::move(wire->is_alive)] {
+    transport_->check_peers();
+    return is_alive();
+  };
+  return *std::move(wire);
 }
 
 Group::~Group() { close(); }
 
-void Group::submit(std::function<void()> job) {
+void Group::submit(std::function<void()> job, const void* key) {
   check_process();
-  turns_->submit(std::move(job));
+  if (borrower_ == std::this_thread::get_id()) {
+    in_turn(job);
+  } else {
+    turns_->submit(std::move(job), key);
+  }
+}
+
+void Group::await_pending() {
+  if (forks_ == forks_so_far() && !turns_->held_by_this_thread()) in_turn([] {});
 }
 
 void Group::close() {
   if (forks_ != forks_so_far()) {
     // The threads that these would join, and the connections they would close, are the parent's.
     std::ignore = turns_.release();
+    std::ignore = pairs_.release();
     std::ignore = transport_.release();
     std::ignore = process_group_.release();
     return;
   }
-  if (turns_->held_by_this_thread()) {
+  if (turns_->held_by_this_thread() || pairs_->owns_this_thread()) {
     // A signal handler or the garbage collector got here from inside a call, which still uses all
     // of this. The call fails at its next check, and the group is kept until the process ends.
     closed_ = true;
     std::ignore = new std::shared_ptr<Group>(shared_from_this());
     return;
   }
+  c10::intrusive_ptr<c10d::ProcessGroup> process_group;
   const auto deadline = std::chrono::steady_clock::now() + kGraceAtClose;
+  const std::scoped_lock lock(closing_);
+  pairs_->close(deadline);
   turns_->acquire([&] { closed_ = closed_ || std::chrono::steady_clock::now() > deadline; });
   closed_ = true;
+  connected_ = false;
   transport_.reset();
-  connect_ = nullptr;
-  process_group_.reset();
+  links_ = {};
+  rendezvous_ = {};
+  backend_mail.clear();
+  // It may be the last owner of anyshard's backend, whose end comes here again.
+  process_group = std::move(process_group_);
   turns_->release();
   turns_->stop();
 }
@@ -71,10 +123,11 @@ void Group::close() {
 Transport& Group::transport() {
   check_usable();
   if (!transport_) {
-    cpu_by_backend_ = wishes_backend();
-    transport_ = connect_(*this);
-    connect_ = nullptr;
-    spans_hosts_ = dynamic_cast<GlooTransport*>(transport_.get()) != nullptr;
+    cpu_by_backend_ = !is_backend_ && wishes_backend();
+    const Links links = rendezvous_.of_all(*this);
+    transport_ = transport_over(links, rank_, patience());
+    if (is_backend_) links_ = {links.hosts, links.segment};
+    spans_hosts_ = transport_->spans_hosts();
     connected_ = true;
   }
   return *transport_;
@@ -105,19 +158,24 @@ void Group::retire(const std::string& reason, bool is_mismatch) {
 void Group::abandon(const std::string& reason) {
   retire(reason);
   if (transport_) transport_->abandon();
+  pairs_->fail(failure_);
 }
 
 void Group::abandon_soon(const std::string& reason) {
   retire(reason);
-  if (!closed_) submit([this, reason] { abandon(reason); });
+  if (closed_) return;
+  try {
+    submit([this, reason] { abandon(reason); });
+  } catch (const std::runtime_error&) {  // NOLINT(bugprone-empty-catch): it has closed meanwhile
+  }
 }
 
 Patience Group::patience() {
   const auto check = [this] {
     check_interrupt();
-    check_open();
+    check_usable();
   };
-  return {[this] { return timeout(); }, check};
+  return {[this] { return call_timeout ? *call_timeout : timeout(); }, check};
 }
 
 bool Group::backend_carries(at::Device device) const {
@@ -126,7 +184,8 @@ bool Group::backend_carries(at::Device device) const {
 }
 
 bool Group::has_backend(at::DeviceType device) const {
-  return std::ranges::any_of(process_group_->getDeviceTypes(),
+  return process_group_ &&
+         std::ranges::any_of(process_group_->getDeviceTypes(),
                              [&](const at::Device& each) { return each.type() == device; });
 }
 
@@ -150,6 +209,7 @@ c10::intrusive_ptr<c10d::Backend> Group::backend(at::DeviceType device) const {
 }
 
 bool Group::has_lost(int64_t rank) const {
+  if (connected_ && (is_backend_ || !has_backend(at::kCPU))) return transport_->has_lost(rank);
   if (!has_backend(at::kCPU)) return false;
   // The wrapper of TORCH_DISTRIBUTED_DEBUG=DETAIL would count the probe as a missed collective.
   const auto gloo = backend(at::kCPU);
@@ -167,6 +227,7 @@ void Group::check_open() const { TORCH_CHECK(!closed_, "this process group has b
 
 // Read each time, since the user may change it.
 std::chrono::milliseconds Group::timeout() const {
+  if (is_backend_) return own_timeout_;
   for (const at::DeviceType device : {at::kCPU, at::kCUDA}) {
     if (has_backend(device)) {
       try {

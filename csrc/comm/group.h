@@ -6,6 +6,9 @@
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "comm/header.h"
+#include "comm/links.h"
+#include "comm/pairs/backend_mail.h"
+#include "comm/pairs/pairs.h"
 #include "comm/transport.h"
 #include "comm/turns.h"
 
@@ -18,11 +21,20 @@ inline void (*rethrow_if_interrupt)() = [] {};
 
 class Group : public std::enable_shared_from_this<Group> {
  public:
-  // Agrees on a transport with the other ranks. It runs in the first call's turn.
-  using Connect = std::function<std::unique_ptr<Transport>(Group&)>;
+  // How the ranks agree on their links. The first runs in the group's first collective. The second
+  // is for this rank and one other, and is called as Pairs::Hooks::open is.
+  struct Rendezvous {
+    std::function<Links(Group&)> of_all;
+    std::function<Links(Group&, int64_t peer, const std::function<void()>& pause)> of_pair;
+  };
 
   // Without a process group there is one rank.
-  Group(c10::intrusive_ptr<c10d::ProcessGroup> process_group, Connect connect);
+  Group(c10::intrusive_ptr<c10d::ProcessGroup> process_group, Rendezvous rendezvous);
+  // For anyshard's own backend, which is made before its process group. All ranks must connect
+  // before any makes a call: those of one host then have their channels in its segment.
+  Group(int64_t rank, int64_t size, std::chrono::milliseconds timeout, Rendezvous rendezvous);
+  // Gives such a group the process group, for the backends that it has for other devices.
+  void attach(c10::intrusive_ptr<c10d::ProcessGroup> process_group);
   Group(const Group&) = delete;
   Group& operator=(const Group&) = delete;
   ~Group();
@@ -39,14 +51,43 @@ class Group : public std::enable_shared_from_this<Group> {
   template <class Body>
   auto in_turn(Body body) {
     check_process();
+    if (borrower_ == std::this_thread::get_id()) {
+      const Borrower none(*this, {});
+      return body();
+    }
     turns_->acquire(check_interrupt);
     const auto release = [](Turns* turns) { turns->release(); };
     const std::unique_ptr<Turns, decltype(release)> turn(turns_.get());
     return body();
   }
-  void submit(std::function<void()> job);
+  // See Turns::submit and Turns::help.
+  void submit(std::function<void()> job, const void* key = nullptr);
+  void help(const void* key) {
+    check_process();
+    turns_->help(key);
+  }
+  // For the holder of the turn, between two calls: any that `body` makes run at once.
+  template <class Body>
+  void lend_turn(Body body) {
+    const Borrower this_thread(*this, std::this_thread::get_id());
+    body();
+  }
+  // Waits for the asynchronous calls, unless this thread is in one.
+  void await_pending();
 
-  // Releases the worker, the transport and the process group. Pending calls get a moment to end.
+  // Messages between pairs take no turn.
+  pairs::Pairs& pairs() {
+    check_process();
+    return *pairs_;
+  }
+  BackendMail backend_mail;
+  std::atomic<CallId> messages_sent = 0;
+
+  [[nodiscard]] std::chrono::milliseconds timeout() const;
+  // Only for the group of anyshard's own backend. Any other has that of its backend.
+  void set_timeout(std::chrono::milliseconds timeout) { own_timeout_ = timeout; }
+
+  // Releases the threads, the transport and the process group. Pending calls get a moment to end.
   void close();
 
   void check_usable() const;
@@ -60,6 +101,7 @@ class Group : public std::enable_shared_from_this<Group> {
   // Whether tensors on this device go through the group's own backend, and not the transport.
   [[nodiscard]] bool backend_carries(at::Device device) const;
   [[nodiscard]] bool has_backend(at::DeviceType device) const;
+  [[nodiscard]] bool has_lost(int64_t rank) const;
   [[nodiscard]] c10::intrusive_ptr<c10d::Backend> backend(at::DeviceType device) const;
 
   // Whether headers cross a network. On one host, to compare them costs less than a launch.
@@ -80,7 +122,8 @@ class Group : public std::enable_shared_from_this<Group> {
   // Retires the group, and wakes the ranks that wait for this one.
   void abandon(const std::string& reason);
   [[nodiscard]] Patience patience();
-  [[nodiscard]] bool has_lost(int64_t rank) const;
+  // Replaces the group's timeout for the call that has the turn.
+  std::optional<std::chrono::milliseconds> call_timeout;
 
   // False for a group of one that only stands in where nothing is to be exchanged. Traces and the
   // profiler leave its calls out.
@@ -96,17 +139,35 @@ class Group : public std::enable_shared_from_this<Group> {
  private:
   static constexpr int64_t kMostAhead = 64;
 
+  // Within its scope, this thread's calls need no turn.
+  struct Borrower {
+    Borrower(Group& group, std::thread::id thread)
+        : group(group), before(group.borrower_.exchange(thread)) {}
+    Borrower(const Borrower&) = delete;
+    Borrower& operator=(const Borrower&) = delete;
+    ~Borrower() { group.borrower_ = before; }
+    Group& group;
+    std::thread::id before;
+  };
+
   void check_process() const;
   void check_open() const;
-  [[nodiscard]] std::chrono::milliseconds timeout() const;
+  std::unique_ptr<pairs::Pairs> make_pairs();
+  pairs::Wire wire_to(int64_t peer, const std::function<void()>& pause);
 
   c10::intrusive_ptr<c10d::ProcessGroup> process_group_;
   int64_t rank_;
   int64_t size_;
   int forks_;
-  Connect connect_;
+  bool is_backend_ = false;
+  std::atomic<std::chrono::milliseconds> own_timeout_{};
+  Rendezvous rendezvous_;
+  Links links_;  // kept, without Gloo, only for a backend's channels
   std::unique_ptr<Transport> transport_;
   std::unique_ptr<Turns> turns_ = std::make_unique<Turns>();
+  std::unique_ptr<pairs::Pairs> pairs_ = make_pairs();
+  std::atomic<std::thread::id> borrower_;
+  std::mutex closing_;
   std::atomic<CallId> calls_ = 0;
   std::atomic<bool> closed_ = false;
   std::atomic<bool> retired_ = false;

@@ -42,9 +42,13 @@ bool are_sizes(const Sizes& sizes) {
 }  // namespace
 
 const char* collective_name(Collective collective) {
-  constexpr std::array names{"all_gather", "all_gather_list", "all_reduce", "reduce_scatter",
-                             "all_to_all", "scatter",         "gather",     "broadcast",
-                             "split",      "sum_grad"};
+  constexpr std::array names{"all_gather", "all_gather_list",
+                             "all_reduce", "reduce_scatter",
+                             "all_to_all", "scatter",
+                             "gather",     "broadcast",
+                             "split",      "sum_grad",
+                             "listed",     "shift",
+                             "send",       "recv"};
   return names.at(static_cast<size_t>(collective));
 }
 
@@ -108,7 +112,11 @@ bool Header::decode(std::span<const std::byte> bytes) {
     list.resize(lengths[i]);
     read(list.data(), lengths[i] * sizeof(list[0]));
   });
-  return collective <= Collective::SumGrad && op <= Op::Min && grad <= Grad::Local &&
+  return is_valid();
+}
+
+bool Header::is_valid() const {
+  return collective <= Collective::Recv && op <= Op::Xor && grad <= Grad::Local &&
          is_shape(shape) && is_shape(out_shape) && are_sizes(sizes) && are_sizes(recv_sizes);
 }
 

@@ -20,10 +20,19 @@ enum class Collective : uint8_t {
   Broadcast,
   Split,
   SumGrad,
+  Listed,  // of the backend: each rank lists what it sends to, and expects from, each other
+  Shift,   // this and the rest are between pairs
+  Send,
+  Recv,
 };
 const char* collective_name(Collective collective);
 constexpr bool moves_data(Collective collective) {
   return collective != Collective::Split && collective != Collective::SumGrad;
+}
+
+// Whether `sizes` says what one rank sends, so that it differs between the ranks.
+constexpr bool has_own_sizes(Collective collective) {
+  return collective == Collective::AllToAll || collective == Collective::Listed;
 }
 
 // The `grad` argument.
@@ -44,6 +53,7 @@ struct Facts {
   CallId undoes = 0;
   uint64_t checksum = 0;      // of values that all ranks must share
   uint64_t sizes_digest = 0;  // of all of `sizes`, of which a header holds only the first
+  uint64_t tally = 0;         // a number of this rank's own, whose meaning is the call's business
   int32_t dim = 0;
   int32_t cat_dim = 0;
   int32_t root = 0;
@@ -66,6 +76,8 @@ struct Header : Facts {
     kHasOut = 8,
     kCompiled = 16,  // its graph is fixed, so it cannot grow a node for another rank's sake
     kAhead = 32,     // the backend already has its payload, so a disagreement cannot be undone
+    kNested = 64,    // its input is a packed nest, whose first `tally` bytes describe the leaves
+    kFinal = 128,    // of a message: see SwapCall::is_final
   };
   static constexpr int64_t kMostDims = 64;
   static constexpr int64_t kMostCaller = 64;
@@ -88,6 +100,7 @@ struct Header : Facts {
 
   // A peer's bytes are input: false where they are not a header that `encode` could have written.
   [[nodiscard]] bool decode(std::span<const std::byte> bytes);
+  [[nodiscard]] bool is_valid() const;
 };
 
 }  // namespace anyshard

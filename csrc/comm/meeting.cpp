@@ -4,6 +4,7 @@
 #include <ATen/MemoryOverlap.h>
 
 #include "comm/agreement.h"
+#include "comm/brief.h"
 #include "comm/profiling.h"
 #include "kernels/checksum.h"
 #include "kernels/copy.h"
@@ -26,6 +27,13 @@ int32_t narrowed(int64_t value) {
   return static_cast<int32_t>(std::clamp<int64_t>(value, INT32_MIN, INT32_MAX));
 }
 
+}  // namespace
+
+void check_dims(const at::Tensor& x) {
+  TORCH_CHECK(x.dim() <= Header::kMostDims, "a tensor may have ", Header::kMostDims,
+              " dimensions, but this one has ", x.dim());
+}
+
 bool names_known_types(const Header& header) {
   const auto below = [](int8_t value, auto limit) {
     return value >= 0 && value < static_cast<int8_t>(limit);
@@ -35,8 +43,6 @@ bool names_known_types(const Header& header) {
   return is_dtype(header.dtype) && is_dtype(header.out_dtype) && below(header.device, kDevices) &&
          below(header.out_device, kDevices);
 }
-
-}  // namespace
 
 std::string message_of(const std::exception_ptr& error) {
   try {
@@ -63,8 +69,7 @@ const at::Tensor& Meeting::input(bool reads) {
   const at::Tensor& out = call_.out;
   if (pace_ == Pace::Review) return x;
   TORCH_CHECK_TYPE(x.defined(), call_.name(), " needs a tensor on rank ", rank(), ", not None");
-  TORCH_CHECK(x.dim() <= Header::kMostDims, "a tensor may have ", Header::kMostDims,
-              " dimensions, but this one has ", x.dim());
+  check_dims(x);
   TORCH_CHECK(!x.is_meta() || ranks() == 1, call_.name(),
               " got a tensor on the meta device, which has no data to exchange");
   input_ = reads ? materialized(x).contiguous() : x;
@@ -94,6 +99,7 @@ void Meeting::describe(Header& header, Ints sizes) const {
   static_cast<Facts&>(header) = {.undoes = call_.undoes,
                                  .checksum = call_.checksum,
                                  .sizes_digest = checksum(sizes.data(), sizes.size_bytes()),
+                                 .tally = call_.tally,
                                  .dim = narrowed(call_.dim),
                                  .cat_dim = narrowed(call_.cat_dim.value_or(call_.dim)),
                                  .root = narrowed(call_.root),
@@ -116,6 +122,7 @@ void Meeting::describe(Header& header, Ints sizes) const {
     header.out_shape.assign(out.sizes().begin(), out.sizes().end());
   }
   if (pace_ == Pace::Ahead) header.flags |= Header::kAhead;
+  if (call_.nest) header.flags |= Header::kNested;
   if (call_.has_backward) header.flags |= Header::kCompiled;
   if (call_.has_backward.value_or(call_.grad_mode && call_.x.defined() &&
                                   call_.x.requires_grad())) {
@@ -134,6 +141,40 @@ void Meeting::exchange_headers(const Send& send) {
   TORCH_CHECK(own.decode(group_.encoded_header), "the tensor is too large");
   stage_ = Stage::Comparing;  // setting up the transport fails on all ranks or abandons it itself
   if (ranks() == 1) return;
+  if (group_.transport().spans_hosts()) exchange_briefs(send);
+  if (!has_briefs_) exchange_in_full(send);
+  any_ahead_ = std::ranges::any_of(headers_, [](auto& h) { return h.has(Header::kAhead); });
+}
+
+void Meeting::exchange_briefs(const Send& send) {
+  Transport& transport = group_.transport();
+  stage_ = Stage::Moving;
+  const Header& own = headers_[rank()];
+  std::vector<std::byte> brief;
+  encode_brief(own, brief);
+  // An all_to_all first sends each rank its one entry of `sizes`, and its data with the verdict.
+  const bool counts = own.collective == Collective::AllToAll;
+  const Sizes words(counts ? ranks() : 0, sizeof(int64_t));
+  const at::Tensor table = counts ? at::tensor(own.sizes, at::kLong) : at::Tensor();
+  const std::vector<Region> entries = consecutive(table, words);
+  const Send first = counts ? Send{Send::kEach, entries} : send;
+  transport.greet(brief, first);
+  has_briefs_ =
+      expand_briefs(headers_, rank(), [&](int64_t peer) { return transport.header_of(peer); });
+  if (has_briefs_ && !std::ranges::all_of(headers_, names_known_types)) {
+    throw PeerError("a rank sent a corrupt header");
+  }
+  if (has_briefs_ && counts) {
+    const at::Tensor column = at::empty_like(table);
+    const std::vector<Region> into = consecutive(column, words);
+    transport.deliver(first, {into});
+    const auto* sizes = column.const_data_ptr<int64_t>();
+    sizes_sent_here_.assign(sizes, sizes + ranks());
+  }
+  stage_ = Stage::Comparing;
+}
+
+void Meeting::exchange_in_full(const Send& send) {
   Transport& transport = group_.transport();
   stage_ = Stage::Moving;
   transport.greet(group_.encoded_header, send);
@@ -144,8 +185,35 @@ void Meeting::exchange_headers(const Send& send) {
       throw PeerError(text("rank ", peer, " sent a corrupt header"));
     }
   }
-  any_ahead_ = std::ranges::any_of(headers_, [](auto& h) { return h.has(Header::kAhead); });
   stage_ = Stage::Comparing;
+}
+
+Send Meeting::on_transport(const Send& send) const {
+  return by_backend_ ? Send{send.to, {}} : send;
+}
+
+void Meeting::hear_in_full(const Send& send) {
+  if (!std::exchange(has_briefs_, false)) return;
+  sizes_sent_here_.clear();
+  exchange_in_full(on_transport(send));
+}
+
+void Meeting::pool_verdicts(const Send& send, c10::function_ref<void()> check) {
+  std::vector<std::byte> objection;
+  try {
+    check();
+  } catch (const std::exception&) {
+    objection.resize(1);
+  }
+  Transport& transport = group_.transport();
+  stage_ = Stage::Moving;
+  transport.greet(objection, on_transport(send));
+  bool objected = !objection.empty();
+  for (int64_t peer = 0; peer < ranks(); ++peer) {
+    objected = objected || (peer != rank() && !transport.header_of(peer).empty());
+  }
+  stage_ = Stage::Comparing;
+  if (objected) hear_in_full(send);
 }
 
 void Meeting::greet(const Send& send, Ints sizes) {
@@ -156,7 +224,7 @@ void Meeting::greet(const Send& send, Ints sizes) {
     describe(headers_[rank()], sizes);
   }
   if (is_checked()) {
-    exchange_headers(by_backend_ ? Send{send.to, {}} : send);
+    exchange_headers(on_transport(send));
   } else {
     stage_ = Stage::Comparing;
     std::ranges::fill(headers_, Header(headers_[rank()]));
@@ -164,7 +232,8 @@ void Meeting::greet(const Send& send, Ints sizes) {
   reference_ = &check_agreement(headers(), call_.name());
   needs_grad_ = std::ranges::any_of(headers(), [](auto& h) { return h.has(Header::kNeedsGrad); });
   device_ = agreed_device(headers());
-  by_backend_ = !call_.on_host && group_.backend_carries(device_);
+  by_backend_ =
+      !call_.on_host && !reference_->has(Header::kNested) && group_.backend_carries(device_);
   const bool needs_backend = by_backend_ && moves_data(call_.collective) && ranks() > 1;
   TORCH_CHECK(!needs_backend || group_.has_backend(device_), call_.name(), " sends ", device_,
               " tensors through the group's own backend, but it has none for ",
@@ -221,6 +290,7 @@ BackendRoute& Meeting::route(const at::Tensor& result) {
 
 void Meeting::deliver(const Send& send, const Receive& receive) {
   if (pace_ == Pace::Review) return;
+  start_moving();
   int64_t bytes = 0;
   for (int64_t peer = 0; peer < ranks(); ++peer) {
     if (peer != rank()) bytes += receive.piece(peer).size();

@@ -32,11 +32,20 @@ class Meeting {
   [[nodiscard]] bool is_checked() const { return pace_ == Pace::InStep || pace_ == Pace::Review; }
   [[nodiscard]] std::span<const Header> headers() const { return headers_; }
   [[nodiscard]] const Header& reference() const { return *reference_; }
+  // Between hosts the other ranks' headers come from their briefs, and lack `sizes`.
+  [[nodiscard]] bool has_briefs() const { return has_briefs_; }
+  // For an error message that needs more than briefs. All ranks call it, or none.
+  void hear_in_full(const Send& send);
+  // For an all_to_all with briefs: the entry for this rank in each rank's `sizes`.
+  [[nodiscard]] const Sizes& sizes_sent_here() const { return sizes_sent_here_; }
+  // With those a rank can `check` only its own arguments, so the ranks tell each other how that
+  // went. If it threw anywhere, all hear the headers in full.
+  void pool_verdicts(const Send& send, c10::function_ref<void()> check);
   [[nodiscard]] bool is_by_backend() const { return by_backend_; }
   template <class ShapeOf>
   void check_outs(ShapeOf shape_of) const {
     for (int64_t peer = 0; peer < ranks(); ++peer) {
-      const bool known = is_checked() || peer == rank();
+      const bool known = (is_checked() && sizes_sent_here_.empty()) || peer == rank();
       if (known && headers()[peer].has(Header::kHasOut)) check_out(peer, shape_of(peer));
     }
   }
@@ -61,7 +70,10 @@ class Meeting {
   void check_own_out() const;
   void check_out(int64_t peer, Ints shape) const;
   void describe(Header& header, Ints sizes) const;
+  [[nodiscard]] Send on_transport(const Send& send) const;
   void exchange_headers(const Send& send);
+  void exchange_briefs(const Send& send);
+  void exchange_in_full(const Send& send);
   void start_moving();
   BackendRoute& route(const at::Tensor& result);
   [[nodiscard]] at::Device device() const;
@@ -75,6 +87,8 @@ class Meeting {
   at::Tensor input_;
   Stage stage_ = Stage::Preparing;
   bool by_backend_;
+  bool has_briefs_ = false;
+  Sizes sizes_sent_here_;
   bool any_ahead_ = false;
   bool needs_grad_ = false;
   const Header* reference_ = nullptr;
@@ -82,6 +96,12 @@ class Meeting {
   std::shared_ptr<BackendRoute> route_;
   int64_t received_bytes_ = 0;
 };
+
+// That a header can describe `x`.
+void check_dims(const at::Tensor& x);
+
+// Whether a peer's header holds only dtypes and devices that there are.
+bool names_known_types(const Header& header);
 
 // Without a traceback.
 std::string message_of(const std::exception_ptr& error);

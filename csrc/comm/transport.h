@@ -61,6 +61,8 @@ class Transport {
 
   [[nodiscard]] virtual const char* name() const = 0;
 
+  [[nodiscard]] virtual bool spans_hosts() const { return false; }
+
   // Exchanges headers. The start of the payload travels with them, so a small call is one round.
   virtual void greet(std::span<const std::byte> header, const Send& send) = 0;
 
@@ -71,6 +73,9 @@ class Transport {
 
   // Throws if another rank is known to have abandoned the group. It never waits.
   virtual void check_peers() const {}
+
+  // Whether `rank` is known to be gone. It never waits, and any thread may ask.
+  [[nodiscard]] virtual bool has_lost(int64_t rank) const = 0;
 
   // This rank has left a call half done: wakes the others, so that they do not wait for it.
   virtual void abandon() = 0;

@@ -14,7 +14,11 @@ void Turns::acquire(const std::function<void()>& check) {
         "signal handler. Let the handler set a flag instead.");
   }
   const auto free = [&] { return holder_ == std::thread::id() && jobs_.empty(); };
-  while (!free() && !changed_.wait_for(lock, Patience::kCheckEvery, free)) {
+  while (!free()) {
+    ++waiting_;
+    const bool is_free = changed_.wait_for(lock, Patience::kCheckEvery, free);
+    --waiting_;
+    if (is_free) break;
     lock.unlock();
     check();
     lock.lock();
@@ -26,18 +30,34 @@ void Turns::release() {
   {
     const std::scoped_lock lock(mutex_);
     holder_ = {};
+    if (jobs_.empty() && waiting_ == 0 && !stopping_) return;  // an idle worker may sleep on
   }
   changed_.notify_all();
 }
 
-void Turns::submit(std::function<void()> job) {
+void Turns::submit(std::function<void()> job, const void* key) {
   {
     const std::scoped_lock lock(mutex_);
     if (stopping_) throw std::runtime_error("this process group has been destroyed");
     if (!worker_.joinable()) worker_ = std::thread(&Turns::work, this);
-    jobs_.push_back(std::move(job));
+    jobs_.emplace_back(std::move(job), key);
   }
   changed_.notify_all();
+}
+
+void Turns::help(const void* key) {
+  std::unique_lock lock(mutex_);
+  if (jobs_.empty() || jobs_.front().second != key || holder_ != std::thread::id()) return;
+  run_next(lock);
+  release();
+}
+
+void Turns::run_next(std::unique_lock<std::mutex>& lock) {
+  const auto job = std::move(jobs_.front().first);
+  jobs_.pop_front();
+  holder_ = std::this_thread::get_id();
+  lock.unlock();  // for the job, and because freeing its tensors may take the GIL
+  job();
 }
 
 bool Turns::held_by_this_thread() {
@@ -50,12 +70,7 @@ void Turns::work() {
   while (true) {
     changed_.wait(lock, [&] { return jobs_.empty() ? stopping_ : holder_ == std::thread::id(); });
     if (jobs_.empty()) return;
-    auto job = std::move(jobs_.front());
-    jobs_.pop_front();
-    holder_ = std::this_thread::get_id();
-    lock.unlock();
-    job();
-    job = nullptr;  // freeing its tensors may take the GIL, so not under the mutex
+    run_next(lock);
     release();
     lock.lock();
   }

@@ -23,7 +23,10 @@ class Turns {
   void release();
 
   // `job` must not throw.
-  void submit(std::function<void()> job);
+  void submit(std::function<void()> job, const void* key = nullptr);
+
+  // Runs the job with this key on this thread, if it is the next and the turn is free.
+  void help(const void* key);
 
   [[nodiscard]] bool held_by_this_thread();
 
@@ -32,11 +35,13 @@ class Turns {
 
  private:
   void work();
+  void run_next(std::unique_lock<std::mutex>& lock);
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::deque<std::function<void()>> jobs_;
+  std::deque<std::pair<std::function<void()>, const void*>> jobs_;
   std::thread::id holder_;
+  int waiting_ = 0;  // in `acquire`
   bool stopping_ = false;
   std::thread worker_;
 };

@@ -10,8 +10,7 @@ namespace {
 void reduce_aten(const Region& to, std::span<const Region> sources, Op op) {
   const at::ScalarType dtype = to.tensor->scalar_type();
   const auto values = [&](const Region& region) { return bytes_of(region).view(dtype); };
-  const bool narrow = at::isReducedFloatingType(dtype) || dtype == at::kComplexHalf;
-  at::Tensor result = values(sources[0]).to(narrow ? at::toOpMathType(dtype) : dtype);
+  at::Tensor result = values(sources[0]).to(is_narrow(dtype) ? at::toOpMathType(dtype) : dtype);
   for (const Region& source : sources.subspan(1)) {
     if (op == Op::Max) {
       result = result.maximum(values(source));
@@ -42,7 +41,7 @@ ReduceKernel reduce_kernel(at::ScalarType dtype, Op op) {
 
 void reduce(const Region& to, std::span<const Region> sources, Op op) {
   if (to.size() == 0) return;
-  if (!has_cpu_kernels(*to.tensor)) {
+  if (!has_cpu_kernels(*to.tensor) && op <= Op::Min) {
     if (!reduce_on_device(to, sources, op)) reduce_aten(to, sources, op);
     return;
   }

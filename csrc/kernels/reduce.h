@@ -8,6 +8,11 @@
 
 namespace anyshard {
 
+// Whether sums of this dtype are taken in float32.
+inline bool is_narrow(at::ScalarType dtype) {
+  return at::isReducedFloatingType(dtype) || dtype == at::kComplexHalf;
+}
+
 // Throws where `op` is not defined for `dtype`.
 ReduceKernel reduce_kernel(at::ScalarType dtype, Op op);
 

@@ -9,6 +9,7 @@ from anyshard._errors import GatherWarning, MismatchError, NoRuleError, PeerErro
 from anyshard._layouts.layout import Layout
 from anyshard._layouts.placements import Partial, Replicate, Shard
 from anyshard._pictures import plot, visualize
+from anyshard._ranks import backend as _backend
 from anyshard._ranks.spawn import spawn
 from anyshard._ranks.trace import trace
 from anyshard._sharded import (
@@ -50,6 +51,8 @@ __all__ = [
     "visualize",
     "vocab",
 ]
+
+_backend.register()
 
 
 def __getattr__(name: str) -> Any:

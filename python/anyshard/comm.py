@@ -15,6 +15,8 @@ from __future__ import annotations
 
 import typing as _t
 
+import torch as _torch
+
 from anyshard import _C
 from anyshard._ranks import calls as _calls
 from anyshard._ranks import rendezvous as _rendezvous
@@ -22,7 +24,7 @@ from anyshard._ranks.groups import native as _native
 from anyshard._torch.compiler import never_compile as _never_compile
 
 if _t.TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Mapping, Sequence
 
     from torch import Tensor
     from torch.distributed import ReduceOp
@@ -31,6 +33,8 @@ if _t.TYPE_CHECKING:
 
     _Yes = _t.Literal[True]
     _No = _t.Literal[False]
+    _Device = _torch.device | str | int | None
+    _Nest = _t.TypeVar("_Nest", bound=Mapping[_t.Any, _t.Any] | list[_t.Any] | tuple[_t.Any, ...])
     _Sizes = Sequence[int] | None
     _Sized = tuple[Tensor, list[int]]
     _Grad = _t.Literal["sum", "local"] | None
@@ -43,8 +47,11 @@ __all__ = [
     "all_to_all",
     "broadcast",
     "gather",
+    "recv",
     "reduce_scatter",
     "scatter",
+    "send",
+    "shift",
     "split",
     "sum_grad",
     "transport",
@@ -73,11 +80,16 @@ def all_gather(
 ) -> _C.Handle[_Sized]: ...  # fmt: skip
 @_t.overload
 def all_gather(
-    x: Tensor | None, dim: int = ..., *, sizes: _Sizes = ..., grad: _Grad = ...,
+    x: _Nest, dim: int = ..., *, sizes: _Sizes = ..., grad: _Grad = ...,
+    group: GroupLike = ..., return_sizes: _No = ..., async_op: _No = ...,
+) -> _Nest: ...  # fmt: skip
+@_t.overload
+def all_gather(
+    x: Tensor | _Nest | None, dim: int = ..., *, sizes: _Sizes = ..., grad: _Grad = ...,
     group: GroupLike = ..., out: Tensor | None = ..., return_sizes: bool = ..., async_op: bool = ...,
 ) -> _t.Any: ...  # fmt: skip
 def all_gather(
-    x: Tensor | None,
+    x: _t.Any,
     dim: int = 0,
     *,
     sizes: Sequence[int] | None = None,
@@ -92,13 +104,20 @@ def all_gather(
     A rank with no data may pass `None` or `torch.empty(0)`, and 0-d tensors give a vector. `sizes`
     may hold several runs a rank, dealt to the ranks in turn. Returns the whole tensor, or with
     `return_sizes` also its sizes, or with `async_op` a handle whose `wait()` returns that.
+
+    A dict, list or tuple of tensors, nested to any depth, gives the same with each tensor gathered.
     """
     return _calls.all_gather(group, x, dim, sizes, grad, out, return_sizes, async_op)
 
 
 @_never_compile
-def all_gather_list(x: Tensor, *, grad: _Grad = None, group: GroupLike = None) -> list[Tensor]:
-    """Gives every rank's tensor, in rank order. Their shapes may differ in any way."""
+def all_gather_list(
+    x: Tensor | None, *, grad: _Grad = None, group: GroupLike = None
+) -> list[Tensor]:
+    """Gives every rank's tensor, in rank order. Their shapes may differ in any way.
+
+    `None` stands for `torch.empty(0)`.
+    """
     return _C.all_gather_list(group, x, grad)
 
 
@@ -227,15 +246,23 @@ def scatter(
     return _calls.scatter(group, x, dim, sizes, group_src)
 
 
+@_t.overload
 def gather(
-    x: Tensor | None,
+    x: Tensor | None, dim: int = ..., *, sizes: _Sizes = ..., group_dst: int = ..., group: GroupLike = ...,
+) -> Tensor: ...  # fmt: skip
+@_t.overload
+def gather(
+    x: _Nest, dim: int = ..., *, sizes: _Sizes = ..., group_dst: int = ..., group: GroupLike = ...,
+) -> _Nest: ...  # fmt: skip
+def gather(
+    x: _t.Any,
     dim: int = 0,
     *,
     sizes: Sequence[int] | None = None,
     group_dst: int = 0,
     group: GroupLike = None,
-) -> Tensor:
-    """Joins the ranks' pieces along `dim` on one rank.
+) -> _t.Any:
+    """Joins the ranks' pieces along `dim` on one rank. `x` is as for `all_gather`.
 
     The others get a tensor of length 0 along `dim`, and must call backward through it too.
     """
@@ -261,11 +288,78 @@ def sum_grad(x: Tensor, *, group: GroupLike = None) -> Tensor:
     return _calls.sum_grad(group, x, False)
 
 
+@_t.overload
+def shift(
+    x: Tensor, by: int = ..., *, wrap: bool = ..., group: GroupLike = ..., async_op: _No = ...,
+) -> Tensor: ...  # fmt: skip
+@_t.overload
+def shift(
+    x: Tensor, by: int = ..., *, wrap: bool = ..., group: GroupLike = ..., async_op: _Yes,
+) -> _C.PairHandle: ...  # fmt: skip
+@_t.overload
+def shift(
+    x: Tensor, by: int = ..., *, wrap: bool = ..., group: GroupLike = ..., async_op: bool = ...,
+) -> _t.Any: ...  # fmt: skip
+@_never_compile
+def shift(
+    x: Tensor, by: int = 1, *, wrap: bool = True, group: GroupLike = None, async_op: bool = False
+) -> _t.Any:
+    """Sends `x` to rank + `by`, and gives what rank - `by` passed, whatever its shape.
+
+    Without `wrap`, a rank with no source gets an empty tensor, as from `send`.
+    """
+    return _C.shift(group, x, by, wrap, async_op)
+
+
+@_t.overload
+def send(
+    x: Tensor, *, group_dst: int, group: GroupLike = ..., async_op: _No = ...,
+) -> Tensor: ...  # fmt: skip
+@_t.overload
+def send(
+    x: Tensor, *, group_dst: int, group: GroupLike = ..., async_op: _Yes,
+) -> _C.PairHandle: ...  # fmt: skip
+@_t.overload
+def send(
+    x: Tensor, *, group_dst: int, group: GroupLike = ..., async_op: bool = ...,
+) -> _t.Any: ...  # fmt: skip
+@_never_compile
+def send(x: Tensor, *, group_dst: int, group: GroupLike = None, async_op: bool = False) -> _t.Any:
+    """Sends `x` to one rank's `recv`.
+
+    Gives an empty tensor. Add its `sum()` to the loss, and backward fetches the gradient of `x`.
+    """
+    return _C.send(group, x, group_dst, async_op)
+
+
+@_t.overload
+def recv(
+    *, group_src: int, device: _Device = ..., group: GroupLike = ..., async_op: _No = ...,
+) -> Tensor: ...  # fmt: skip
+@_t.overload
+def recv(
+    *, group_src: int, device: _Device = ..., group: GroupLike = ..., async_op: _Yes,
+) -> _C.PairHandle: ...  # fmt: skip
+@_t.overload
+def recv(
+    *, group_src: int, device: _Device = ..., group: GroupLike = ..., async_op: bool = ...,
+) -> _t.Any: ...  # fmt: skip
+@_never_compile
+def recv(
+    *, group_src: int, device: _Device = None, group: GroupLike = None, async_op: bool = False
+) -> _t.Any:
+    """Gives the next tensor that this rank is sent by `group_src`. Backward returns its gradient.
+
+    Its shape, dtype and kind of device come with it, unless `device` says where to put it.
+    """
+    return _C.recv(group, group_src, None if device is None else _torch.device(device), async_op)
+
+
 @_never_compile
 def transport(group: GroupLike = None) -> str:
     """`"shm"`, `"c10d"` or `"backend"`. If the group has made no call yet, every rank must call this."""
     native = _native(group)
     if native.size == 1:
         wish = _rendezvous.wish()
-        return wish if wish == "backend" else _rendezvous.choose([wish], [])
+        return wish if wish == "backend" else _rendezvous.choose({0: wish}, {})
     return native.transport()

@@ -3,7 +3,6 @@
 #include <bit>
 #include <cstring>
 
-#include "comm/header.h"
 #include "kernels/copy.h"
 #include "kernels/cpu/copy_cpu.h"
 #include "layout/errors.h"
@@ -15,10 +14,7 @@ namespace {
 constexpr int kSilentTag = 0x616E7973;
 constexpr int kGoodbyeTag = kSilentTag + 1;
 
-// Every call sends a slot to every rank, so the room for a payload shrinks as the group grows.
-int64_t room_for_payload(int64_t ranks) { return std::min<int64_t>(4096, 32768 / ranks); }
-
-int64_t aligned(int64_t bytes) { return ceil_div(bytes, 16) * 16; }
+constexpr uint32_t kMostHeaderBytes = uint32_t{1} << 30;
 
 at::Tensor zero_bytes(int64_t bytes) {
   const c10::InferenceMode lasting(false);  // these outlive the call that made them
@@ -44,10 +40,10 @@ void attempt(Operation operation) {
 GlooTransport::GlooTransport(c10::intrusive_ptr<c10d::Backend> backend, Patience patience)
     : backend_(std::move(backend)),
       patience_(std::move(patience)),
-      slot_bytes_(aligned(int64_t{sizeof(Prefix)} + Header::capacity(backend_->getSize()) +
-                          room_for_payload(backend_->getSize()))),
-      outbox_(zero_bytes(slot_bytes_ * backend_->getSize())),
-      inbox_(zero_bytes(slot_bytes_ * backend_->getSize())),
+      outbox_(backend_->getSize()),
+      inbox_(backend_->getSize()),
+      to_send_(backend_->getSize()),
+      to_receive_(backend_->getSize()),
       goodbyes_(zero_bytes(backend_->getSize())) {
   for (int peer = 0; peer < backend_->getSize(); ++peer) {
     if (peer == backend_->getRank()) continue;
@@ -71,7 +67,7 @@ GlooTransport::~GlooTransport() {
 bool GlooTransport::a_rank_has_died() const {
   for (int64_t peer = 0; peer < backend_->getSize(); ++peer) {
     // Gloo's thread writes the goodbye, if any, before it sees the connection close.
-    if (peer != backend_->getRank() && has_lost(*backend_, peer) &&
+    if (peer != backend_->getRank() && has_lost(peer) &&
         goodbyes_.const_data_ptr<uint8_t>()[peer] == 0) {
       return true;
     }
@@ -103,70 +99,105 @@ void GlooTransport::wait(c10d::Work& work) const {
   }
 }
 
+bool GlooTransport::has_lost(int64_t rank) const { return anyshard::has_lost(*backend_, rank); }
+
 GlooTransport::Prefix GlooTransport::prefix_of(int64_t rank) const {
   Prefix prefix{};
-  std::memcpy(&prefix, region_of(inbox_).data + (rank * slot_bytes_), sizeof(prefix));
+  std::memcpy(&prefix, inbox_[rank].data(), sizeof(prefix));
   return prefix;
+}
+
+void GlooTransport::swap(Ints from, Sizes sent, const Sizes& received) {
+  at::Tensor out = zero_bytes(sum(sent));
+  at::Tensor in = zero_bytes(sum(received));
+  std::byte* at = region_of(out).data;
+  for (size_t peer = 0; peer < sent.size(); at += sent[peer++]) {
+    const int64_t length = std::min(sent[peer], std::ssize(outbox_[peer]) - from[peer]);
+    if (length > 0) std::memcpy(at, &outbox_[peer][from[peer]], length);
+  }
+  Sizes splits = received;  // Gloo empties the lists
+  wait(*backend_->alltoall_base(in, out, splits, sent, {.timeout = patience_.timeout()}));
+  at = region_of(in).data;
+  for (size_t peer = 0; peer < received.size(); at += received[peer++]) {
+    inbox_[peer].insert(inbox_[peer].end(), at, at + received[peer]);
+  }
 }
 
 void GlooTransport::greet(std::span<const std::byte> header, const Send& send) {
   const int64_t rank = backend_->getRank();
   const int64_t ranks = backend_->getSize();
-  const int64_t payload_at = aligned(int64_t{sizeof(Prefix)} + std::ssize(header));
-  const bool fits = payload_at + send.largest(rank) <= slot_bytes_;
+  all_fit_ = send.largest(rank) <= room_for_payload(ranks);
+  const auto prefix_for = [&](int64_t peer, bool overflows) {
+    return Prefix{static_cast<uint32_t>(header.size()),
+                  all_fit_ ? static_cast<int16_t>(send.piece(peer).size()) : kSentLater, overflows};
+  };
+  Sizes sent(ranks), received(ranks), unsent(ranks), awaited(ranks);
   for (int64_t peer = 0; peer < ranks; ++peer) {
-    std::byte* slot = region_of(outbox_).data + (peer * slot_bytes_);
-    const Region& piece = send.piece(peer);
-    const int64_t bytes = fits && peer != rank ? piece.size() : 0;
-    const Prefix prefix{std::ssize(header), fits ? bytes : kSentLater};
-    std::memcpy(slot, &prefix, sizeof(prefix));
-    std::ranges::copy(header, slot + sizeof(prefix));
-    cpu::pack(slot + payload_at, piece.data, piece.blocks, 0, bytes);
+    if (peer == rank) continue;
+    const int64_t length = prefix_for(peer, false).length();
+    sent[peer] = to_send_[peer].length();
+    received[peer] = to_receive_[peer].length();
+    unsent[peer] = std::max<int64_t>(length - sent[peer], 0);
+    to_send_[peer].note(length);
   }
-  Sizes equal;
-  wait(*backend_->alltoall_base(inbox_, outbox_, equal, equal, {.timeout = patience_.timeout()}));
-  all_fit_ = true;
+  bool overflows = sum(unsent) > 0;
   for (int64_t peer = 0; peer < ranks; ++peer) {
-    const auto [header_bytes, payload_bytes] = prefix_of(peer);
-    if (header_bytes < 0 || header_bytes > Header::capacity(ranks) || payload_bytes < kSentLater ||
-        payload_bytes > slot_bytes_ - aligned(int64_t{sizeof(Prefix)} + header_bytes)) {
+    if (peer == rank) continue;
+    const Prefix prefix = prefix_for(peer, overflows);
+    const Region& piece = send.piece(peer);
+    inbox_[peer].clear();
+    outbox_[peer].assign(prefix.length(), {});
+    std::byte* greeting = outbox_[peer].data();
+    std::memcpy(greeting, &prefix, sizeof(prefix));
+    std::ranges::copy(header, greeting + sizeof(prefix));
+    cpu::pack(greeting + prefix.payload_at(), piece.data, piece.blocks, 0,
+              all_fit_ ? piece.size() : 0);
+  }
+  swap(Sizes(ranks), sent, received);
+  for (int64_t peer = 0; peer < ranks; ++peer) {
+    if (peer == rank) continue;
+    const Prefix prefix = prefix_of(peer);
+    awaited[peer] = std::max<int64_t>(prefix.length() - received[peer], 0);
+    if (prefix.header_bytes > kMostHeaderBytes || prefix.payload_bytes < kSentLater ||
+        (awaited[peer] > 0 && prefix.overflows == 0)) {
       throw PeerError(text("rank ", peer, " sent a corrupt header"));
     }
-    all_fit_ = all_fit_ && payload_bytes != kSentLater;
+    to_receive_[peer].note(prefix.length());
+    all_fit_ = all_fit_ && prefix.payload_bytes != kSentLater;
+    overflows = overflows || prefix.overflows != 0;
   }
+  if (overflows) swap(sent, unsent, awaited);
 }
 
 std::span<const std::byte> GlooTransport::header_of(int64_t rank) const {
-  return {region_of(inbox_).data + (rank * slot_bytes_) + sizeof(Prefix),
-          static_cast<size_t>(prefix_of(rank).header_bytes)};
+  return {inbox_[rank].data() + sizeof(Prefix), prefix_of(rank).header_bytes};
+}
+
+void GlooTransport::move(const Send& send, const Receive& receive) {
+  const Flight flight =
+      launch({*backend_, patience_.timeout(), /*uses_own_collectives=*/false}, send, receive);
+  for (const auto& work : flight.works) wait(*work);
+  flight.finish();
 }
 
 void GlooTransport::deliver(const Send& send, const Receive& receive) {
   if (!all_fit_) {
-    const Flight flight =
-        launch({*backend_, patience_.timeout(), /*uses_own_collectives=*/false}, send, receive);
-    for (const auto& work : flight.works) wait(*work);
-    flight.finish();
+    move(send, receive);
     return;
   }
   const int64_t rank = backend_->getRank();
-  std::vector<Region> arrived;
-  for (int64_t peer = 0; peer < backend_->getSize(); ++peer) {
-    const auto [header_bytes, payload_bytes] = prefix_of(peer);
-    if (peer != rank && payload_bytes != receive.piece(peer).size()) {
-      throw PeerError(text("rank ", peer, " did not send what its header says"));
-    }
-    const int64_t offset = (peer * slot_bytes_) + aligned(int64_t{sizeof(Prefix)} + header_bytes);
-    arrived.push_back(region_of(inbox_, Blocks::range(offset, payload_bytes)));
+  Sizes sizes(backend_->getSize());
+  for (int64_t peer = 0; peer < std::ssize(sizes); ++peer) {
+    if (peer != rank) sizes[peer] = prefix_of(peer).payload_bytes;
   }
-  arrived[rank] = send.piece(rank);
-  at::Tensor packed;
-  if (receive.kernel != nullptr && !arrived[rank].blocks.contiguous()) {
-    packed = at::empty({arrived[rank].size()}, at::kByte);
-    copy(region_of(packed), arrived[rank]);
-    arrived[rank] = region_of(packed);
+  const at::Tensor payloads = at::empty({sum(sizes)}, at::kByte);
+  std::vector<Region> arrived = consecutive(payloads, sizes);
+  for (int64_t peer = 0; peer < std::ssize(sizes); ++peer) {
+    if (peer == rank) continue;
+    cpu::unpack(arrived[peer].data, arrived[peer].blocks, 0,
+                inbox_[peer].data() + prefix_of(peer).payload_at(), sizes[peer]);
   }
-  place(arrived, receive);
+  place_arrivals(std::move(arrived), rank, send, receive);
 }
 
 // A receive that times out closes all of a Gloo communicator's connections, which fails both this

@@ -4,7 +4,7 @@
 
 #include "kernels/output.h"
 #include "kernels/reduce.h"
-#include "layout/shape.h"
+#include "layout/errors.h"
 
 namespace anyshard {
 namespace {
@@ -13,16 +13,6 @@ using Tensors = std::vector<at::Tensor>;
 
 at::Tensor new_bytes(int64_t bytes, const Receive& like) {
   return new_output({bytes}, at::kByte, like.pieces[0].tensor->device());
-}
-
-std::vector<Region> consecutive(const at::Tensor& buffer, Ints sizes) {
-  std::vector<Region> regions;
-  int64_t offset = 0;
-  for (const int64_t size : sizes) {
-    regions.push_back(region_of(buffer, Blocks::range(offset, size)));
-    offset += size;
-  }
-  return regions;
 }
 
 template <class Side>
@@ -189,6 +179,16 @@ Flight reduce_to_each(const Carrier& carrier, const Send& send, const Receive& r
 
 }  // namespace
 
+std::vector<Region> consecutive(const at::Tensor& buffer, Ints sizes) {
+  std::vector<Region> regions;
+  int64_t offset = 0;
+  for (const int64_t size : sizes) {
+    regions.push_back(region_of(buffer, Blocks::range(offset, size)));
+    offset += size;
+  }
+  return regions;
+}
+
 bool backends_reduce(at::ScalarType dtype, Op op) {
   using enum at::ScalarType;
   const at::ScalarType real = c10::toRealValueType(dtype);
@@ -220,6 +220,23 @@ void place(std::span<const Region> arrived, const Receive& receive) {
     return;
   }
   for (size_t peer = 0; peer < arrived.size(); ++peer) copy(receive.pieces[peer], arrived[peer]);
+}
+
+void place_arrivals(std::vector<Region> arrived, int64_t rank, const Send& send,
+                    const Receive& receive) {
+  for (int64_t peer = 0; peer < std::ssize(arrived); ++peer) {
+    if (peer != rank && arrived[peer].size() != receive.piece(peer).size()) {
+      throw PeerError(text("rank ", peer, " did not send what its header says"));
+    }
+  }
+  arrived[rank] = send.piece(rank);
+  at::Tensor packed;
+  if (receive.kernel != nullptr && !arrived[rank].blocks.contiguous()) {
+    packed = at::empty({arrived[rank].size()}, at::kByte);
+    copy(region_of(packed), arrived[rank]);
+    arrived[rank] = region_of(packed);
+  }
+  place(arrived, receive);
 }
 
 }  // namespace anyshard

@@ -7,6 +7,7 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include "comm/transport.h"
+#include "layout/shape.h"
 
 namespace anyshard {
 
@@ -37,5 +38,12 @@ Flight launch_all_reduce(const Carrier& carrier, const Region& x, const Region& 
 // Finishes a call whose bytes have all arrived: `arrived` holds each rank's, contiguous. An entry
 // that is empty is already in place.
 void place(std::span<const Region> arrived, const Receive& receive);
+// The same, where the entry of `rank` itself is still to be taken from `send`. Throws PeerError if
+// another has the wrong size.
+void place_arrivals(std::vector<Region> arrived, int64_t rank, const Send& send,
+                    const Receive& receive);
+
+// Cuts the bytes of `buffer` into regions of these sizes.
+std::vector<Region> consecutive(const at::Tensor& buffer, Ints sizes);
 
 }  // namespace anyshard

@@ -1,56 +1,27 @@
 #include "comm/shm/board.h"
 
-#include <linux/futex.h>
 #include <sched.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
-#include <atomic>
-#include <climits>
-
-#include "layout/errors.h"
-
-namespace anyshard::shm {
-namespace {
-
-using Clock = std::chrono::steady_clock;
+#include "comm/faults.h"
+#include "comm/shm/waiting.h"
 
 // Memory is one line for the group's first fault, then for each rank a line that counts who sleeps
-// on it and its two slots. A line is two cache lines, since CPUs fetch those in pairs.
-constexpr int64_t kLine = 128;
-
-// A peer on another core posts within the spins. Yielding lets one on this core run, and costs
-// little where there is none; after that, the wait is long enough to be worth a sleep.
-constexpr int kSpins = 64;
-constexpr std::chrono::microseconds kYieldFor{500};
-
-template <class T>
-std::atomic_ref<T> word_at(std::byte* address) {
-  return std::atomic_ref<T>(*reinterpret_cast<T*>(address));
-}
-
-void relax() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
-}
-
-}  // namespace
+// on it and its two slots.
+namespace anyshard::shm {
 
 int64_t Board::bytes_needed(int64_t ranks, int64_t slot_bytes) {
   return kLine + (ranks * (kLine + (2 * slot_bytes)));
 }
 
 Board::Board(std::byte* memory, int64_t rank, int64_t ranks, int64_t slot_bytes,
-             std::function<bool(int64_t)> is_alive, Patience patience)
+             std::function<bool(int64_t)> is_alive, Patience patience, Sizes names)
     : memory_(memory),
       rank_(rank),
       ranks_(ranks),
       slot_bytes_(slot_bytes),
       is_alive_(std::move(is_alive)),
-      patience_(std::move(patience)) {}
+      patience_(std::move(patience)),
+      names_(std::move(names)) {}
 
 std::byte* Board::area_of(int64_t rank) const { return memory_ + bytes_needed(rank, slot_bytes_); }
 
@@ -72,7 +43,7 @@ void Board::post() {
   // Sequentially consistent on both sides: either the sleeper sees this post, or this sees it.
   word_at<uint32_t>(slot_of(rank_)).store(round_);
   if (word_at<uint32_t>(area_of(rank_)).load() != 0) {
-    syscall(SYS_futex, slot_of(rank_), FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+    wake_all_on(slot_of(rank_));
   }
 }
 
@@ -90,12 +61,11 @@ void Board::await(int64_t rank) {
 
 void Board::sleep_until_posted(int64_t rank) {
   const auto start = Clock::now();
-  const timespec nap{0, std::chrono::nanoseconds(Patience::kCheckEvery).count()};
   while (true) {
     const auto sleepers = word_at<uint32_t>(area_of(rank));
     ++sleepers;
     if (const uint32_t seen = word_at<uint32_t>(slot_of(rank)).load(); seen != round_) {
-      syscall(SYS_futex, slot_of(rank), FUTEX_WAIT, seen, &nap, nullptr, 0);
+      nap_on(slot_of(rank), seen);
     }
     --sleepers;
     if (has_posted(rank)) return;
@@ -114,6 +84,7 @@ void Board::abandon() { report(Fault::Left, rank_); }
 
 // Only the first fault is kept, so that all ranks name its rank and not each other.
 void Board::report(Fault fault, int64_t culprit) {
+  if (!names_.empty()) culprit = names_[culprit];
   uint64_t none = 0;
   const uint64_t word = (static_cast<uint64_t>(fault) << 32) | static_cast<uint64_t>(culprit);
   word_at<uint64_t>(memory_).compare_exchange_strong(none, word);
@@ -122,15 +93,18 @@ void Board::report(Fault fault, int64_t culprit) {
 void Board::throw_if_failed() const {
   const uint64_t word = word_at<uint64_t>(memory_).load();
   if (word == 0) return;
-  const std::string culprit = text("rank ", word & UINT32_MAX);
+  const auto culprit = static_cast<int64_t>(word & UINT32_MAX);
   switch (static_cast<Fault>(word >> 32)) {
     case Fault::Gone:
-      throw PeerError(culprit + " is gone: it was killed, exited, or destroyed the group");
+      throw rank_is_gone(culprit);
     case Fault::Late:
-      throw PeerError(text(culprit, " did not arrive within the group's timeout of ",
-                           std::chrono::duration<double>(patience_.timeout()).count(), " s"));
+      throw missed_the_timeout(text("rank ", culprit), patience_.timeout());
+    case Fault::Elsewhere:
+      throw PeerError(
+          text("a rank on another host is gone, or missed the group's timeout. See the ",
+               "error of rank ", culprit, ", which talks to that host."));
     default:
-      throw PeerError(culprit + " was interrupted or failed in the middle of a collective");
+      throw rank_has_failed(culprit);
   }
 }
 

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "comm/transport.h"
+#include "layout/shape.h"
 
 namespace anyshard::shm {
 
@@ -16,9 +17,10 @@ class Board {
 
   static int64_t bytes_needed(int64_t ranks, int64_t slot_bytes);
 
-  // `memory` starts as zeros, and `slot_bytes` is a multiple of 128.
+  // `memory` starts as zeros, and `slot_bytes` is a multiple of 128. Where the ranks are only some
+  // of a group's, `names` has their numbers in it, for errors.
   Board(std::byte* memory, int64_t rank, int64_t ranks, int64_t slot_bytes,
-        std::function<bool(int64_t)> is_alive, Patience patience);
+        std::function<bool(int64_t)> is_alive, Patience patience, Sizes names = {});
 
   // Starts a round and gives the slot to fill. Every peer has been awaited in the last round.
   std::byte* open();
@@ -26,11 +28,13 @@ class Board {
   void await(int64_t rank);
   [[nodiscard]] const std::byte* slot(int64_t rank) const { return slot_of(rank); }
 
+  [[nodiscard]] bool is_alive(int64_t rank) const { return is_alive_(rank); }
   void abandon();
+  void blame_another_host() { report(Fault::Elsewhere, rank_); }
   void throw_if_failed() const;
 
  private:
-  enum class Fault : uint8_t { None, Gone, Late, Left };
+  enum class Fault : uint8_t { None, Gone, Late, Left, Elsewhere };
 
   [[nodiscard]] std::byte* area_of(int64_t rank) const;
   [[nodiscard]] std::byte* slot_of(int64_t rank) const;
@@ -45,6 +49,7 @@ class Board {
   uint32_t round_ = 0;
   std::function<bool(int64_t)> is_alive_;
   Patience patience_;
+  Sizes names_;
 };
 
 }  // namespace anyshard::shm

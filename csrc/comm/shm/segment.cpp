@@ -33,6 +33,20 @@ void require_label(const std::string& path, const std::string& label) {
           "the first rank is on another host or in another PID namespace", ESRCH);
 }
 
+// Memory is reserved before it is mapped, and its size sealed, so that touching a page can never
+// raise SIGBUS.
+void allocate(int fd, int64_t offset, int64_t bytes) {
+  int error = EINTR;
+  while (error == EINTR) error = posix_fallocate(fd, offset, bytes);
+  require(error == 0, "reserving shared memory", error);
+}
+
+std::byte* mapped(int fd, int64_t offset, int64_t bytes) {
+  void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, offset);
+  require(data != MAP_FAILED, "mapping shared memory");
+  return static_cast<std::byte*>(data);
+}
+
 struct flock byte_of(int64_t rank) {
   struct flock lock{};
   lock.l_type = F_WRLCK;
@@ -44,20 +58,19 @@ struct flock byte_of(int64_t rank) {
 
 }  // namespace
 
-std::shared_ptr<Segment> Segment::create(const std::string& label, int64_t bytes) {
+std::shared_ptr<Segment> Segment::create(const std::string& label, int64_t bytes, int64_t spare) {
   auto segment = std::make_shared<Segment>(
       checked(memfd_create(label.c_str(), MFD_CLOEXEC | MFD_ALLOW_SEALING), "memfd_create"));
   checked(fchmod(segment->fd_, S_IRUSR | S_IWUSR), "fchmod");
-  // Reserved and sealed now, so that touching a page can never raise SIGBUS.
-  int error = EINTR;
-  while (error == EINTR) error = posix_fallocate(segment->fd_, 0, bytes);
-  require(error == 0, "reserving shared memory", error);
+  allocate(segment->fd_, 0, bytes);
+  checked(ftruncate(segment->fd_, bytes + spare), "sizing shared memory");
   checked(fcntl(segment->fd_, F_ADD_SEALS, kSeals), "sealing shared memory");
   segment->map(bytes);
   return segment;
 }
 
-std::shared_ptr<Segment> Segment::open(const std::string& label, int64_t bytes, int pid, int fd) {
+std::shared_ptr<Segment> Segment::open(const std::string& label, int64_t bytes, int pid, int fd,
+                                       int64_t spare) {
   const std::string path = text("/proc/", pid, "/fd/", fd);
   require_label(path, label);  // before opening: it could be any file of an unrelated process
   auto segment = std::make_shared<Segment>(
@@ -66,17 +79,20 @@ std::shared_ptr<Segment> Segment::open(const std::string& label, int64_t bytes, 
   struct stat status{};
   checked(fstat(segment->fd_, &status), "fstat");
   const int seals = checked(fcntl(segment->fd_, F_GET_SEALS), "reading the segment's seals");
-  require(status.st_size == bytes && (seals & kSeals) == kSeals,
+  require(status.st_size == bytes + spare && (seals & kSeals) == kSeals,
           "the first rank's segment has another size or is not sealed", EINVAL);
   segment->map(bytes);
   return segment;
 }
 
 void Segment::map(int64_t bytes) {
-  void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd_, 0);
-  require(data != MAP_FAILED, "mapping shared memory");
-  data_ = static_cast<std::byte*>(data);
+  data_ = mapped(fd_, 0, bytes);
   bytes_ = bytes;
+}
+
+std::shared_ptr<std::byte> Segment::reserve(int64_t offset, int64_t bytes) const {
+  allocate(fd_, offset, bytes);
+  return {mapped(fd_, offset, bytes), [bytes](std::byte* data) { munmap(data, bytes); }};
 }
 
 Segment::~Segment() {

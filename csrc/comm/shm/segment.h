@@ -12,9 +12,12 @@ namespace anyshard::shm {
 class Segment {
  public:
   // Both throw std::system_error. `label` is unique, so finding it proves that `pid` and `fd` mean
-  // here what they meant to the rank that made the segment.
-  static std::shared_ptr<Segment> create(const std::string& label, int64_t bytes);
-  static std::shared_ptr<Segment> open(const std::string& label, int64_t bytes, int pid, int fd);
+  // here what they meant to the rank that made the segment. The `spare` bytes follow the others,
+  // and take no memory until they are reserved.
+  static std::shared_ptr<Segment> create(const std::string& label, int64_t bytes,
+                                         int64_t spare = 0);
+  static std::shared_ptr<Segment> open(const std::string& label, int64_t bytes, int pid, int fd,
+                                       int64_t spare = 0);
 
   explicit Segment(int fd) : fd_(fd) {}
   Segment(const Segment&) = delete;
@@ -23,6 +26,9 @@ class Segment {
 
   [[nodiscard]] std::byte* data() const { return data_; }
   [[nodiscard]] int fd() const { return fd_; }
+
+  // Maps some of the spare bytes, from the start of a page. Any rank may, at any time.
+  [[nodiscard]] std::shared_ptr<std::byte> reserve(int64_t offset, int64_t bytes) const;
 
   // Each rank locks one byte, which the kernel unlocks when the process dies. Forked workers do
   // not inherit an F_SETLK lock, but closing any descriptor of the file drops it: open it once.

@@ -20,10 +20,11 @@ int64_t ShmTransport::bytes_needed(int64_t ranks) {
 }
 
 ShmTransport::ShmTransport(std::byte* memory, int64_t rank, int64_t ranks,
-                           std::function<bool(int64_t)> is_alive, Patience patience)
+                           std::function<bool(int64_t)> is_alive, Patience patience, Sizes names)
     : rank_(rank),
       ranks_(ranks),
-      board_(memory, rank, ranks, slot_bytes(ranks), std::move(is_alive), std::move(patience)),
+      board_(memory, rank, ranks, slot_bytes(ranks), std::move(is_alive), std::move(patience),
+             std::move(names)),
       chunks_(rank, ranks),
       direct_reads_(board_, chunks_, rank, ranks),
       timer_(ranks),

@@ -14,9 +14,9 @@ class ShmTransport final : public Transport {
  public:
   static int64_t bytes_needed(int64_t ranks);
 
-  // `is_alive` also keeps `memory` mapped.
+  // `is_alive` also keeps `memory` mapped. `names` is as for a Board.
   ShmTransport(std::byte* memory, int64_t rank, int64_t ranks,
-               std::function<bool(int64_t)> is_alive, Patience patience);
+               std::function<bool(int64_t)> is_alive, Patience patience, Sizes names = {});
 
   [[nodiscard]] const char* name() const override { return "shm"; }
   [[nodiscard]] bool reads_directly() const { return direct_reads_.allowed(); }
@@ -24,7 +24,9 @@ class ShmTransport final : public Transport {
   [[nodiscard]] std::span<const std::byte> header_of(int64_t rank) const override;
   void deliver(const Send& send, const Receive& receive) override;
   void check_peers() const override { board_.throw_if_failed(); }
+  [[nodiscard]] bool has_lost(int64_t rank) const override { return !board_.is_alive(rank); }
   void abandon() override { board_.abandon(); }
+  void blame_another_host() { board_.blame_another_host(); }
 
  private:
   void deliver_by_board(const Send& send, const Receive& receive, int64_t reduced);

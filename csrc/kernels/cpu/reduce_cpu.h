@@ -22,6 +22,8 @@ void reduce_floats(std::byte* to, const std::byte* const* sources, int64_t count
           result[h] = at::vec::maximum(result[h], next[h]);
         } else if constexpr (op == Op::Min) {
           result[h] = at::vec::minimum(result[h], next[h]);
+        } else if constexpr (op == Op::Product) {
+          result[h] = result[h] * next[h];
         } else {
           result[h] = result[h] + next[h];
         }
@@ -42,7 +44,8 @@ void reduce_floats(std::byte* to, const std::byte* const* sources, int64_t count
   }
 }
 
-// Sums are taken on unsigned types, where they wrap as torch's do and overflow is defined.
+// Sums and products are taken on unsigned types, where they wrap as torch's do and overflow is
+// defined.
 template <class T, Op op>
 void reduce_integers(std::byte* to, const std::byte* const* sources, int64_t count, int64_t bytes) {
   std::array<T, 512 / sizeof(T)> tile;  // NOLINT(*-member-init)
@@ -56,6 +59,14 @@ void reduce_integers(std::byte* to, const std::byte* const* sources, int64_t cou
           tile[i] = std::max(tile[i], next[i]);
         } else if constexpr (op == Op::Min) {
           tile[i] = std::min(tile[i], next[i]);
+        } else if constexpr (op == Op::Product) {
+          tile[i] = static_cast<T>(1U * tile[i] * next[i]);  // 1U, or a short would become an int
+        } else if constexpr (op == Op::And) {
+          tile[i] &= next[i];
+        } else if constexpr (op == Op::Or) {
+          tile[i] |= next[i];
+        } else if constexpr (op == Op::Xor) {
+          tile[i] ^= next[i];
         } else {
           tile[i] = static_cast<T>(tile[i] + next[i]);
         }
@@ -67,9 +78,9 @@ void reduce_integers(std::byte* to, const std::byte* const* sources, int64_t cou
 
 template <class T>
 ReduceKernel float_kernel(Op op) {
-  constexpr std::array<ReduceKernel, 4> kernels{
+  constexpr std::array<ReduceKernel, 8> kernels{
       reduce_floats<T, Op::Sum>, reduce_floats<T, Op::Avg>, reduce_floats<T, Op::Max>,
-      reduce_floats<T, Op::Min>};
+      reduce_floats<T, Op::Min>, reduce_floats<T, Op::Product>};
   return kernels.at(static_cast<size_t>(op));
 }
 
@@ -80,9 +91,15 @@ ReduceKernel complex_kernel(Op op) {
 
 template <class T>
 ReduceKernel integer_kernel(Op op) {
-  constexpr std::array<ReduceKernel, 4> kernels{reduce_integers<std::make_unsigned_t<T>, Op::Sum>,
-                                                nullptr, reduce_integers<T, Op::Max>,
-                                                reduce_integers<T, Op::Min>};
+  using Unsigned = std::make_unsigned_t<T>;
+  constexpr std::array<ReduceKernel, 8> kernels{reduce_integers<Unsigned, Op::Sum>,
+                                                nullptr,
+                                                reduce_integers<T, Op::Max>,
+                                                reduce_integers<T, Op::Min>,
+                                                reduce_integers<Unsigned, Op::Product>,
+                                                reduce_integers<uint8_t, Op::And>,
+                                                reduce_integers<uint8_t, Op::Or>,
+                                                reduce_integers<uint8_t, Op::Xor>};
   return kernels.at(static_cast<size_t>(op));
 }
 

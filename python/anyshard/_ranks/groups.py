@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from anyshard import _C
 from anyshard._ranks.rendezvous import Rendezvous
 from anyshard._torch.compiler import never_compile
-from anyshard._torch.distributed import group_named
+from anyshard._torch.distributed import backend_for, group_named
 
 GroupLike: TypeAlias = dist.ProcessGroup | DeviceMesh | None
 
@@ -68,12 +68,18 @@ def _register(group: object) -> _C.Group:
         raise TypeError(f"group must be a ProcessGroup, a 1-D DeviceMesh or None, not {kind}")
     with _registering:
         if id(group) not in _native:
-            if isinstance(group, _NoGroup) or group.size() == 1:
-                _native[id(group)] = _C.Group()
-            else:
-                _native[id(group)] = _C.Group(group, Rendezvous(group))
+            _native[id(group)] = _state_for(group)
             weakref.finalize(group, _release, id(group))  # runs at exit too
         return _native[id(group)]
+
+
+def _state_for(group: dist.ProcessGroup | _NoGroup) -> _C.Group:
+    if isinstance(group, _NoGroup) or group.size() == 1:
+        return _C.Group()
+    if (backend := backend_for(group, "cpu")) and (shared := _C.Group.of_backend(backend)):
+        shared.attach(group)
+        return shared
+    return _C.Group(group, Rendezvous(group.get_group_store()))
 
 
 def _release(key: int) -> None:

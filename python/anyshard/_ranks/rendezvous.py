@@ -1,9 +1,10 @@
-"""How a group's ranks agree on a transport, in its first call.
+"""How a group's ranks, or two of them, agree on the links between them.
 
 The first rank offers a segment of shared memory, the others answer whether they reach it, and it
-gives the verdict. This goes through the group's store, so it never mixes with the user's own
-collectives. The store may still hold the keys of an earlier group of the same name, so each message
-quotes a random token from the one that it replies to.
+gives the verdict. If some do not, the first rank of each host offers one to its own, and those
+first ranks connect over Gloo. This goes through the group's store, so it never mixes with the
+user's own collectives. The store may still hold the keys of an earlier group of the same name, so
+each message quotes a random token from the one that it replies to.
 """
 
 import contextlib
@@ -12,8 +13,9 @@ import os
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -23,6 +25,8 @@ from anyshard._errors import MismatchError, PeerError
 
 _T = TypeVar("_T")
 _Message = dict[str, Any]
+# As in csrc/comm/links.h: each host's ranks, this host's segment, and Gloo among the first ranks.
+_Links = tuple[list[list[int]], _C.Segment | None, "dist.ProcessGroupGloo | None"]
 
 _WISHES = ("auto", "shm", "c10d", "backend")
 _PROBE_EVERY = 0.5
@@ -37,34 +41,40 @@ def wish() -> str:
     return os.environ.get("ANYSHARD_TRANSPORT") or "auto"
 
 
-def choose(wishes: list[str], problems: list[str]) -> str:
+def host() -> str:
+    """The same for processes that see each other in /proc. Empty where there is no /proc."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot} {os.readlink('/proc/self/ns/pid')}"
+    except OSError:
+        return ""
+
+
+def choose(wishes: dict[int, str], problems: dict[int, str]) -> str:
     """The transport for ranks with these wishes, and these reasons for not sharing memory.
 
     Under the wish "backend" it is chosen as under "auto", and carries only the headers.
     """
-    for rank, value in enumerate(wishes):
+    first: dict[str, int] = {}
+    for rank, value in wishes.items():
+        first.setdefault(value, rank)
         if value not in _WISHES:
             raise ValueError(
                 "ANYSHARD_TRANSPORT must be auto, shm, c10d or backend, "
                 f"but is {value!r} on rank {rank}"
             )
-    if "backend" in wishes and (others := [w for w in wishes if w != "backend"]):
-        raise MismatchError(
-            f"ANYSHARD_TRANSPORT is backend on rank {wishes.index('backend')}, "
-            f"but {others[0]} on rank {wishes.index(others[0])}"
-        )
-    if "shm" in wishes and "c10d" in wishes:
-        raise MismatchError(
-            f"ANYSHARD_TRANSPORT is shm on rank {wishes.index('shm')}, "
-            f"but c10d on rank {wishes.index('c10d')}"
-        )
-    for rank, problem in enumerate(problems):
-        if problem and "shm" in wishes:
+    for a, b in [*(("backend", other) for other in first if other != "backend"), ("shm", "c10d")]:
+        if a in first and b in first:
+            raise MismatchError(
+                f"ANYSHARD_TRANSPORT is {a} on rank {first[a]}, but {b} on rank {first[b]}"
+            )
+    for rank, problem in problems.items():
+        if problem and "shm" in first:
             raise RuntimeError(
                 f"ANYSHARD_TRANSPORT is shm, but rank {rank} cannot share memory: {problem}. "
                 "Set it to auto or c10d."
             )
-    return "c10d" if "c10d" in wishes or any(problems) else "shm"
+    return "c10d" if "c10d" in first or any(problems.values()) else "shm"
 
 
 @contextlib.contextmanager
@@ -79,150 +89,249 @@ def _store_errors() -> Iterator[None]:
 
 
 class Rendezvous:
-    def __init__(self, group: dist.ProcessGroup) -> None:
-        store = group.get_group_store()
+    """A group's native state calls this. `with_channels` leaves room for them in its segments."""
+
+    def __init__(self, store: dist.Store, *, with_channels: bool = False) -> None:
         with _store_errors():
             store.check(["anyshard/offer"])  # fails at once where `clone` would keep retrying
             # A connection of its own: the user's may be busy in a wait while the worker needs it.
             self._store = dist.PrefixStore("anyshard", store.clone())  # type: ignore[attr-defined]
+        self._with_channels = with_channels
+        self._wish: str | None = None
 
-    def __call__(self, group: _C.Group) -> _C.Segment | dist.ProcessGroupGloo:
+    def of_all(self, group: _C.Group) -> _Links:
+        party = _Party(self._store, group, range(group.size), wish(), self._with_channels)
+        links = party.meet()
+        self._wish = party.wish
+        return links
+
+    def of_pair(self, group: _C.Group, peer: int, pause: Callable[[], None]) -> _Links:
+        """Runs on the channel's thread, for as long as the channel has work."""
+        ranks = sorted([group.rank, peer])
+        store = dist.PrefixStore(f"pair/{ranks}", self._store)
+        party = _Party(store, group, ranks, self._wish or wish(), True, pause)
+        links = party.meet()
+        with _store_errors():
+            party.part()
+        return links
+
+
+class _Party:
+    """Some of a group's ranks, in one rendezvous. Each is known by its place among them."""
+
+    def __init__(
+        self,
+        store: dist.Store,
+        group: _C.Group,
+        ranks: Sequence[int],
+        wish: str,
+        with_channels: bool,
+        pause: Callable[[], None] | None = None,
+    ) -> None:
+        self._store, self._group, self._ranks, self.wish = store, group, ranks, wish
+        self._with_channels, self._pause = with_channels, pause
+        self._place, self._size = ranks.index(group.rank), len(ranks)
         self._deadline = time.monotonic() + group.timeout().total_seconds()
-        with _abandoning(group), _store_errors():
-            verdict, segment = self._lead(group) if group.rank == 0 else self._follow(group)
-        answers = verdict["answers"]
-        name = choose([a["wish"] for a in answers], [a["problem"] for a in answers])
-        if name == "shm" and segment is not None:
-            return segment
-        with _abandoning(group), _store_errors():
-            return self._connect_gloo(group, answers[0]["token"])
+        self._token = secrets.token_hex(16)
 
-    def _lead(self, group: _C.Group) -> tuple[_Message, _C.Segment | None]:
-        token = secrets.token_hex(16)
-        segment, own = _attach(group, token, lambda: _C.Segment.create(_label(token), group.size))
-        offer = {"token": token, "pid": os.getpid(), "fd": segment.fd if segment else None}
+    def meet(self) -> _Links:
+        with self._abandoning():
+            answers, segment = self._follow() if self._place else self._lead()
+        wishes, problems = (
+            {rank: answer[key] for rank, answer in zip(self._ranks, answers, strict=True)}
+            for key in ("wish", "problem")
+        )
+        name = choose(wishes, problems)
+        self._token = answers[0]["token"]  # no earlier group knew it, so it names all further keys
+        if name == "shm":
+            return [list(range(self._size))], segment, None
+        with self._abandoning():
+            apart = "c10d" in wishes.values()
+            hosts, segment = self._meet_on_each_host(["" if apart else a["host"] for a in answers])
+            firsts = [places[0] for places in hosts]
+            return hosts, segment, self._connect_gloo(firsts) if len(hosts) > 1 else None
+
+    def part(self) -> None:
+        """The first rank may serve the store, so it goes on only when the other is done with it."""
+        if self._place:
+            self._write(f"{self._token}/done", {})
+        else:
+            self._wait(lambda: self._read(f"{self._token}/done"))
+
+    def _lead(self) -> tuple[list[_Message], _C.Segment | None]:
+        segment, offer, problem = self._make_segment(self._token, self._size)
         self._write("offer", offer)
-        answers = {0: own}
+        answers = self._collect("answer", self._token, self._answer(problem))
+        self._write("verdict", answers)
+        return answers, segment
 
-        def all_answers() -> _Message | None:
-            for rank in sorted(set(range(group.size)) - set(answers)):
-                if answer := self._answer(rank, token):
-                    answers[rank] = answer
-            if len(answers) < group.size:
-                return None
-            return {"answers": [answers[rank] for rank in range(group.size)]}
-
-        verdict = self._wait(group, all_answers)
-        self._write("verdict", verdict)
-        return verdict, segment
-
-    def _follow(self, group: _C.Group) -> tuple[_Message, _C.Segment | None]:
-        token = secrets.token_hex(16)
+    def _follow(self) -> tuple[list[_Message], _C.Segment | None]:
         answered, segment = None, None
 
-        def verdict_for_us() -> _Message | None:
+        def verdict_for_us() -> list[_Message] | None:
             nonlocal answered, segment
             offer, verdict = self._read("offer"), self._read("verdict")
-            if verdict and any(answer["token"] == token for answer in verdict["answers"]):
-                return verdict
+            if verdict and any(answer["token"] == self._token for answer in verdict):
+                return list(verdict)
             if offer and offer != answered:
-                segment, answer = _attach(group, token, lambda: _open(offer, group.size))
-                self._write(f"answer/{group.rank}", {**answer, "offer": offer["token"]})
+                segment, problem = self._open_segment(offer, self._place, self._size)
+                answer = {**self._answer(problem), "quotes": offer["token"]}
+                self._write(f"answer/{self._place}", answer)
                 answered = offer
             return None
 
-        return self._wait(group, verdict_for_us), segment
+        return self._wait(verdict_for_us), segment
 
-    def _connect_gloo(self, group: _C.Group, token: str) -> dist.ProcessGroupGloo:
-        # On a thread, because Gloo connects without heeding Ctrl-C or a dead peer.
-        arguments = dist.PrefixStore(token, self._store), group.rank, group.size, group.timeout()
+    def _answer(self, problem: str) -> _Message:
+        return {"token": self._token, "wish": self.wish, "problem": problem, "host": host()}
+
+    def _reply(self, kind: str, place: int, token: str) -> _Message | None:
+        reply = self._read(f"{kind}/{place}")
+        return reply if reply and reply["quotes"] == token else None
+
+    def _collect(self, kind: str, token: str, own: _Message) -> list[_Message]:
+        """For the first rank: its own message, and every other's reply to `token`."""
+        replies = [own]
+
+        def all_replies() -> list[_Message] | None:
+            while len(replies) < self._size and (reply := self._reply(kind, len(replies), token)):
+                replies.append(reply)
+            return replies if len(replies) == self._size else None
+
+        return self._wait(all_replies)
+
+    def _meet_on_each_host(self, names: list[str]) -> tuple[list[list[int]], _C.Segment | None]:
+        """The ranks of a host on which any cannot share memory each count as a host."""
+        by_name: dict[str | int, list[int]] = {}
+        for place, name in enumerate(names):
+            by_name.setdefault(name or place, []).append(place)
+        if len(by_name) == self._size:
+            return list(by_name.values()), None
+        here, segment, problem = by_name[names[self._place] or self._place], None, ""
+        key = f"{self._token}/offer/{here[0]}"
+        if self._place != here[0]:
+            offer = self._wait(lambda: self._read(key))
+            segment, problem = self._open_segment(offer, here.index(self._place), len(here))
+        elif len(here) > 1:
+            segment, offer, problem = self._make_segment(f"{self._token}-{here[0]}", len(here))
+            self._write(key, offer)
+        report = {"quotes": self._token, "shares": not problem}
+        if self._place:
+            self._write(f"report/{self._place}", report)
+        else:
+            reports = self._collect("report", self._token, report)
+            self._write(f"{self._token}/shares", [report["shares"] for report in reports])
+        shares = self._wait(lambda: self._read(f"{self._token}/shares"))
+        hosts: list[list[int]] = []
+        for places in by_name.values():
+            hosts += [places] if all(shares[p] for p in places) else [[p] for p in places]
+        return sorted(hosts), segment if here in hosts else None
+
+    def _make_segment(self, token: str, ranks: int) -> tuple[_C.Segment | None, _Message, str]:
+        segment, problem = self._claim(
+            0, lambda: _C.Segment.create(f"anyshard-{token}", ranks, self._with_channels)
+        )
+        offer = {"token": token, "pid": os.getpid(), "fd": segment.fd if segment else None}
+        return segment, {**offer, "host": host()}, problem
+
+    def _open_segment(
+        self, offer: _Message, place: int, ranks: int
+    ) -> tuple[_C.Segment | None, str]:
+        def reach() -> _C.Segment:
+            if offer["fd"] is None:
+                raise OSError("the first rank has no shared memory to offer")
+            if offer["host"] != host():
+                raise OSError("the first rank is on another host or in another PID namespace")
+            label = f"anyshard-{offer['token']}"
+            return _C.Segment.open(label, ranks, self._with_channels, offer["pid"], offer["fd"])
+
+        return self._claim(place, reach)
+
+    def _claim(self, place: int, reach: Callable[[], _C.Segment]) -> tuple[_C.Segment | None, str]:
+        """This rank's hold on a segment, or why it has none."""
+        if self.wish == "c10d":
+            return None, ""
+        try:
+            segment = reach()
+            segment.claim(place)
+        except OSError as error:
+            return None, str(error)
+        return segment, ""
+
+    def _connect_gloo(self, places: list[int]) -> "dist.ProcessGroupGloo | None":
+        """The other ranks wait too, so that all hear if it fails."""
         gloo: Future[dist.ProcessGroupGloo] = Future()
+        store, failure = dist.PrefixStore(self._token, self._store), f"{self._token}/failure"
+        timeout = self._group.timeout()
 
         def connect() -> None:
             try:
-                gloo.set_result(dist.ProcessGroupGloo(*arguments))
+                own = store.clone()  # type: ignore[attr-defined]  # Gloo blocks the one that it uses
+                rank = places.index(self._place)
+                gloo.set_result(dist.ProcessGroupGloo(own, rank, len(places), timeout))
             except RuntimeError as error:
                 gloo.set_exception(error)
 
-        def connected() -> dist.ProcessGroupGloo | None:
+        def connected() -> bool | None:
             # Of two ranks one connects and the other listens, and would until the timeout.
             if gloo.done() and (error := gloo.exception()):
-                self._write(f"failure/{token}", {"rank": group.rank, "error": str(error)})
-            elif gloo.done():
-                return gloo.result()
-            if failure := self._read(f"failure/{token}"):
-                raise PeerError(_NO_GLOO.format_map(failure))
+                self._write(failure, {"rank": self._group.rank, "error": str(error)})
+            elif gloo.done() or (self._place not in places and store.check(["connected"])):
+                return True
+            if message := self._read(failure):
+                raise PeerError(_NO_GLOO.format_map(message))
             return None
 
-        threading.Thread(target=connect, daemon=True).start()
-        return self._wait(group, connected)
+        if self._place in places:
+            # On a thread, because Gloo connects without heeding Ctrl-C or a dead peer.
+            threading.Thread(target=connect, daemon=True).start()
+        self._wait(connected)
+        if self._place == 0 and len(places) < self._size:
+            store.set("connected", "")
+        return gloo.result() if self._place in places else None
 
-    def _wait(self, group: _C.Group, attempt: Callable[[], _T | None]) -> _T:
-        pause, next_probe = 1e-4, time.monotonic() + _PROBE_EVERY
+    def _wait(self, attempt: Callable[[], _T | None]) -> _T:
+        group, delay, next_probe = self._group, 1e-4, time.monotonic() + _PROBE_EVERY
         lost: list[int] = []
         # A rank may leave once it has the verdict, so a loss counts only after one more attempt.
         while (result := attempt()) is None:
             if lost:
                 raise PeerError(f"rank {lost[0]} is gone: it was killed or exited")
-            if time.monotonic() > self._deadline:
+            if self._pause:  # those who wait on the channel keep the time
+                self._pause()
+            elif time.monotonic() > self._deadline:
                 raise PeerError(
-                    f"{self._absent(group)} did not arrive within the group's timeout of "
+                    f"{self._absent()} did not arrive within the group's timeout of "
                     f"{group.timeout().total_seconds():g} s"
                 )
             group.check_usable()
-            time.sleep(pause)
-            pause = min(1.5 * pause, 0.02)
+            time.sleep(delay)
+            delay = min(1.5 * delay, 0.02)
             if time.monotonic() > next_probe:
                 next_probe = time.monotonic() + _PROBE_EVERY
-                lost = [r for r in range(group.size) if r != group.rank and group.has_lost(r)]
+                lost = [r for r in self._ranks if r != group.rank and group.has_lost(r)]
         return result
 
-    def _absent(self, group: _C.Group) -> str:
+    def _absent(self) -> str:
         offer = self._read("offer")
         if offer is None:
             return "rank 0"
-        ranks = [r for r in range(1, group.size) if not self._answer(r, offer["token"])]
+        ranks = [r for r in range(1, self._size) if not self._reply("answer", r, offer["token"])]
         return " and ".join(f"rank {rank}" for rank in ranks) or "a rank"
 
-    def _answer(self, rank: int, offer_token: str) -> _Message | None:
-        answer = self._read(f"answer/{rank}")
-        return answer if answer and answer["offer"] == offer_token else None
-
-    def _read(self, key: str) -> _Message | None:
+    def _read(self, key: str) -> Any:
         return json.loads(self._store.get(key)) if self._store.check([key]) else None
 
-    def _write(self, key: str, message: _Message) -> None:
+    def _write(self, key: str, message: object) -> None:
         self._store.set(key, json.dumps(message))
 
-
-@contextlib.contextmanager
-def _abandoning(group: _C.Group) -> Iterator[None]:
-    try:
-        yield
-    except BaseException as error:
-        group.abandon(str(error) or type(error).__name__)
-        raise
-
-
-def _label(token: str) -> str:
-    return f"anyshard-{token}"
-
-
-def _open(offer: _Message, ranks: int) -> _C.Segment:
-    if offer["fd"] is None:
-        raise OSError("rank 0 has no shared memory to offer")
-    return _C.Segment.open(_label(offer["token"]), ranks, offer["pid"], offer["fd"])
-
-
-def _attach(
-    group: _C.Group, token: str, reach: Callable[[], _C.Segment]
-) -> tuple[_C.Segment | None, _Message]:
-    """This rank's hold on the segment, if it can get one, and its answer."""
-    segment, problem = None, ""
-    if wish() != "c10d":
+    @contextlib.contextmanager
+    def _abandoning(self) -> Iterator[None]:
+        """A channel that cannot open fails the group only once something depends on it."""
         try:
-            segment = reach()
-            segment.claim(group.rank)
-        except OSError as error:
-            segment, problem = None, str(error)
-    return segment, {"token": token, "wish": wish(), "problem": problem}
+            with _store_errors():
+                yield
+        except BaseException as error:
+            if not self._pause:
+                self._group.abandon(str(error) or type(error).__name__)
+            raise

@@ -10,6 +10,15 @@ def group_named(name: str) -> Any:
     return torch._C._distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
 
 
+def backend_for(group: dist.ProcessGroup, device_type: str) -> Any:
+    """None if the group has none for such devices."""
+    device = torch.device(device_type)
+    if device not in group._device_types:
+        return None
+    backend = group._get_backend(device)
+    return getattr(backend, "wrapped_pg", backend)  # under TORCH_DISTRIBUTED_DEBUG=DETAIL
+
+
 def add_backend_like(model: dist.ProcessGroup, group: dist.ProcessGroup, device_type: str) -> None:
     """Gives a bare `group` a backend of the kind that `model` has for such devices.
 
@@ -17,8 +26,7 @@ def add_backend_like(model: dist.ProcessGroup, group: dist.ProcessGroup, device_
     `device_id`, because it then splits the default group's NCCL communicator.
     """
     device = torch.device(device_type)
-    like: Any = model._get_backend(device)
-    like = getattr(like, "wrapped_pg", like)  # under TORCH_DISTRIBUTED_DEBUG=DETAIL
+    like = backend_for(model, device_type)
     store = dist.PrefixStore(device_type, group.get_group_store())
     backend = type(like)(store, group.rank(), group.size(), like.options._timeout)
     group._register_backend(device, dist.ProcessGroup.BackendType.CUSTOM, backend)

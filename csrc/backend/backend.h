@@ -1,0 +1,14 @@
+// init_process_group("anyshard"): a group's transport and channels as a torch.distributed backend.
+#pragma once
+
+#include "autograd/link.h"
+
+namespace anyshard::backend {
+
+// The ranks of `group` have connected.
+c10::intrusive_ptr<c10d::Backend> make_backend(GroupPtr group);
+
+// Null for any other backend.
+GroupPtr group_of(c10d::Backend& backend);
+
+}  // namespace anyshard::backend

@@ -1,0 +1,65 @@
+// The transport for several hosts, some with several ranks. The first rank of each host is its
+// gateway: it alone uses the network, and reaches the host's other ranks through shared memory. So
+// each byte crosses the network once for each host that needs it, and a host's terms of a large
+// reduction cross it as one.
+#pragma once
+
+#include "comm/c10d/gloo_transport.h"
+#include "comm/c10d/parcels.h"
+#include "comm/shm/shm_transport.h"
+
+namespace anyshard {
+
+class HostsTransport final : public Transport {
+ public:
+  // `hosts` lists each host's ranks. `local` joins this host's, and is null if it has only one.
+  // `gateways` joins the hosts' first ranks, and is null on the others.
+  HostsTransport(std::vector<Sizes> hosts, int64_t rank, std::unique_ptr<shm::ShmTransport> local,
+                 c10::intrusive_ptr<c10d::Backend> gateways, const Patience& patience);
+
+  [[nodiscard]] const char* name() const override { return "c10d"; }
+  [[nodiscard]] bool spans_hosts() const override { return true; }
+  void greet(std::span<const std::byte> header, const Send& send) override;
+  [[nodiscard]] std::span<const std::byte> header_of(int64_t rank) const override;
+  void deliver(const Send& send, const Receive& receive) override;
+  void check_peers() const override;
+  [[nodiscard]] bool has_lost(int64_t rank) const override;
+  void abandon() override;
+
+ private:
+  [[nodiscard]] const Sizes& here() const { return hosts_[host_]; }
+
+  // The ways in which a payload that did not ride with the greeting moves.
+  void copy_to_all(const Send& send, const Receive& receive);
+  void copy_to_each(const Send& send, const Receive& receive);
+  void reduce_to_all(const Send& send, const Receive& receive);
+  void reduce_to_each(const Send& send, const Receive& receive);
+  // The gateway's part of `copy_to_each`. Gives the bytes for each rank of this host.
+  std::vector<at::Tensor> forward(const std::vector<at::Tensor>& tables,
+                                  const std::vector<at::Tensor>& outgoing);
+
+  // Steps within the host, which all of its ranks make.
+  void within_host(const Send& send, const Receive& receive);
+  // Gives the gateway each rank's bytes, and the others nothing.
+  std::vector<at::Tensor> collect(const Region& own);
+  // The gateway's `pieces` are one for each rank.
+  void deal(std::span<const Region> pieces, const Region& own);
+  // The gateway's `bytes`, whatever their number.
+  at::Tensor spread(const at::Tensor& bytes);
+
+  // The gateway's steps. If one fails, the host's other ranks learn that the cause is not here.
+  template <class Step>
+  void between_hosts(Step step);
+
+  std::vector<Sizes> hosts_;
+  int64_t rank_;
+  int64_t host_ = 0;
+  int64_t place_ = 0;  // of this rank on its host
+  Sizes by_host_;      // all ranks, host after host
+  Sizes elsewhere_;    // the same, without this host's
+  std::unique_ptr<shm::ShmTransport> local_;
+  std::unique_ptr<GlooTransport> network_;
+  Parcels parcels_;
+};
+
+}  // namespace anyshard

@@ -1,0 +1,155 @@
+#include "comm/pairs/swap.h"
+
+#include "comm/meeting.h"
+#include "kernels/copy.h"
+#include "kernels/output.h"
+#include "layout/errors.h"
+
+namespace anyshard {
+namespace {
+
+struct Outgoing final : pairs::Transfer {
+  using Transfer::Transfer;
+  at::Tensor tensor;
+};
+
+// Gloo sends only from the CPU, so a device's tensor crosses the host where the group has no
+// better.
+bool is_mailed(const Group& group, const at::Tensor& x, int64_t to) {
+  const at::DeviceType type = x.device().type();
+  return x.numel() > 0 && to != group.rank() && group.backend_carries(x.device()) &&
+         group.has_backend(type) && (x.is_cpu() || !backend_blocks_host(group, x.device()));
+}
+
+}  // namespace
+
+class Swap::Incoming final : public pairs::Transfer {
+ public:
+  using Transfer::Transfer;
+
+  std::byte* place(int64_t bytes) override {
+    said = message_header(header, peer);
+    if (said.has(Header::kRefused) || said.tally != 0) return nullptr;
+    const c10::InferenceMode as_issued(inference_);
+    tensor = new_output(said.shape, static_cast<at::ScalarType>(said.dtype), at::kCPU);
+    const Region whole = region_of(tensor);
+    if (whole.size() != bytes) throw PeerError(text("rank ", peer, " sent a corrupt header"));
+    return whole.data;
+  }
+
+  Header said;
+  at::Tensor tensor;
+
+ private:
+  bool inference_ = c10::InferenceMode::is_enabled();
+};
+
+Swap::Swap(Group& group, SwapCall call) : group_(group), call_(std::move(call)) {
+  group_.check_usable();
+  const at::NoGradGuard below_autograd;
+  // The receive goes first, so that the message lands in its place.
+  if (call_.from != kNobody) {
+    incoming_ = std::make_shared<Incoming>(call_.from, tag(call_.awaits));
+    group_.pairs().receive(incoming_);
+  }
+  if (call_.to != kNobody) post();
+  if (!sent_) return;
+  // A shift's send and receive must be one batch, or a ring of them would wait for ever.
+  try {
+    if (incoming_) group_.pairs().wait(*incoming_);
+    launch();
+  } catch (...) {
+    group_.abandon_soon(message_of(std::current_exception()));
+    throw;
+  }
+}
+
+int64_t Swap::tag(CallId gradient_of) const {
+  if (gradient_of != 0) return tags::kGradientOf + static_cast<int64_t>(gradient_of);
+  return is_batched() ? tags::kShift : tags::kSend;
+}
+
+bool Swap::sends_with_gradient() const {
+  return call_.grad_mode && !call_.is_final && call_.x.defined() && call_.x.requires_grad();
+}
+
+void Swap::post() {
+  const auto outgoing = std::make_shared<Outgoing>(call_.to, tag(call_.answers));
+  Header header;
+  header.undoes = number_ = ++group_.messages_sent;
+  header.collective = call_.collective;
+  try {
+    if (call_.problem) std::rethrow_exception(call_.problem);
+    const at::Tensor& x = call_.x;
+    check_dims(x);
+    header.dtype = static_cast<int8_t>(x.scalar_type());
+    header.device = static_cast<int8_t>(x.device().type());
+    header.shape = x.sizes().vec();
+    if (sends_with_gradient()) header.flags |= Header::kNeedsGrad;
+    if (call_.is_final) header.flags |= Header::kFinal;
+    if (is_mailed(group_, x, call_.to)) {
+      sent_ = {call_.to, 0, materialized(x).contiguous()};
+    } else {
+      outgoing->tensor = (x.is_cpu() ? materialized(x) : materialized(x).cpu()).contiguous();
+      const Region whole = region_of(outgoing->tensor);
+      outgoing->payload = {whole.data, static_cast<size_t>(whole.size())};
+    }
+  } catch (...) {
+    call_.problem = std::current_exception();
+    header.flags = Header::kRefused;
+    header.note = message_of(call_.problem);
+  }
+  if (sent_) group_.backend_mail.announce(group_, header, call_.to, is_batched());
+  header.encode(0, outgoing->header);
+  outgoing_ = outgoing;
+  group_.pairs().send(outgoing_);
+}
+
+// Launches whichever payloads are due. The incoming header, if there is to be one, has arrived.
+void Swap::launch() {
+  const bool sends = sent_ && !sent_->launch;
+  const bool receives = incoming_ && !incoming_->error && incoming_->said.tally != 0 && !received_;
+  if (!sends && !receives) return;
+  BackendMail::Payload received{call_.from, receives ? incoming_->said.tally : 0};
+  group_.backend_mail.launch(group_, sends ? &*sent_ : nullptr, receives ? &received : nullptr,
+                             call_.result_device, is_batched());
+  if (receives) received_ = std::move(received);
+}
+
+bool Swap::has_ended() {
+  const auto polled = [&](const pairs::Transfer* each) {
+    return each == nullptr || group_.pairs().poll(*each);
+  };
+  if (!polled(incoming_.get())) return false;
+  launch();
+  return polled(outgoing_.get()) && (!sent_ || sent_->launch->has_ended()) &&
+         (!received_ || received_->launch->has_ended());
+}
+
+const Header& Swap::arrived_header() const { return incoming_->said; }
+
+const at::Tensor& Swap::await_arrival() {
+  if (incoming_) group_.pairs().wait(*incoming_);
+  launch();
+  if (received_) received_->launch->wait(group_);
+  if (call_.problem) std::rethrow_exception(call_.problem);
+  if (!incoming_ || arrived_.defined()) return arrived_;
+  const Header& said = incoming_->said;
+  if (said.has(Header::kRefused)) {
+    throw MismatchError(text(collective_name(said.collective), " was given an invalid argument on ",
+                             "rank ", call_.from, ", which says: ", said.note));
+  }
+  arrived_ = received_ ? received_->tensor : incoming_->tensor;
+  if (const auto type = static_cast<at::DeviceType>(said.device);
+      type != arrived_.device().type()) {
+    arrived_ = arrived_.to(call_.result_device.value_or(group_.own_device(type)));
+  }
+  return arrived_;
+}
+
+void Swap::await_departure() {
+  if (outgoing_) group_.pairs().wait(*outgoing_);
+  if (sent_) sent_->launch->wait(group_);
+}
+
+}  // namespace anyshard

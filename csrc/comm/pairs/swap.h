@@ -1,0 +1,59 @@
+// shift, send and recv below autograd: a tensor of any shape to one rank, one from another, or
+// both.
+#pragma once
+
+#include "comm/call.h"
+#include "comm/group.h"
+
+namespace anyshard {
+
+constexpr int64_t kNobody = -1;
+
+struct SwapCall : Call {
+  int64_t to = kNobody;
+  int64_t from = kNobody;
+  std::optional<at::Device> result_device;
+  // In a backward: the numbers of the messages whose gradients are sent, and received.
+  CallId answers = 0;
+  CallId awaits = 0;
+  // What is sent has a derivative, but nothing on this rank could receive its gradient.
+  bool is_final = false;
+};
+
+// It starts at once, and goes on without its caller.
+class Swap {
+ public:
+  Swap(Group& group, SwapCall call);
+
+  [[nodiscard]] const SwapCall& call() const { return call_; }
+  // Of what this rank sends.
+  [[nodiscard]] CallId number() const { return number_; }
+  [[nodiscard]] bool sends_with_gradient() const;
+
+  [[nodiscard]] bool has_ended();
+  // Undefined where nothing was to arrive. A problem with either rank's arguments is thrown only
+  // once the message has, so the two stay in step.
+  const at::Tensor& await_arrival();
+  [[nodiscard]] const Header& arrived_header() const;
+  void await_departure();
+
+ private:
+  class Incoming;
+
+  void post();
+  [[nodiscard]] bool is_batched() const { return call_.collective == Collective::Shift; }
+  [[nodiscard]] int64_t tag(CallId gradient_of) const;
+  void launch();
+
+  Group& group_;
+  SwapCall call_;
+  CallId number_ = 0;
+  std::shared_ptr<pairs::Transfer> outgoing_;
+  std::shared_ptr<Incoming> incoming_;
+  // The payloads that go through the group's own backend.
+  std::optional<BackendMail::Payload> sent_;
+  std::optional<BackendMail::Payload> received_;
+  at::Tensor arrived_;
+};
+
+}  // namespace anyshard
