@@ -43,6 +43,12 @@ bool Work::wait(std::chrono::milliseconds timeout) {
   return true;
 }
 
+// The future ends first, and may still be in its callbacks.
+bool Work::isCompleted() {
+  const std::scoped_lock lock(mutex_);
+  return completed_ || (future_ && future_->completed());
+}
+
 Tensors Work::result() {
   TORCH_CHECK(isCompleted(), "Work needs to be completed before calling result(). Call wait().");
   return outputs_;

@@ -19,6 +19,7 @@ class Work : public c10d::Work {
 
   // Without a timeout, a collective that is next in turn runs on the thread that waits for it.
   bool wait(std::chrono::milliseconds timeout) override;
+  bool isCompleted() override;
   Tensors result() override;
   c10::intrusive_ptr<c10::ivalue::Future> getFuture() override;
 

@@ -7,16 +7,17 @@ import torch.distributed as dist
 
 from anyshard import _C
 from anyshard._ranks.rendezvous import Rendezvous
+from anyshard._torch.distributed import register_backend
 
 
 def _create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> object:
     """As with Gloo, it returns once all ranks have connected."""
-    group = _C.Group(rank, size, timeout, Rendezvous(store, with_channels=True))
+    group = _C.Group(rank, size, timeout, Rendezvous(store, of_backend=True))
     if size > 1:
         group.transport()
     return group.as_backend()
 
 
 def register() -> None:
-    dist.Backend.register_backend("anyshard", _create, devices=["cpu"])
+    register_backend("anyshard", _create)
     atexit.register(_C.close_backends)  # their threads may need the GIL, which is about to go

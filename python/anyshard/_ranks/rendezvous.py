@@ -88,21 +88,33 @@ def _store_errors() -> Iterator[None]:
         ) from None
 
 
-class Rendezvous:
-    """A group's native state calls this. `with_channels` leaves room for them in its segments."""
+def _own_connection(store: dist.Store) -> dist.Store:
+    """For a thread of anyshard's: the user's connection may be busy in a wait."""
+    with _store_errors():
+        store.check(["offer"])  # fails at once where `clone` would keep retrying
+        return store.clone()  # type: ignore[attr-defined, no-any-return]
 
-    def __init__(self, store: dist.Store, *, with_channels: bool = False) -> None:
-        with _store_errors():
-            store.check(["anyshard/offer"])  # fails at once where `clone` would keep retrying
-            # A connection of its own: the user's may be busy in a wait while the worker needs it.
-            self._store = dist.PrefixStore("anyshard", store.clone())  # type: ignore[attr-defined]
-        self._with_channels = with_channels
+
+class Rendezvous:
+    """A group's native state calls this.
+
+    The ranks of anyshard's own backend meet as it is made, on the user's thread. Their segments have
+    room for their channels, so afterwards only pairs on different hosts need the store.
+    """
+
+    def __init__(self, store: dist.Store, *, of_backend: bool = False) -> None:
+        store = dist.PrefixStore("anyshard", store)
+        self._store = store if of_backend else _own_connection(store)
+        self._of_backend = of_backend
         self._wish: str | None = None
 
     def of_all(self, group: _C.Group) -> _Links:
-        party = _Party(self._store, group, range(group.size), wish(), self._with_channels)
+        party = _Party(self._store, group, range(group.size), wish(), self._of_backend)
         links = party.meet()
         self._wish = party.wish
+        if self._of_backend and len(links[0]) > 1:
+            with contextlib.suppress(PeerError):  # its server may be done already
+                self._store = _own_connection(self._store)
         return links
 
     def of_pair(self, group: _C.Group, peer: int, pause: Callable[[], None]) -> _Links:
@@ -266,7 +278,8 @@ class _Party:
 
         def connect() -> None:
             try:
-                own = store.clone()  # type: ignore[attr-defined]  # Gloo blocks the one that it uses
+                # Gloo blocks the connection that it uses, and other pairs may need this one.
+                own = _own_connection(store) if self._pause else store
                 rank = places.index(self._place)
                 gloo.set_result(dist.ProcessGroupGloo(own, rank, len(places), timeout))
             except RuntimeError as error:
