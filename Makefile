@@ -66,7 +66,7 @@ format: $(VENV)/.tools
 sanitize: $(VENV)/.tools $(BUILD)/googletest
 	$(CONFIGURE) -B $(BUILD)/tsan -DANYSHARD_TESTS=ON -DANYSHARD_EXTENSION=OFF -DANYSHARD_SANITIZE=thread
 	$(BIN)/cmake --build $(BUILD)/tsan --target cpp_tests
-	setarch -R $(BUILD)/tsan/tests/cpp/core_test --gtest_filter='Shm.*:Turns.*'
+	setarch -R $(BUILD)/tsan/tests/cpp/core_test --gtest_filter='Shm.*:Turns.*:Pairs.*'
 	OMP_NUM_THREADS=1 setarch -R $(BUILD)/tsan/tests/cpp/kernels_test --gtest_filter='CudaOnHost.*'
 	$(CONFIGURE) -B $(BUILD)/asan -DANYSHARD_TESTS=ON -DANYSHARD_EXTENSION=OFF -DANYSHARD_SANITIZE=address,undefined
 	$(BIN)/cmake --build $(BUILD)/asan --target cpp_tests

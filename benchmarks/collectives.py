@@ -8,10 +8,16 @@ import torch.distributed as dist
 from torch import Tensor
 
 from anyshard import comm
-from timing import Row, compare, size_text
+from timing import Row, compare, rewriting, size_text
 
 SIZES = (4 << 10, 256 << 10, 4 << 20, 64 << 20)
 GLOO, COPY, FIRST_DIM = "Gloo", "one copy_ of the output", "anyshard along dim 0"
+_NOTHING = torch.empty(0)
+
+
+def line_up() -> None:
+    """A barrier that all ranks leave within a microsecond, which Gloo's is not."""
+    comm.all_reduce(_NOTHING)
 
 
 def uneven_lengths(size: int) -> list[int]:
@@ -41,7 +47,11 @@ def _beside_gloo(size: int, target: float) -> list[Row]:
     x = uneven_piece(size)
     peers = {GLOO: lambda: pad_gather_trim(x)}
     return compare(
-        f"all-gather {size_text(size)}", lambda: comm.all_gather(x), peers, {GLOO: target}
+        f"all-gather {size_text(size)}",
+        lambda: comm.all_gather(x),
+        peers,
+        {GLOO: target},
+        before_each=rewriting(x, line_up=line_up),
     )
 
 
@@ -52,6 +62,7 @@ def _along_the_last_dim(size: int) -> list[Row]:
     return compare(
         f"all-gather {size_text(size)}, rows of 256 bytes", lambda: comm.all_gather(rows, -1), {},
         {FIRST_DIM: 1 / 1.5}, limits={FIRST_DIM: lambda: comm.all_gather(x)},
+        before_each=rewriting(x, line_up=line_up),
     )  # fmt: skip
 
 
@@ -61,6 +72,7 @@ def _into_out(size: int) -> list[Row]:
     return compare(
         f"all-gather {size_text(size)} with out=", lambda: comm.all_gather(x, out=out),
         {COPY: lambda: out.copy_(whole)}, {COPY: 1 / 1.4},
+        before_each=rewriting(x, whole, line_up=line_up),
     )  # fmt: skip
 
 

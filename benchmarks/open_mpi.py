@@ -1,6 +1,7 @@
 """The collectives against Open MPI, which gets NumPy views and count arrays made beforehand."""
 
 import os
+import subprocess
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,12 +13,23 @@ from torch import Tensor
 import deepspeed_shm
 from anyshard import comm
 from collectives import SIZES, uneven_lengths, uneven_piece
-from timing import Contender, Row, compare, size_text
+from timing import Contender, Row, compare, rewriting, size_text
 
 PLAIN, IN_PLACE = "Open MPI", "Open MPI, copy and in place"
+GATHER_TARGETS = dict(zip(SIZES, (2, 2, 1.3, 1.1), strict=True))
 
 
-def _all_gather(mpi: Any, size: int, target: float) -> list[Row]:
+def _compare(
+    mpi: Any, work: str, x: Tensor, ours: Contender, peers: dict[str, Contender], target: float
+) -> list[Row]:
+    if os.environ.get("ANYSHARD_CACHE_MIB") == "0":
+        work += ", no cache"
+    targets = {name: target if name.startswith(PLAIN) else 1 for name in peers}
+    before_each = rewriting(x, line_up=mpi.COMM_WORLD.Barrier)
+    return compare(work, ours, peers, targets, before_each=before_each, rounds=15)
+
+
+def _all_gather(mpi: Any, size: int) -> list[Row]:
     x, world = uneven_piece(size), mpi.COMM_WORLD
     array, own, counts = x.numpy(), np.array([len(x)]), np.empty(world.size, np.int64)
 
@@ -33,7 +45,7 @@ def _all_gather(mpi: Any, size: int, target: float) -> list[Row]:
 
     peers = {PLAIN: lambda: gathered(False), IN_PLACE: lambda: gathered(True)}
     work = f"all-gather {size_text(size)}"
-    return compare(work, lambda: comm.all_gather(x), peers, dict.fromkeys(peers, target))
+    return _compare(mpi, work, x, lambda: comm.all_gather(x), peers, GATHER_TARGETS[size])
 
 
 def _all_reduce(mpi: Any, size: int) -> list[Row]:
@@ -51,21 +63,17 @@ def _all_reduce(mpi: Any, size: int) -> list[Row]:
         return torch.from_numpy(out)
 
     peers = {PLAIN: plain, IN_PLACE: in_place}
-    targets = dict.fromkeys(peers, 1.3 if size >= 256 << 10 else 1.0)
-    return compare(f"all-reduce {size_text(size)}", lambda: comm.all_reduce(x), peers, targets)
+    return _compare(mpi, f"all-reduce {size_text(size)}", x, lambda: comm.all_reduce(x), peers, 1.2)
 
 
 def _all_reduce_in_place(mpi: Any, size: int, deepspeed: Any) -> list[Row]:
-    ours = torch.rand(size // 4)  # it grows to inf, which adds as fast as any number
-    theirs, third = ours.clone(), ours.clone()
-    array = theirs.numpy()
-    peers: dict[str, Contender] = {
-        PLAIN: lambda: mpi.COMM_WORLD.Allreduce(mpi.IN_PLACE, array) or theirs
-    }
+    x = torch.rand(size // 4)
+    array, world, in_place = x.numpy(), mpi.COMM_WORLD, mpi.IN_PLACE
+    peers: dict[str, Contender] = {PLAIN: lambda: world.Allreduce(in_place, array) or x}
     if deepspeed:
-        peers["DeepSpeed"] = lambda: deepspeed(third)
+        peers["DeepSpeed"] = lambda: deepspeed(x)
     work = f"all-reduce {size_text(size)} in place"
-    return compare(work, lambda: comm.all_reduce(ours, out=ours), peers, dict.fromkeys(peers, 1.0))
+    return _compare(mpi, work, x, lambda: comm.all_reduce(x, out=x), peers, 1.2)
 
 
 def _reduce_scatter(mpi: Any, size: int) -> list[Row]:
@@ -78,7 +86,7 @@ def _reduce_scatter(mpi: Any, size: int) -> list[Row]:
         return torch.from_numpy(out)
 
     work = f"reduce-scatter {size_text(size)}"
-    return compare(work, lambda: comm.reduce_scatter(x, sizes=lengths), {PLAIN: plain}, {PLAIN: 1})
+    return _compare(mpi, work, x, lambda: comm.reduce_scatter(x, sizes=lengths), {PLAIN: plain}, 1)
 
 
 def _all_to_all(mpi: Any, size: int) -> list[Row]:
@@ -93,20 +101,26 @@ def _all_to_all(mpi: Any, size: int) -> list[Row]:
         return torch.from_numpy(out)
 
     work = f"all-to-all {size_text(size)}"
-    return compare(work, lambda: comm.all_to_all(x, sizes=lengths), {PLAIN: plain}, {PLAIN: 1})
+    return _compare(mpi, work, x, lambda: comm.all_to_all(x, sizes=lengths), {PLAIN: plain}, 1)
 
 
 def collectives() -> Iterator[Row]:
     from mpi4py import MPI
 
-    for size, target in zip(SIZES, (2, 2, 1.3, 1.1), strict=True):
-        yield from _all_gather(MPI, size, target)
-    for measure in (_all_reduce, _reduce_scatter, _all_to_all):
+    for measure in (_all_gather, _all_reduce, _reduce_scatter, _all_to_all):
         for size in SIZES:
             yield from measure(MPI, size)
     with deepspeed_shm.all_reduce() as deepspeed:
         for size in SIZES:
             yield from _all_reduce_in_place(MPI, size, deepspeed)
+
+
+def largest() -> Iterator[Row]:
+    """For a launch in which anyshard keeps no freed results."""
+    from mpi4py import MPI
+
+    for measure in (_all_gather, _all_reduce, _reduce_scatter, _all_to_all):
+        yield from measure(MPI, SIZES[-1])
 
 
 # mpiexec refuses loopback while there is any other interface, so it gets a network of its own.
@@ -121,8 +135,8 @@ ONLY_LOOPBACK = [
 ]
 
 
-def launcher(ranks: int, single_copy: bool) -> tuple[list[str], dict[str, str]]:
-    """The command and environment: each rank on a core, and shared memory only."""
+def launch(ranks: int, single_copy: bool, command: list[str]) -> None:
+    """Each rank on a core, and shared memory only."""
     settings = {
         "OMPI_ALLOW_RUN_AS_ROOT": "1",
         "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
@@ -131,7 +145,5 @@ def launcher(ranks: int, single_copy: bool) -> tuple[list[str], dict[str, str]]:
         "OMPI_MCA_smsc": "cma" if single_copy else "^cma,xpmem,knem",
         "GLOO_SOCKET_IFNAME": "lo",
     }
-    return [*ONLY_LOOPBACK, "mpiexec", "-n", str(ranks), "--bind-to", "core"], {
-        **os.environ,
-        **settings,
-    }
+    mpiexec = [*ONLY_LOOPBACK, "mpiexec", "-n", str(ranks), "--bind-to", "core"]
+    subprocess.run([*mpiexec, *command], env={**os.environ, **settings}, check=True)

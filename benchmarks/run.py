@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 import json
 import os
 import pickle
@@ -18,6 +19,7 @@ import torch
 import torch.distributed as dist
 
 import anyshard
+import backend
 import chart
 import collectives
 import gpu
@@ -31,6 +33,7 @@ import open_mpi
 import sampling
 import sharded
 import tp_plan
+from backend import hosts
 from timing import Row
 
 
@@ -44,6 +47,9 @@ class Suite(NamedTuple):
 _WIDER = [collectives.never_slower_than_gloo, loss.beside_dtensor]
 SUITES = {
     "open-mpi": Suite([open_mpi.collectives]),
+    "open-mpi-no-cache": Suite([open_mpi.largest], environment={"ANYSHARD_CACHE_MIB": "0"}),
+    "backend": Suite([backend.calls, backend.training]),
+    "two-hosts": Suite([backend.across_hosts], ranks=4),
     "gloo": Suite([collectives.all_gather]),
     "loss": Suite([loss.cross_entropy]),
     "head": Suite([loss.linear_cross_entropy]),
@@ -73,33 +79,53 @@ def on_rank(suite: Suite) -> list[Row]:
     return [row for part in suite.parts for row in part()]
 
 
-def under_mpiexec(folder: Path) -> None:
-    rank, ranks = (int(os.environ[f"OMPI_COMM_WORLD_{what}"]) for what in ("RANK", "SIZE"))
-    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=ranks)
-    (folder / str(rank)).write_bytes(pickle.dumps(on_rank(SUITES["open-mpi"])))
+def as_launched_rank(name: str, folder: Path) -> None:
+    """A rank of a suite that `spawn` cannot start: under mpiexec, or on one of two hosts."""
+    if name.startswith("open-mpi"):
+        rank, ranks = (int(os.environ[f"OMPI_COMM_WORLD_{what}"]) for what in ("RANK", "SIZE"))
+        dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=ranks)
+    else:
+        dist.init_process_group("gloo")
+    (folder / str(dist.get_rank())).write_bytes(pickle.dumps(on_rank(SUITES[name])))
+    dist.barrier()
     dist.destroy_process_group()
 
 
-def beside_open_mpi() -> list[Row]:
+def launched(name: str, launch: Callable[[list[str]], object]) -> list[Row]:
+    """`launch` runs the given command as each rank."""
+    with tempfile.TemporaryDirectory() as folder:
+        launch([sys.executable, __file__, name, "--inside", folder])
+        return list(pickle.loads(Path(folder, "0").read_bytes()))
+
+
+def beside_open_mpi(name: str) -> list[Row]:
     """One launch for each setting. Each work keeps the launch and form where its peer did best."""
     if subprocess.run(["env", *open_mpi.ONLY_LOOPBACK, "true"]).returncode != 0:
         print("skipped: it needs iproute2, and the right to make a network namespace")
         return []
     best: dict[tuple[str, bool], Row] = {}
     for single_copy in (True, False):
-        command, environment = open_mpi.launcher(SUITES["open-mpi"].ranks, single_copy)
-        with tempfile.TemporaryDirectory() as folder:
-            subprocess.run(
-                [*command, sys.executable, __file__, "--inside", folder],
-                env=environment,
-                check=True,
-            )
-            rows: list[Row] = pickle.loads(Path(folder, "0").read_bytes())
-        for row in rows:
+        for row in launched(
+            name, functools.partial(open_mpi.launch, SUITES[name].ranks, single_copy)
+        ):
             key = row.work, row.peer.startswith(open_mpi.PLAIN)
             row.peer += ", single-copy" if single_copy and key[1] else ""
             best[key] = min(best.get(key, row), row, key=lambda row: row.ratio)
     return list(best.values())
+
+
+def on_two_hosts(name: str) -> list[Row]:
+    def launch(command: list[str]) -> None:
+        commands = hosts.as_ranks(command, [SUITES[name].ranks // 2] * 2)
+        with hosts.two_hosts() as names, hosts.running(names, commands, {}) as running:
+            if any(host.wait() for host in running):
+                raise RuntimeError("a rank failed")
+
+    try:
+        return launched(name, launch)
+    except hosts.Unavailable as error:
+        print(f"skipped: it {error}")
+        return []
 
 
 def measure(name: str) -> list[Row]:
@@ -110,8 +136,10 @@ def measure(name: str) -> list[Row]:
     os.environ.update({"ANYSHARD_TRANSPORT": "shm", **SUITES[name].environment})
     os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     try:
-        if name == "open-mpi":
-            return beside_open_mpi()
+        if name.startswith("open-mpi"):
+            return beside_open_mpi(name)
+        if name == "two-hosts":
+            return on_two_hosts(name)
         return anyshard.spawn(on_rank, SUITES[name].ranks, SUITES[name])[0]
     finally:
         os.environ.clear()
@@ -137,7 +165,7 @@ def main() -> None:
     parser.add_argument("--inside", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.inside:
-        under_mpiexec(args.inside)
+        as_launched_rank(args.suites[0], args.inside)
         return
     if unknown := set(args.suites) - set(SUITES):
         parser.error(f"no such suite: {', '.join(sorted(unknown))}")

@@ -61,27 +61,57 @@ def _now() -> float:
     return time.perf_counter()
 
 
-def _seconds_per_call(contender: Contender, calls: int) -> float:
-    """The slowest rank's time. A first call, not timed, lines the ranks up after the barrier."""
+def rewriting(*inputs: torch.Tensor, line_up: Callable[[], object]) -> Callable[[], None]:
+    """For `compare`: writes the inputs anew, as real work would have, and then lines the ranks up."""
+    pairs = [(x, x.clone()) for x in inputs]
+
+    def before_each() -> None:
+        for x, values in pairs:
+            x.copy_(values)
+        line_up()
+
+    return before_each
+
+
+def _seconds_per_call(
+    contender: Contender, calls: int, before_each: Callable[[], None] | None
+) -> list[float]:
+    """The slowest rank's time, without `before_each` and with it.
+
+    A first call, not timed, lines the ranks up after the barrier.
+    """
     dist.barrier()
     if calls > 0:
         contender()
-    start = _now()
+    start, within, clock = _now(), 0.0, time.perf_counter
     for _ in range(max(calls, 1)):
-        contender()
-    seconds = torch.tensor((_now() - start) / max(calls, 1))
+        if before_each:
+            before_each()
+            began = clock()
+            contender()
+            within += clock() - began
+        else:
+            contender()
+    total = _now() - start
+    seconds = torch.tensor([within or total, total]) / max(calls, 1)
     dist.all_reduce(seconds, dist.ReduceOp.MAX)
-    return seconds.item()
+    return seconds.tolist()
 
 
 def _whole(output: Any) -> Any:
     return output.full_tensor() if hasattr(output, "full_tensor") else output
 
 
-def _check_equal(ours: Contender, peers: dict[str, Contender], tolerance: float) -> None:
+def _check_equal(
+    ours: Contender, peers: dict[str, Contender], tolerance: float, before_each: Callable[[], None]
+) -> None:
     """Each tensor may be off by `tolerance` times its largest value."""
+    before_each()
     expected = _whole(ours())
+    if isinstance(expected, torch.Tensor):
+        expected = expected.clone()  # a peer may write the same tensor
     for name, peer in peers.items():
+        before_each()
         actual = _whole(peer())
         pairs = (
             zip(actual, expected, strict=True) if type(actual) is tuple else [(actual, expected)]
@@ -102,17 +132,24 @@ def compare(
     limits: dict[str, Contender] | None = None,
     tolerance: float = 0.0,
     rounds: int = 9,
+    before_each: Callable[[], None] | None = None,
 ) -> list[Row]:
-    """The median of each contender's rounds. `limits` are timed too, but compute something else."""
-    _check_equal(ours, peers, tolerance)
+    """The median of each contender's rounds. `limits` are timed too, but compute something else.
+
+    `before_each` runs before every call, and is not timed.
+    """
+    _check_equal(ours, peers, tolerance, before_each or (lambda: None))
     timed = {OURS: ours, **peers, **(limits or {})}
     calls = {}
     for name, contender in timed.items():
-        seconds = _seconds_per_call(contender, 0)
+        seconds = _seconds_per_call(contender, 0, before_each)[1]
         if seconds < 0.2:  # a longer call is timed by itself
-            calls[name] = max(1, int(ROUND_SECONDS / _seconds_per_call(contender, 3)))
+            calls[name] = max(
+                1, int(ROUND_SECONDS / _seconds_per_call(contender, 3, before_each)[1])
+            )
     times = [
-        {n: _seconds_per_call(c, calls.get(n, 0)) for n, c in timed.items()} for _ in range(rounds)
+        {n: _seconds_per_call(c, calls.get(n, 0), before_each)[0] for n, c in timed.items()}
+        for _ in range(rounds)
     ]
     medians = {name: statistics.median(each[name] for each in times) for name in timed}
     own = medians.pop(OURS)

@@ -1,12 +1,12 @@
-"""Two hosts made of namespaces, joined by a virtual cable, that cannot share memory."""
+"""Jobs on two hosts made of namespaces."""
 
-import os
-import shutil
-import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
+
+import hosts as network
 
 PROGRAM = """
 import os, torch, torch.distributed as dist
@@ -19,6 +19,7 @@ for seed, name in enumerate(oracle.Case.NAMES * 2):
     oracle.check_gradients(oracle.Case(name, seed, 3, 9001 if seed < 10 else 1), dist.group.WORLD)
 loss = vocab.cross_entropy(torch.zeros(2, rank), torch.tensor([0, 2]))
 torch.testing.assert_close(loss, torch.tensor(3.0).log())
+assert comm.shift(torch.full((100_000,), rank)).eq((rank - 1) % 3).all()
 print(f"[rank {rank}: {comm.transport()}, {comm.transport(here) if rank < 2 else None}]")
 dist.barrier()
 dist.destroy_process_group()
@@ -37,67 +38,82 @@ except anyshard.PeerError as error:
 dist.barrier()
 os._exit(0)
 """
-ISOLATE = ["unshare", "--mount", "--ipc", "--pid", "--fork", "--kill-child", "--mount-proc"]
+ON_THE_BACKEND = """
+import os, time, torch, torch.distributed as dist
+import anyshard, hosts, test_backend
 
+dist.init_process_group("anyshard")
+rank, world = dist.get_rank(), dist.group.WORLD
+for seed, name in enumerate(test_backend.CALLS * 4):
+    getattr(test_backend.Program(world, seed, seed % 3 == 0), name)()
 
-def ip(*arguments):
-    subprocess.run(["ip", *arguments], check=True, capture_output=True)
+def bytes_for(x, calls):
+    dist.barrier()
+    before = hosts.bytes_sent(hosts.CABLE), hosts.bytes_sent("lo")
+    dist.barrier()
+    for _ in range(calls):
+        dist.all_reduce(x)
+    dist.barrier()
+    assert hosts.bytes_sent("lo") - before[1] < 10_000
+    return (hosts.bytes_sent(hosts.CABLE) - before[0]) / calls
+
+# Each host must send the other as many bytes as the tensor has, and no more is needed.
+assert 0.99 < bytes_for(torch.ones(1 << 20), 5) / (4 << 20) < 1.05
+assert bytes_for(torch.ones(0), 200) < 600
+
+os.write(1, b"ready\\n")
+x = torch.ones(1 << 20)
+try:
+    while True:
+        dist.all_reduce(x) if os.environ["CALL"] == "all_reduce" else dist.recv(x, 3 - rank)
+except anyshard.PeerError as error:
+    os.write(1, f"{time.time()} {error}\\n".encode())
+"""
 
 
 @pytest.fixture
 def hosts():
-    if not (shutil.which("ip") and shutil.which("unshare")):
-        pytest.skip("needs ip and unshare")
-    names = [f"anyshard-{os.getpid()}-{i}" for i in range(2)]
     try:
-        try:
-            subprocess.run([*ISOLATE, "true"], check=True, capture_output=True)
-            for name in names:
-                ip("netns", "add", name)
-            ip(
-                "-n",
-                names[0],
-                "link",
-                "add",
-                "cable",
-                "type",
-                "veth",
-                "peer",
-                "cable",
-                "netns",
-                names[1],
-            )
-        except subprocess.CalledProcessError as error:
-            pytest.skip(f"this user may not make namespaces: {error.stderr.decode().strip()}")
-        for i, name in enumerate(names):
-            ip("-n", name, "address", "add", f"192.0.2.{i + 1}/24", "dev", "cable")
-            ip("-n", name, "link", "set", "cable", "up")
-            ip("-n", name, "link", "set", "lo", "up")
-        yield names
-    finally:
-        for name in names:
-            subprocess.run(["ip", "netns", "delete", name], capture_output=True)
+        with network.two_hosts() as names:
+            yield names
+    except network.Unavailable as error:
+        pytest.skip(str(error))
+
+
+def started(hosts, commands, **environment):
+    path = f"{Path(__file__).parent}:{Path(network.__file__).parent}"
+    return network.running(hosts, commands, {"PYTHONPATH": path, **environment})
 
 
 def output_on(hosts, tmp_path, program):
     (tmp_path / "program.py").write_text(program)
-    env = {**os.environ, "GLOO_SOCKET_IFNAME": "cable", "PYTHONPATH": str(Path(__file__).parent)}
-    env.pop("ANYSHARD_TRANSPORT", None)
-    own_shm = ["sh", "-c", 'mount -t tmpfs none /dev/shm && exec "$@"', "-"]
-    nodes = []
-    try:
-        for node, name in enumerate(hosts):
-            torchrun = f"-m torch.distributed.run --nnodes 2 --node-rank {node}"
-            torchrun += f" --nproc-per-node {2 - node} --master-addr 192.0.2.1 --master-port 29500"
-            command = ["ip", "netns", "exec", name, *ISOLATE, *own_shm, sys.executable]
-            command += [*torchrun.split(), tmp_path / "program.py"]
-            nodes.append(subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True))
+    torchrun = f"-m torch.distributed.run --nnodes 2 --master-addr {network.FIRST_ADDRESS} "
+    options = [f"{torchrun} --node-rank {i} --nproc-per-node {2 - i}".split() for i in range(2)]
+    commands = [[sys.executable, *each, tmp_path / "program.py"] for each in options]
+    with started(hosts, commands) as nodes:
         output = "".join(node.communicate(timeout=240)[0] for node in nodes)
-    finally:
-        for node in nodes:
-            node.kill()
     assert [node.returncode for node in nodes] == [0, 0]
     return output
+
+
+@pytest.mark.parametrize(
+    ("counts", "call"),
+    [
+        ((2, 2), "all_reduce"),
+        pytest.param((2, 2), "recv", marks=pytest.mark.by_hand),
+        pytest.param((3, 1), "all_reduce", marks=pytest.mark.by_hand),
+    ],
+)
+def test_the_backend_sends_each_byte_once_and_outlives_no_host(hosts, counts, call):
+    commands = network.as_ranks([sys.executable, "-c", ON_THE_BACKEND], counts)
+    with started(hosts, commands, CALL=call) as nodes:
+        for node, count in zip(nodes, counts, strict=True):
+            assert [node.stdout.readline() for _ in range(count)] == ["ready\n"] * count
+        time.sleep(0.3)
+        nodes[1].kill()
+        killed, lines = time.time(), nodes[0].communicate(timeout=60)[0].splitlines()
+    assert len(lines) == counts[0]
+    assert all(float(line.split()[0]) - killed < 2 and "is gone" in line for line in lines)
 
 
 def test_a_job_that_does_not_name_gloos_interface_is_told_to_on_every_rank(hosts, tmp_path):

@@ -216,7 +216,9 @@ def test_sparse_all_reduce(group):
 
     x = part(group.rank())
     result = dist.all_reduce(x, group=group, async_op=True).get_future().wait()
-    assert_close([x.to_dense(), result[0].to_dense()], [sum(part(r).to_dense() for r in range(3))] * 2)
+    assert_close(
+        [x.to_dense(), result[0].to_dense()], [sum(part(r).to_dense() for r in range(3))] * 2
+    )
     assert not x._values().is_inference()
     with pytest.raises(MismatchError, match="of a sparse tensor on rank 0"):
         dist.all_reduce(x.to_dense() if group.rank() else x, group=group)
@@ -263,7 +265,10 @@ def _ones(*shape, dtype=torch.float32):
 
 # What rank `r` of three calls, and what every rank's error says.
 MISMATCHES = [
-    (lambda r, **o: dist.all_reduce(_ones(4 + (r == 1)), **o), r"\(4,\) on ranks 0 and 2, and \(5,\)"),
+    (
+        lambda r, **o: dist.all_reduce(_ones(4 + (r == 1)), **o),
+        r"\(4,\) on ranks 0 and 2, and \(5,\)",
+    ),
     (lambda r, **o: dist.all_reduce(_ones(*[(2, 3), (3, 2)][r % 2]), **o), "the shape"),
     (lambda r, **o: dist.all_reduce(_ones(2, dtype=DTYPES[r]), **o), "dtype"),
     (lambda r, **o: dist.all_reduce(_ones(2), [ReduceOp.SUM, ReduceOp.PRODUCT][r % 2], **o), "op"),
@@ -277,10 +282,15 @@ MISMATCHES = [
         "rank 2 sends 3 elements to rank 0, which has room for 2",
     ),
     (lambda r, **o: dist.all_gather_into_tensor(_ones(6), _ones(2 + r % 2), **o), "sends 3"),
-    (lambda r, **o: dist.all_gather_into_tensor(_ones(6 + r // 2), _ones(2), **o), "the 7 elements"),
+    (
+        lambda r, **o: dist.all_gather_into_tensor(_ones(6 + r // 2), _ones(2), **o),
+        "the 7 elements",
+    ),
     (lambda r, **o: dist.reduce_scatter_tensor(_ones(1 + r), _ones(3 + 3 * r), **o), "sends 1"),
     (
-        lambda r, **o: dist.all_to_all_single(_ones(3), _ones(3), [1] * 3, [1, r % 2, 2 - r % 2], **o),
+        lambda r, **o: dist.all_to_all_single(
+            _ones(3), _ones(3), [1] * 3, [1, r % 2, 2 - r % 2], **o
+        ),
         "rank 0 sends 0 elements to rank 1, which has room for 1",
     ),
     (lambda r, **o: dist.all_to_all_single(_ones(3), _ones(3 + r // 2), **o), "4 rows"),

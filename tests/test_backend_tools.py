@@ -28,7 +28,9 @@ HERE_AND_APART = ["ours", "ours gateways"]
 
 def network(width=7):
     torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(5, width), nn.Tanh(), nn.Linear(width, width), nn.Linear(width, 2))
+    return nn.Sequential(
+        nn.Linear(5, width), nn.Tanh(), nn.Linear(width, width), nn.Linear(width, 2)
+    )
 
 
 def batch(step, rank=slice(None), ranks=3):
@@ -44,20 +46,28 @@ def train(model, rank=slice(None), optimizer=None, steps=3):
     return [p.full_tensor() if hasattr(p, "full_tensor") else p for p in model.parameters()]
 
 
-@pytest.mark.parametrize("hook", [None, "allreduce_hook", "bf16_compress_hook", "powerSGD_hook"])
+@pytest.mark.parametrize("hook", [None, "allreduce_hook", "fp16_compress_hook", "powerSGD_hook"])
 @on_ranks(3, transports=HERE_AND_APART)
 def test_ddp_with_its_hooks_on_several_buckets(group, hook):
     from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 
-    model = nn.parallel.DistributedDataParallel(network(40), process_group=group, bucket_cap_mb=1e-4)
+    model = nn.parallel.DistributedDataParallel(
+        network(40), process_group=group, bucket_cap_mb=1e-4
+    )
     if hook == "powerSGD_hook":  # the batch has 12 rows, so gradients of rank 12 lose nothing
-        options = {"start_powerSGD_iter": 2, "min_compression_rate": 1, "orthogonalization_epsilon": 1e-9}
+        options = {
+            "start_powerSGD_iter": 2,
+            "min_compression_rate": 1,
+            "orthogonalization_epsilon": 1e-9,
+        }
         state = powerSGD_hook.PowerSGDState(group, 12, **options)
         model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
     elif hook:
         model.register_comm_hook(group, getattr(default_hooks, hook))
     atol = 1e-6 if hook in (None, "allreduce_hook") else 2e-3
-    assert_close(train(model, group.rank(), steps=5), train(network(40), steps=5), atol=atol, rtol=0)
+    assert_close(
+        train(model, group.rank(), steps=5), train(network(40), steps=5), atol=atol, rtol=0
+    )
 
 
 @on_ranks(3, transports=["ours"])
@@ -79,7 +89,9 @@ def test_zero_redundancy_optimizer(group):
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
     model = nn.parallel.DistributedDataParallel(network(), process_group=group)
-    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, group, lr=0.1, momentum=0.9)
+    optimizer = ZeroRedundancyOptimizer(
+        model.parameters(), torch.optim.SGD, group, lr=0.1, momentum=0.9
+    )
     assert_close(train(model, group.rank(), optimizer), train(network()))
     optimizer.consolidate_state_dict()
     assert group.rank() > 0 or len(optimizer.state_dict()["state"]) == 6
@@ -132,7 +144,9 @@ def test_pipelining(group, schedule):
     assert_close([p.grad for p in own.parameters()], [p.grad for p in expected.parameters()])
 
 
-@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.by_hand)])
+@pytest.mark.parametrize(
+    "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.by_hand)]
+)
 @on_ranks(2, transports=["ours"])
 def test_functional_collectives_under_torch_compile(group, compiler):
     import torch.distributed._functional_collectives as functional
@@ -143,15 +157,20 @@ def test_functional_collectives_under_torch_compile(group, compiler):
         return functional.reduce_scatter_tensor(swapped, "max", 0, group) + 1
 
     x = torch.tensor([2.0, 4.0]) * group.rank()
-    assert torch.compile(step, backend=compiler, fullgraph=True)(x).tolist() == [
-        [2, 3],
-        [4, 5],
-    ][group.rank()]
+    assert (
+        torch.compile(step, backend=compiler, fullgraph=True)(x).tolist()
+        == [
+            [2, 3],
+            [4, 5],
+        ][group.rank()]
+    )
 
 
 def test_accelerate_once_the_group_exists():
     def body(rank):
-        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="3", MASTER_ADDR="127.0.0.1")
+        os.environ.update(
+            RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="3", MASTER_ADDR="127.0.0.1"
+        )
         from accelerate import Accelerator
 
         accelerator = Accelerator(cpu=True)
@@ -169,12 +188,12 @@ def test_accelerate_once_the_group_exists():
 @pytest.mark.parametrize("debug", ["OFF", "DETAIL"])
 def test_a_script_under_torchrun_may_end_without_destroying_its_group(debug, tmp_path):
     (tmp_path / "script.py").write_text("""
-import anyshard, torch, torch.distributed as dist
+import anyshard, os, torch, torch.distributed as dist
 dist.init_process_group("anyshard")
 rank, x = dist.get_rank(), torch.ones(1)
 dist.all_reduce(x)
 dist.recv(x) if rank else dist.send(x + 1, 1)
-print(anyshard.comm.shift(x).item(), anyshard.comm.transport(), flush=True)
+os.write(1, f"{anyshard.comm.shift(x).item()} {anyshard.comm.transport()} ".encode())
 dist.all_reduce(x, async_op=True).get_future().then(lambda future: future.value())
 """)
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "script.py"]

@@ -102,7 +102,9 @@ def test_a_models_output_is_a_nest(group):
 
     x = torch.ones(group.rank() + 1, 4)
     whole = comm.all_gather(CausalLMOutput(loss=x.sum(), logits=x, hidden_states=(x,)), group=group)
-    assert whole.loss.tolist() == [4, 8] and len(whole["logits"]) == len(whole.hidden_states[0]) == 3
+    assert (
+        whole.loss.tolist() == [4, 8] and len(whole["logits"]) == len(whole.hidden_states[0]) == 3
+    )
 
 
 ONE = torch.ones(1)

@@ -1,26 +1,26 @@
-"""Random collectives, shapes and delays, one after another, each checked against the oracle."""
+"""Random collectives, messages, shapes and delays, one after another, each checked against the oracle."""
 
 import random
 import time
 
 import pytest
 import torch
-import torch.distributed as dist
 
 import jobs
 import oracle
 from anyshard import MismatchError, comm
 from oracle import Case
-from pool import TRANSPORTS
+from pool import GATEWAYS, TRANSPORTS, new_group
+from test_backend import CALLS, Program
 
 
-@pytest.mark.parametrize("transport", TRANSPORTS)
+@pytest.mark.parametrize("transport", [*TRANSPORTS, GATEWAYS, "ours"])
 @pytest.mark.parametrize(
     "calls", [600, pytest.param(100_000, marks=[pytest.mark.by_hand, pytest.mark.timeout(3600)])]
 )
 def test_soak(transport, calls):
     def body(rank):
-        shared, own, group = random.Random(0), random.Random(rank), dist.group.WORLD
+        shared, own, group = random.Random(0), random.Random(rank), new_group([0, 1, 2], transport)
         pending = []
         for seed in range(calls):
             name, kind = shared.choice(Case.NAMES), shared.random()
@@ -29,10 +29,23 @@ def test_soak(transport, calls):
                 time.sleep(own.random() / 500)
             if kind < 0.02:
                 with pytest.raises(MismatchError):
-                    comm.all_reduce(torch.ones(shared.choice([1, 100_000]) + rank))
+                    comm.all_reduce(torch.ones(shared.choice([1, 100_000]) + rank), group=group)
             elif kind < 0.07:
                 oracle.check_gradients(case, group)
-            elif kind < 0.5 and name in (
+            elif kind < 0.27:
+                by, scale = shared.randrange(3), shared.choice([1] * 20 + [100_001])
+                xs = [case.values([shared.randrange(4) * scale]) for _ in range(3)]
+                if kind < 0.17:
+                    handle = comm.shift(xs[rank], by, group=group, async_op=True)
+                    pending.append((handle, xs[rank - by]))
+                else:
+                    to, source = (rank + by) % 3, (rank - by) % 3
+                    sent = comm.send(xs[rank], group_dst=to, group=group, async_op=True)
+                    pending.append((sent, xs[rank].new_empty(0)))
+                    assert torch.equal(comm.recv(group_src=source, group=group), xs[source])
+            elif kind < 0.35 and transport == "ours":
+                getattr(Program(group, seed, kind < 0.3), shared.choice(CALLS))()
+            elif kind < 0.6 and name in (
                 "all_gather",
                 "all_reduce",
                 "reduce_scatter",
@@ -46,4 +59,4 @@ def test_soak(transport, calls):
                 handle, expected = pending.pop(own.randrange(len(pending)))
                 torch.testing.assert_close(handle.wait(), expected)
 
-    jobs.run(body, 3, transport, patience=3600)
+    jobs.run(body, 3, patience=3600)

@@ -83,7 +83,9 @@ def outcome(name, backend):
 
 
 def main(names):
-    listed = set(re.findall(r"`(test_\w+)`", (Path(__file__).parents[1] / "docs/backend.md").read_text()))
+    listed = set(
+        re.findall(r"`(test_\w+)`", (Path(__file__).parents[1] / "docs/backend.md").read_text())
+    )
     counts, surprises = collections.Counter(), 0
     for name in names or [name for name in dir(Tests) if name.startswith("test_")]:
         result, printed = outcome(name, "anyshard")

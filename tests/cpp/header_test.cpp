@@ -4,6 +4,9 @@
 
 #include <random>
 
+#include "comm/brief.h"
+#include "layout/errors.h"
+
 namespace anyshard {
 namespace {
 
@@ -50,6 +53,57 @@ TEST(Header, RejectsImpossibleValues) {
   Header header = example();
   header.sizes = {-1};
   EXPECT_FALSE(decoded.decode(encoded(header)));
+}
+
+// Expands the briefs of `sent` as rank 0 does.
+bool expand(const std::vector<Header>& sent, std::vector<Header>& headers, size_t cut = 0) {
+  headers.assign(sent.size(), {});
+  headers[0] = sent[0];
+  std::vector<std::byte> brief;
+  return expand_briefs(headers, 0, [&](int64_t rank) {
+    encode_brief(sent[rank], brief);
+    return std::span(brief).first(brief.size() - cut);
+  });
+}
+
+TEST(Brief, CarriesWhatMayDifferAndDoesNotGrowWithTheGroup) {
+  std::vector<Header> sent(1024, example()), headers;
+  for (int64_t rank = 0; rank < 1024; ++rank) {
+    sent[rank].shape = {rank * 4096, 768};
+    sent[rank].sizes = sent[rank].recv_sizes = Sizes(1024, rank);
+    sent[rank].sizes_digest = rank;
+    sent[rank].flags = rank % 2 == 0 ? Header::kNeedsGrad : Header::kHasInput;
+  }
+  ASSERT_TRUE(expand(sent, headers));
+  for (int64_t rank = 0; rank < 1024; ++rank) {
+    EXPECT_EQ(headers[rank].shape, sent[rank].shape);
+    EXPECT_EQ(headers[rank].flags, sent[rank].flags);
+    EXPECT_EQ(headers[rank].sizes_digest, rank);
+    EXPECT_EQ(headers[rank].dim, -1);
+  }
+  std::vector<std::byte> brief;
+  encode_brief(sent.back(), brief);
+  EXPECT_LE(brief.size(), 32);  // docs/hosts.md counts with this
+}
+
+TEST(Brief, AsksForFullHeadersToExplainAMismatch) {
+  std::vector<Header> sent(3, example()), headers;
+  sent[2].note = "other settings";
+  EXPECT_FALSE(expand(sent, headers));
+  sent[2] = sent[0];
+  for (Header& header : sent) header.collective = Collective::ReduceScatter;
+  EXPECT_TRUE(expand(sent, headers));
+  sent[1].sizes_digest = 1;
+  EXPECT_FALSE(expand(sent, headers));
+}
+
+TEST(Brief, RejectsEveryTruncation) {
+  std::vector<Header> headers;
+  std::vector<std::byte> brief;
+  encode_brief(example(), brief);
+  for (size_t cut = 1; cut <= brief.size(); ++cut) {
+    EXPECT_THROW(expand({example(), example()}, headers, cut), PeerError);
+  }
 }
 
 TEST(Header, RejectsEveryTruncation) {

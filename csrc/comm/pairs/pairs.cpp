@@ -155,13 +155,13 @@ void Pairs::judge_losses() {
   int64_t lost = 0;
   for (auto& [peer, line] : lines_) {
     if (!line.loss || failure_) continue;
-    const bool is_unsendable = line.channel.has_unwritten();
+    if (line.channel.has_unwritten()) end_all(line.loss, End::Failed);
     while (advance(line)) {
     }
     const auto& wire = line.channel.wire;
     const bool crashed = wire && wire->duplex.far_end() != End::Left;
     const bool ends_any = (crashed || ++lost == ranks_ - 1) && line.channel.has_work();
-    if (is_unsendable || line.channel.is_relied_on() || ends_any) end_all(line.loss, End::Failed);
+    if (line.channel.is_relied_on() || ends_any) end_all(line.loss, End::Failed);
   }
 }
 
