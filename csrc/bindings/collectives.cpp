@@ -73,7 +73,7 @@ struct Form {
       return py::make_tuple(rebuilt(result.list), rebuilt(result.leaf_sizes));
     }
     if (collective == Collective::AllGatherList) return py::cast(result.list);
-    if (!with_sizes) return py::cast(result.tensor);
+    if (!with_sizes) return dispatch::owned(THPVariable_Wrap(result.tensor));
     return py::make_tuple(result.tensor,
                           collective == Collective::AllToAll ? result.recv_sizes : result.sizes);
   }
@@ -120,6 +120,37 @@ py::object start(Object given_group, Collective which, Object x, Read read, bool
   return async ? py::cast(Handle{std::move(pending), std::move(form)}) : form(result);
 }
 
+template <class Argument>
+Argument argument_from(PyObject* object) {
+  if constexpr (std::is_same_v<Argument, bool>) {
+    return object != Py_False && Object(object).cast<bool>();
+  } else {
+    return object;
+  }
+}
+
+template <class Body, class... Arguments>
+py::object call_with(std::span<PyObject* const> given, py::object (Body::*)(Arguments...) const) {
+  TORCH_CHECK_TYPE(given.size() == sizeof...(Arguments), "this takes ", sizeof...(Arguments),
+                   " arguments");
+  return [&]<size_t... kAt>(std::index_sequence<kAt...>) {
+    return Body()(argument_from<Arguments>(given[kAt])...);
+  }(std::index_sequence_for<Arguments...>());
+}
+
+// As `module.def`, without pybind11's dispatcher, which would be a tenth of a small call.
+template <class Body>
+void define_fast(py::module_& module, const char* name, Body /*body*/) {
+  const auto call = [](PyObject*, PyObject* const* given, Py_ssize_t count) {
+    return dispatch::to_python(
+        [&] { return call_with({given, static_cast<size_t>(count)}, &Body::operator()); });
+  };
+  static PyMethodDef method{name, dispatch::function_cast<PyCFunction>(+call), METH_FASTCALL,
+                            nullptr};
+  module.attr(name) =
+      dispatch::owned(PyCFunction_NewEx(&method, nullptr, module.attr("__name__").ptr()));
+}
+
 }  // namespace
 
 void bind_collectives(py::module_& module) {
@@ -134,49 +165,52 @@ void bind_collectives(py::module_& module) {
         return handle.form(result);
       });
 
-  module.def("all_gather", [](Object group, Object x, Object dim, Object sizes, Object grad,
-                              Object out, bool return_sizes, bool async) {
-    const auto read = [&](Call& call) {
-      call.sizes = sizes_from(sizes);
-      call.dim = integer(dim, "dim");
-      call.grad = grad_from(grad);
-      call.out = tensor_from(out, "out");
-    };
-    return start(group, AllGather, x, read, return_sizes, async);
-  });
+  define_fast(module, "all_gather",
+              [](Object group, Object x, Object dim, Object sizes, Object grad, Object out,
+                 bool return_sizes, bool async) {
+                const auto read = [&](Call& call) {
+                  call.sizes = sizes_from(sizes);
+                  call.dim = integer(dim, "dim");
+                  call.grad = grad_from(grad);
+                  call.out = tensor_from(out, "out");
+                };
+                return start(group, AllGather, x, read, return_sizes, async);
+              });
   module.def("all_gather_list", [](Object group, Object x, Object grad) {
     return start(group, AllGatherList, x, [&](Call& call) { call.grad = grad_from(grad); });
   });
-  module.def("all_reduce",
-             [](Object group, Object x, Object op, Object grad, Object out, bool async) {
-               const auto read = [&](Call& call) {
-                 call.op = op_from(op);
-                 call.grad = grad_from(grad);
-                 call.out = tensor_from(out, "out");
-               };
-               return start(group, AllReduce, x, read, false, async);
-             });
-  module.def("reduce_scatter", [](Object group, Object x, Object dim, Object sizes, Object op,
-                                  Object out, bool async) {
-    const auto read = [&](Call& call) {
-      call.dim = integer(dim, "dim");
-      call.sizes = sizes_from(sizes);
-      call.op = op_from(op);
-      call.out = tensor_from(out, "out");
-    };
-    return start(group, ReduceScatter, x, read, false, async);
-  });
-  module.def("all_to_all", [](Object group, Object x, Object dim, Object cat_dim, Object sizes,
-                              Object recv_sizes, Object out, bool return_sizes, bool async) {
-    const auto read = [&](Call& call) {
-      call.recv_sizes = sizes_from(recv_sizes, "recv_sizes");
-      call.dim = integer(dim, "dim");
-      if (!cat_dim.is_none()) call.cat_dim = integer(cat_dim, "cat_dim");
-      call.sizes = sizes_from(sizes);
-      call.out = tensor_from(out, "out");
-    };
-    return start(group, AllToAll, x, read, return_sizes, async);
-  });
+  define_fast(module, "all_reduce",
+              [](Object group, Object x, Object op, Object grad, Object out, bool async) {
+                const auto read = [&](Call& call) {
+                  call.op = op_from(op);
+                  call.grad = grad_from(grad);
+                  call.out = tensor_from(out, "out");
+                };
+                return start(group, AllReduce, x, read, false, async);
+              });
+  define_fast(
+      module, "reduce_scatter",
+      [](Object group, Object x, Object dim, Object sizes, Object op, Object out, bool async) {
+        const auto read = [&](Call& call) {
+          call.dim = integer(dim, "dim");
+          call.sizes = sizes_from(sizes);
+          call.op = op_from(op);
+          call.out = tensor_from(out, "out");
+        };
+        return start(group, ReduceScatter, x, read, false, async);
+      });
+  define_fast(module, "all_to_all",
+              [](Object group, Object x, Object dim, Object cat_dim, Object sizes,
+                 Object recv_sizes, Object out, bool return_sizes, bool async) {
+                const auto read = [&](Call& call) {
+                  call.recv_sizes = sizes_from(recv_sizes, "recv_sizes");
+                  call.dim = integer(dim, "dim");
+                  if (!cat_dim.is_none()) call.cat_dim = integer(cat_dim, "cat_dim");
+                  call.sizes = sizes_from(sizes);
+                  call.out = tensor_from(out, "out");
+                };
+                return start(group, AllToAll, x, read, return_sizes, async);
+              });
   module.def("scatter", [](Object group, Object x, Object dim, Object sizes, Object root) {
     return start(group, Scatter, x, [&](Call& call) {
       call.dim = integer(dim, "dim");

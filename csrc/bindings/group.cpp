@@ -45,14 +45,41 @@ std::vector<std::weak_ptr<Group>>& groups_of_backends() {
 PyObject* find_given = nullptr;
 PyObject* find_named = nullptr;
 
+// The process groups that Python has found a state for, by their address. It takes the GIL.
+auto& known_groups() {
+  static auto* const groups = new std::unordered_map<PyObject*, GroupPtr>;
+  return *groups;
+}
+
+// The default group is the attribute `name` of the entry `owner` in `space`.
+struct {
+  PyObject* space;
+  PyObject* owner;
+  PyObject* name;
+} default_group_at{};
+
+// Only its address, or null.
+PyObject* default_group() {
+  PyObject* owner = PyDict_GetItem(default_group_at.space, default_group_at.owner);
+  PyObject* group = owner != nullptr ? PyObject_GetAttr(owner, default_group_at.name) : nullptr;
+  if (group == nullptr) PyErr_Clear();
+  Py_XDECREF(group);
+  return group;
+}
+
 }  // namespace
 
 GroupPtr group_from(py::handle group) {
+  const auto known = known_groups().find(group.is_none() ? default_group() : group.ptr());
+  if (known != known_groups().end()) return known->second;
+  if (py::isinstance<Group>(group)) return group.cast<GroupPtr>();
   return dispatch::owned(PyObject_CallOneArg(find_given, group.ptr())).cast<GroupPtr>();
 }
 
 void bind_group(py::module_& module) {
-  module.def("find_groups_with", [](py::object given, py::object named) {
+  module.def("find_groups_with", [](py::object given, py::object named, const py::tuple& place) {
+    const auto kept = [&](size_t i) { return py::object(place[i]).release().ptr(); };
+    default_group_at = {kept(0), kept(1), kept(2)};
     find_given = given.release().ptr();
     find_named = named.release().ptr();
     group_named = [](const std::string& name) {
@@ -63,6 +90,12 @@ void bind_group(py::module_& module) {
         std::rethrow_exception(lasting_exception());
       }
     };
+  });
+  module.def("remember_group", [](py::handle given, GroupPtr group) {
+    known_groups()[given.ptr()] = std::move(group);
+  });
+  module.def("forget_group", [](const GroupPtr& group) {
+    std::erase_if(known_groups(), [&](const auto& entry) { return entry.second == group; });
   });
   py::class_<Segment, std::shared_ptr<Segment>>(module, "Segment")
       .def_static("create",

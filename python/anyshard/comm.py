@@ -16,6 +16,7 @@ from __future__ import annotations
 import typing as _t
 
 import torch as _torch
+from torch.compiler import is_compiling as _is_compiling
 
 from anyshard import _C
 from anyshard._ranks import calls as _calls
@@ -39,6 +40,8 @@ if _t.TYPE_CHECKING:
     _Sized = tuple[Tensor, list[int]]
     _Grad = _t.Literal["sum", "local"] | None
     _Op = _t.Literal["sum", "avg", "max", "min"] | ReduceOp | ReduceOp.RedOpType
+
+# The calls that are most often small skip `_calls` when eager: its frame would be a tenth of one.
 
 __all__ = [
     "all_gather",
@@ -107,7 +110,8 @@ def all_gather(
 
     A dict, list or tuple of tensors, nested to any depth, gives the same with each tensor gathered.
     """
-    return _calls.all_gather(group, x, dim, sizes, grad, out, return_sizes, async_op)
+    call = _calls.all_gather if _is_compiling() else _C.all_gather
+    return call(group, x, dim, sizes, grad, out, return_sizes, async_op)
 
 
 @_never_compile
@@ -149,7 +153,8 @@ def all_reduce(
 
     NaN propagates through every `op`. `"max"` and `"min"` share the gradient among the winners.
     """
-    return _calls.all_reduce(group, x, op, grad, out, async_op)
+    call = _calls.all_reduce if _is_compiling() else _C.all_reduce
+    return call(group, x, op, grad, out, async_op)
 
 
 @_t.overload
@@ -181,7 +186,8 @@ def reduce_scatter(
 
     Without `sizes` the pieces are those of `torch.chunk`, with empty ones at the end.
     """
-    return _calls.reduce_scatter(group, x, dim, sizes, op, out, async_op)
+    call = _calls.reduce_scatter if _is_compiling() else _C.reduce_scatter
+    return call(group, x, dim, sizes, op, out, async_op)
 
 
 @_t.overload
@@ -231,7 +237,8 @@ def all_to_all(
     `cat_dim` is `dim` by default. `recv_sizes` and the sizes that `return_sizes` gives are the
     lengths along `cat_dim` of what each rank sends this one.
     """
-    return _calls.all_to_all(group, x, dim, cat_dim, sizes, recv_sizes, out, return_sizes, async_op)
+    call = _calls.all_to_all if _is_compiling() else _C.all_to_all
+    return call(group, x, dim, cat_dim, sizes, recv_sizes, out, return_sizes, async_op)
 
 
 def scatter(

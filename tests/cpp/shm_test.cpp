@@ -195,18 +195,23 @@ TEST(Shm, APeerCannotMakeARankReadOutsideItsSlot) {
   expect_others_say(on_ranks(2, body), "rank 1 sent a corrupt header");
 }
 
-TEST(RouteChoice, TakesTheFasterRouteAndNoticesAChange) {
+TEST(RouteChoice, TakesTheFastestRouteAndNoticesAChange) {
   RouteChoice choice;
-  for (const bool direct_is_faster : {true, false, true}) {
+  for (const Route fastest : {Route::Direct, Route::Streamed, Route::Cached, Route::Direct}) {
     int64_t slow_calls = 0;
     for (int64_t call = 0; call < RouteChoice::kPeriod; ++call) {
-      const bool direct = choice.direct();
-      slow_calls += direct != direct_is_faster ? 1 : 0;
+      const Route route = choice.route();
+      slow_calls += route != fastest ? 1 : 0;
       const float held_up = call % 10 == 9 ? 100 : 0;
-      choice.record(direct, (direct == direct_is_faster ? 1.0F : 2.0F) + held_up);
+      choice.record(route, (route == fastest ? 1.0F : 2.0F) + held_up);
     }
-    EXPECT_EQ(slow_calls, RouteChoice::kTrial);
+    EXPECT_EQ(slow_calls, 2 * RouteChoice::kTrial);
   }
+  for (int call = 0; call < 50; ++call)
+    choice.record(choice.route(), choice.route() == Route::Direct ? 1 : 2);
+  for (int call = 0; call < 15; ++call)
+    choice.record(choice.route(), choice.route() == Route::Cached ? 2.5 : 3);
+  EXPECT_EQ(choice.route(), Route::Cached);
 }
 
 TEST(Segment, OpensOnlyTheOneThatWasOffered) {

@@ -6,7 +6,7 @@
 #include "comm/shm/waiting.h"
 
 // Memory is one line for the group's first fault, then for each rank a line that counts who sleeps
-// on it and its two slots.
+// on it, and two slots.
 namespace anyshard::shm {
 
 int64_t Board::bytes_needed(int64_t ranks, int64_t slot_bytes) {
@@ -26,7 +26,8 @@ Board::Board(std::byte* memory, int64_t rank, int64_t ranks, int64_t slot_bytes,
 std::byte* Board::area_of(int64_t rank) const { return memory_ + bytes_needed(rank, slot_bytes_); }
 
 std::byte* Board::slot_of(int64_t rank) const {
-  return area_of(rank) + kLine + ((round_ % 2) * slot_bytes_);
+  const int64_t place = rank + turned_ < ranks_ ? rank + turned_ : rank + turned_ - ranks_;
+  return area_of(place) + kLine + ((round_ % 2) * slot_bytes_);
 }
 
 bool Board::has_posted(int64_t rank) const {
@@ -35,7 +36,7 @@ bool Board::has_posted(int64_t rank) const {
 
 std::byte* Board::open() {
   throw_if_failed();
-  ++round_;
+  if (++round_ % 2 == 0) turned_ = (turned_ + 1) % ranks_;
   return slot_of(rank_);
 }
 

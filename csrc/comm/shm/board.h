@@ -1,8 +1,11 @@
 // The shared-memory protocol: rounds in which every rank posts one slot and reads all the others.
 //
-// Each rank has two slots and uses them in turn. That is all the flow control there is: a rank
-// rewrites its slot of round n in round n + 2, after it has seen everyone's post of round n + 1,
-// and nobody posts that before it has finished reading round n.
+// There are two sets of slots, used in turn. That is all the flow control there is: a slot of round
+// n is rewritten in round n + 2, by a rank that has seen everyone's post of round n + 1, and nobody
+// posts that before it has finished reading round n.
+//
+// The slots go round the ranks, so each writes one that it has read, and whose lines are in its own
+// cache. Between two cores that share no cache, that is twice as fast as keeping a slot.
 #pragma once
 
 #include "comm/transport.h"
@@ -47,6 +50,7 @@ class Board {
   int64_t ranks_;
   int64_t slot_bytes_;
   uint32_t round_ = 0;
+  int64_t turned_ = 0;  // how many ranks further on each rank's slot is
   std::function<bool(int64_t)> is_alive_;
   Patience patience_;
   Sizes names_;

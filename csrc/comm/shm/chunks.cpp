@@ -5,13 +5,13 @@
 
 namespace anyshard::shm {
 
-void Chunks::pack(std::byte* payload, const Send& send, int64_t begin) const {
+void Chunks::pack(std::byte* payload, const Send& send, int64_t begin, bool past_the_cache) const {
   const int64_t lane = lane_bytes(send, ranks_);
   for (int64_t to = 0; to < std::ssize(send.pieces); ++to) {
     if (send.to == Send::kEach && to == rank_) continue;
     const Region& piece = send.pieces[to];
     cpu::pack(payload + (lane_of(send, rank_, to) * lane), piece.data, piece.blocks, begin,
-              chunk_of(piece, begin, lane));
+              chunk_of(piece, begin, lane), past_the_cache);
   }
 }
 

@@ -17,7 +17,7 @@ class Chunks {
   Chunks(int64_t rank, int64_t ranks) : rank_(rank), ranks_(ranks), sources_(ranks) {}
 
   // Writes what goes to the other ranks into the lanes of `payload`.
-  void pack(std::byte* payload, const Send& send, int64_t begin) const;
+  void pack(std::byte* payload, const Send& send, int64_t begin, bool past_the_cache) const;
   // Copies up to `most` bytes of what this rank sends itself.
   void copy_own(const Send& send, const Receive& receive, int64_t begin, int64_t most) const;
 

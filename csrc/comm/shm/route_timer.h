@@ -1,5 +1,6 @@
-// Times the calls that could take either route, and keeps a RouteChoice for each kind and size.
-// Every rank posts its times for a call with the next greeting, and the slowest rank's count.
+// Times the calls that are large enough to have a choice of route, and keeps a RouteChoice for each
+// kind and size. Every rank posts its times for a call with the next greeting, and the slowest
+// rank's count.
 #pragma once
 
 #include <bit>
@@ -11,9 +12,9 @@
 
 namespace anyshard::shm {
 
-// Below these sizes a system call costs more than a copy, and above them the board wins by
-// streaming.
-constexpr int64_t kLeastDirect = int64_t{64} << 10;
+// Below this size a system call costs more than a copy, and streaming more than it saves.
+constexpr int64_t kLeastTimed = int64_t{64} << 10;
+// Above this the board wins, because it writes the result past the cache.
 constexpr int64_t kMostDirect = cpu::kStreamFrom - 1;
 
 class RouteTimer {
@@ -22,9 +23,9 @@ class RouteTimer {
 
   // The longest piece of all ranks decides, and at the greeting a rank knows only its own. Where
   // that is as long as last time, the longest of all is likely to be too.
-  [[nodiscard]] bool prefers_direct(const Send& send, int64_t own_longest) {
+  [[nodiscard]] Route preferred(const Send& send, int64_t own_longest) {
     const size_t own = choice_for(send, own_longest);
-    return choices_[std::exchange(own_choice_, own) == own ? choice_ : own].direct();
+    return choices_[std::exchange(own_choice_, own) == own ? choice_ : own].route();
   }
 
   void start_call(std::byte* slot) {
@@ -40,7 +41,7 @@ class RouteTimer {
       const auto times = load<Times>(board.slot(peer) + times_at(ranks_));
       slowest = {std::max(slowest[0], times[0]), std::max(slowest[1], times[1])};
     }
-    choices_[choice_].record(timed_direct_, slowest[0] + slowest[1]);
+    choices_[choice_].record(timed_route_, slowest[0] + slowest[1]);
   }
 
   template <class Work>
@@ -49,23 +50,25 @@ class RouteTimer {
   }
 
   template <class Work>
-  void time_delivery(const Send& send, int64_t longest, bool direct, Work work) {
+  void time_delivery(const Send& send, int64_t longest, Route route, Work work) {
     times_[1] = seconds_of(work);
     for (float& time : times_) time /= static_cast<float>(longest);
     choice_ = choice_for(send, longest);
     timed_ = true;
-    timed_direct_ = direct;
+    timed_route_ = route;
   }
 
  private:
   using Times = std::array<float, 2>;  // in the greeting, and in the delivery
 
-  // One for each kind of call and power of two.
+  // One for each kind of call and power of two. The last is for all sizes above kMostDirect.
+  static constexpr size_t kSizes = 9;
   static size_t choice_for(const Send& send, int64_t bytes) {
-    static_assert(kMostDirect < kLeastDirect << 7);
+    static_assert(kMostDirect + 1 == kLeastTimed << (kSizes - 2));
     const auto size =
-        static_cast<size_t>(std::bit_width(static_cast<uint64_t>(bytes / kLeastDirect)));
-    return (size * 4) + (send.to == Send::kAll ? 0 : 2) + (send.reduced ? 1 : 0);
+        std::min<size_t>(std::bit_width(static_cast<uint64_t>(bytes / kLeastTimed)), kSizes - 1);
+    return (size * 8) + (send.overwritten ? 4 : 0) + (send.to == Send::kAll ? 0 : 2) +
+           (send.reduced ? 1 : 0);
   }
 
   template <class Work>
@@ -76,12 +79,12 @@ class RouteTimer {
   }
 
   int64_t ranks_;
-  std::array<RouteChoice, 32> choices_;
+  std::array<RouteChoice, 8 * kSizes> choices_;
   Times times_{};
-  size_t own_choice_ = 0;  // in the last call of middling size: by this rank's longest piece,
+  size_t own_choice_ = 0;  // in the last call that was timed: by this rank's longest piece,
   size_t choice_ = 0;      // and by the longest of all
   bool timed_ = false;
-  bool timed_direct_ = false;
+  Route timed_route_ = Route::Cached;
 };
 
 }  // namespace anyshard::shm

@@ -7,11 +7,15 @@
 namespace anyshard::shm {
 namespace {
 
-// An offer is the sender's largest piece and two bits: its pieces may be read directly, and it
-// wants them to be, so it has posted no payload.
+// An offer is the sender's largest piece, the route that it wishes, and two bits: its pieces may be
+// read directly, and it expects them to be, so it has posted no payload.
 constexpr int64_t kMayRead = 1;
 constexpr int64_t kHeldBack = 2;
-constexpr int kOfferBits = 2;
+constexpr int kRouteAt = 2;
+constexpr int kOfferBits = 4;
+
+// More ranks' payloads would not fit in the first cache.
+constexpr int64_t kMostPrefetchingRanks = 8;
 
 }  // namespace
 
@@ -37,16 +41,20 @@ void ShmTransport::greet(std::span<const std::byte> header, const Send& send) {
   longest_ = send.largest(rank_);
   all_offer_ = direct_reads_.allowed() && !send.overwritten && longest_ <= kMostDirect &&
                direct_reads_.offer(slot, send);
-  any_holds_back_ = all_offer_ && longest_ >= kLeastDirect && timer_.prefers_direct(send, longest_);
-  const auto pack = [&] { chunks_.pack(slot + payload_at(std::ssize(header)), send, 0); };
-  if (longest_ < kLeastDirect) {
+  const bool is_timed = longest_ >= kLeastTimed;
+  route_ = is_timed ? timer_.preferred(send, longest_) : Route::Cached;
+  any_holds_back_ = all_offer_ && route_ == Route::Direct;
+  const auto pack = [&] {
+    chunks_.pack(slot + payload_at(std::ssize(header)), send, 0, route_ == Route::Streamed);
+  };
+  if (!is_timed) {
     pack();
   } else if (!any_holds_back_) {
     timer_.time_packing(pack);
   }
   // The first line is written last and at once, because the peers are spinning on it.
-  int64_t greatest =
-      (longest_ << kOfferBits) | (all_offer_ ? kMayRead : 0) | (any_holds_back_ ? kHeldBack : 0);
+  int64_t greatest = (longest_ << kOfferBits) | (static_cast<int64_t>(route_) << kRouteAt) |
+                     (all_offer_ ? kMayRead : 0) | (any_holds_back_ ? kHeldBack : 0);
   std::ranges::copy(header, slot + kHeaderAt);
   store(slot + kHeaderBytesAt, static_cast<uint32_t>(header.size()));
   store(slot + kOfferAt, greatest);
@@ -60,13 +68,24 @@ void ShmTransport::greet(std::span<const std::byte> header, const Send& send) {
     if (header_bytes_[peer] > Header::capacity(ranks_) || offer < 0) {
       throw PeerError(text("rank ", peer, " sent a corrupt header"));
     }
+    prefetch_payload(peer, send, offer >> kOfferBits);
     greatest = std::max(greatest, offer);
     all_offer_ = all_offer_ && (offer & kMayRead) != 0;
     any_holds_back_ = any_holds_back_ || (offer & kHeldBack) != 0;
   }
   longest_ = greatest >> kOfferBits;
-  direct_ = all_offer_ && (greatest & kHeldBack) != 0;
+  route_ = static_cast<Route>(std::min((greatest >> kRouteAt) % 4, RouteChoice::kRoutes - 1));
   timer_.learn_from_last_call(board_);
+}
+
+// A small payload then travels while the headers are compared.
+void ShmTransport::prefetch_payload(int64_t peer, const Send& send, int64_t bytes) const {
+  const std::byte* slot = board_.slot(peer);
+  const int64_t start = payload_at(header_bytes_[peer]);
+  for (int64_t at = 64; at < start; at += 64) __builtin_prefetch(slot + at);
+  if (ranks_ > kMostPrefetchingRanks) return;
+  const std::byte* lane = slot + start + (lane_of(send, peer, rank_) * lane_bytes(send, ranks_));
+  for (int64_t at = 0; at < std::min(bytes, kLeastLane); at += 64) __builtin_prefetch(lane + at);
 }
 
 std::span<const std::byte> ShmTransport::header_of(int64_t rank) const {
@@ -81,11 +100,11 @@ void ShmTransport::deliver(const Send& send, const Receive& receive) {
   }
   const auto work = [&] {
     const std::optional<int64_t> unfinished_from =
-        direct_ ? direct_reads_.deliver(send, receive) : 0;
+        all_offer_ && route_ == Route::Direct ? direct_reads_.deliver(send, receive) : 0;
     if (unfinished_from) deliver_by_board(send, receive, *unfinished_from);
   };
-  if (all_offer_ && longest_ >= kLeastDirect && longest_ <= kMostDirect) {
-    timer_.time_delivery(send, longest_, direct_, work);
+  if (longest_ >= kLeastTimed) {
+    timer_.time_delivery(send, longest_, route_, work);
   } else {
     work();
   }
@@ -99,7 +118,7 @@ void ShmTransport::deliver_by_board(const Send& send, const Receive& receive, in
   do {
     const bool with_greeting = begin == 0 && !any_holds_back_;
     if (!with_greeting) {
-      chunks_.pack(board_.open() + payload_at(0), send, begin);
+      chunks_.pack(board_.open() + payload_at(0), send, begin, route_ == Route::Streamed);
       board_.post();
     }
     // This rank's own chunk goes first: it is still in the cache, and the peers get time to post.

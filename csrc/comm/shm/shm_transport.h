@@ -29,6 +29,7 @@ class ShmTransport final : public Transport {
   void blame_another_host() { board_.blame_another_host(); }
 
  private:
+  void prefetch_payload(int64_t peer, const Send& send, int64_t bytes) const;
   void deliver_by_board(const Send& send, const Receive& receive, int64_t reduced);
 
   int64_t rank_;
@@ -43,7 +44,8 @@ class ShmTransport final : public Transport {
   int64_t longest_ = 0;  // the most bytes between any two ranks
   bool all_offer_ = false;
   bool any_holds_back_ = false;
-  bool direct_ = false;                // as the rank with the longest piece wishes
+  // As the rank with the longest piece wishes. Where Direct is not possible, it means Cached.
+  Route route_ = Route::Cached;
   std::vector<int64_t> header_bytes_;  // checked copies: a peer could still change its slot
 };
 

@@ -64,17 +64,25 @@ void stream(std::byte* to, const std::byte* from, int64_t bytes) {
   if (done < bytes) std::memcpy(to + done, from + done, bytes - done);
 }
 
-bool streams(const Blocks& blocks) {
+bool has_long_blocks(const Blocks& blocks) {
   const bool whole_lines = (blocks.first.offset | blocks.first.length | blocks.interval) % 64 == 0;
-  return blocks.size() >= kStreamFrom &&
-         (blocks.first.length >= 1024 || (whole_lines && blocks.more.empty()));
+  return blocks.first.length >= 1024 || (whole_lines && blocks.more.empty());
 }
 #endif
 
 }  // namespace
 
-void pack(std::byte* to, const std::byte* base, const Blocks& blocks, int64_t begin,
-          int64_t bytes) {
+void pack(std::byte* to, const std::byte* base, const Blocks& blocks, int64_t begin, int64_t bytes,
+          [[maybe_unused]] bool past_the_cache) {
+#ifdef __x86_64__
+  if (past_the_cache && has_long_blocks(blocks)) {
+    for_each_block(blocks, begin, bytes, [=](int64_t there, int64_t here, int64_t length) {
+      stream(to + here, base + there, length);
+    });
+    _mm_sfence();
+    return;
+  }
+#endif
   for_each_block(blocks, begin, bytes, [=](int64_t there, int64_t here, auto length) {
     std::memcpy(to + here, base + there, length);
   });
@@ -83,7 +91,7 @@ void pack(std::byte* to, const std::byte* base, const Blocks& blocks, int64_t be
 void unpack(std::byte* base, const Blocks& blocks, int64_t begin, const std::byte* from,
             int64_t bytes) {
 #ifdef __x86_64__
-  if (streams(blocks)) {
+  if (blocks.size() >= kStreamFrom && has_long_blocks(blocks)) {
     for_each_block(blocks, begin, bytes, [=](int64_t there, int64_t here, int64_t length) {
       stream(base + there, from + here, length);
     });

@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from anyshard import _C
 from anyshard._ranks.rendezvous import Rendezvous
 from anyshard._torch.compiler import never_compile
-from anyshard._torch.distributed import backend_for, group_named
+from anyshard._torch.distributed import DEFAULT_GROUP_AT, backend_for, group_named
 
 GroupLike: TypeAlias = dist.ProcessGroup | DeviceMesh | None
 
@@ -69,6 +69,7 @@ def _register(group: object) -> _C.Group:
     with _registering:
         if id(group) not in _native:
             _native[id(group)] = _state_for(group)
+            _C.remember_group(group, _native[id(group)])
             weakref.finalize(group, _release, id(group))  # runs at exit too
         return _native[id(group)]
 
@@ -83,7 +84,9 @@ def _state_for(group: dist.ProcessGroup | _NoGroup) -> _C.Group:
 
 
 def _release(key: int) -> None:
-    _native.pop(key).close()
+    state = _native.pop(key)
+    _C.forget_group(state)
+    state.close()
 
 
-_C.find_groups_with(native, _named)
+_C.find_groups_with(native, _named, DEFAULT_GROUP_AT)

@@ -6,6 +6,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+# Where the default group is kept: a dict, an entry of it, and that entry's attribute.
+DEFAULT_GROUP_AT = vars(dist.distributed_c10d), "_world", "_default_pg"
+
 
 def group_named(name: str) -> Any:
     return torch._C._distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
