@@ -181,6 +181,7 @@ if(ANYSHARD_EXTENSION)
     csrc/bindings/module.cpp
     csrc/bindings/pairs.cpp
     csrc/bindings/sharded.cpp
+    csrc/bindings/shortcut.cpp
     csrc/bindings/vocab.cpp)
 
   # pybind11 comes from torch's include folder: it has to be the one that torch was built with.

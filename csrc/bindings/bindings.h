@@ -35,6 +35,7 @@ void bind_kernels(py::module_& module);
 void bind_layout(py::module_& module);
 void bind_pairs(py::module_& module);
 void bind_sharded(py::module_& module);
+void bind_shortcut(py::module_& module);
 void bind_vocab(py::module_& module);
 
 }  // namespace anyshard::bindings

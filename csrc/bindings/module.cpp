@@ -16,6 +16,7 @@ PYBIND11_MODULE(_C, module) {
   bind_group(module);
   bind_collectives(module);
   bind_pairs(module);
+  bind_shortcut(module);
   bind_devices(module);
   bind_kernels(module);
   bind_vocab(module);

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 
 #include "comm/group.h"
 #include "layout/errors.h"
@@ -151,29 +152,7 @@ bool is_off_the_cpu(const Header& header) {
   return has_input(header) && header.device != static_cast<int8_t>(c10::kCPU);
 }
 
-}  // namespace
-
-c10::DeviceType agreed_device(Headers headers) {
-  auto found = std::ranges::find_if(headers, tells_device);
-  if (found == headers.end()) found = std::ranges::find_if(headers, is_off_the_cpu);
-  return found == headers.end() ? c10::kCPU : static_cast<c10::DeviceType>(found->device);
-}
-
-std::string dtype_text(int8_t dtype) {
-  return text("torch.", c10::getDtypeNames(static_cast<c10::ScalarType>(dtype)).first);
-}
-
-bool stands_for_nothing(const Header& header) {
-  return !header.has(Header::kHasInput) || (header.shape.size() == 1 && header.shape[0] == 0);
-}
-
-void throw_disagreement(Headers headers, std::string_view name, std::string_view what,
-                        const std::function<std::string(const Header&)>& value) {
-  throw MismatchError(
-      text(name, " needs ", what, " to agree, but it is ", each(headers, value), "."));
-}
-
-const Header& check_agreement(Headers headers, std::string_view name) {
+void check_each_fact(Headers headers, std::string_view name) {
   const auto as_is = [](const auto& value) { return value; };
   check_refusals(headers, name);
   check_same_call(headers);
@@ -203,6 +182,40 @@ const Header& check_agreement(Headers headers, std::string_view name) {
       })) {
     throw_disagreement(headers, name, "sizes",
                        [&](const Header& h) { return has_sizes(h) ? tuple_text(h.sizes) : ""; });
+  }
+}
+
+}  // namespace
+
+c10::DeviceType agreed_device(Headers headers) {
+  auto found = std::ranges::find_if(headers, tells_device);
+  if (found == headers.end()) found = std::ranges::find_if(headers, is_off_the_cpu);
+  return found == headers.end() ? c10::kCPU : static_cast<c10::DeviceType>(found->device);
+}
+
+std::string dtype_text(int8_t dtype) {
+  return text("torch.", c10::getDtypeNames(static_cast<c10::ScalarType>(dtype)).first);
+}
+
+bool stands_for_nothing(const Header& header) {
+  return !header.has(Header::kHasInput) || (header.shape.size() == 1 && header.shape[0] == 0);
+}
+
+void throw_disagreement(Headers headers, std::string_view name, std::string_view what,
+                        const std::function<std::string(const Header&)>& value) {
+  throw MismatchError(
+      text(name, " needs ", what, " to agree, but it is ", each(headers, value), "."));
+}
+
+const Header& check_agreement(Headers headers, std::string_view name) {
+  const auto is_like_the_first = [&first = headers[0]](const Header& h) {
+    return std::memcmp(static_cast<const Facts*>(&h), static_cast<const Facts*>(&first),
+                       sizeof(Facts)) == 0 &&
+           h.caller == first.caller && h.note == first.note;
+  };
+  if (headers[0].has(Header::kRefused) ||
+      !std::ranges::all_of(headers.subspan(1), is_like_the_first)) {
+    check_each_fact(headers, name);
   }
   auto found = std::ranges::find_if(headers, describes_data);
   if (found == headers.end()) found = std::ranges::find_if(headers, has_input);

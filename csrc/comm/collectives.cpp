@@ -193,9 +193,9 @@ Result all_reduce(Meeting& meeting, const Call& call) {
   check_same_shapes(meeting.headers(), call.name());
   meeting.check_outs([&](int64_t) { return ints(x.sizes()); });
   Result result{.tensor = meeting.output(x.sizes())};
-  const Regions outputs =
-      one_step ? Regions{region_of(result.tensor)} : pieces_of(result.tensor, plan, ranks);
-  const Region& reduced = outputs[one_step ? 0 : meeting.rank()];
+  Regions outputs;
+  if (!one_step) outputs = pieces_of(result.tensor, plan, ranks);
+  const Region reduced = one_step ? region_of(result.tensor) : outputs[meeting.rank()];
   if (meeting.backend_reduces()) {
     // A backend does not tell what it received, so traces get the count of the way below.
     meeting.all_reduce_on_backend(result.tensor, whole.size() + (reduced.size() * (ranks - 2)));

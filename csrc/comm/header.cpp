@@ -42,13 +42,13 @@ bool are_sizes(const Sizes& sizes) {
 }  // namespace
 
 const char* collective_name(Collective collective) {
-  constexpr std::array names{"all_gather", "all_gather_list",
-                             "all_reduce", "reduce_scatter",
-                             "all_to_all", "scatter",
-                             "gather",     "broadcast",
-                             "split",      "sum_grad",
-                             "listed",     "shift",
-                             "send",       "recv"};
+  static constexpr std::array names{"all_gather", "all_gather_list",
+                                    "all_reduce", "reduce_scatter",
+                                    "all_to_all", "scatter",
+                                    "gather",     "broadcast",
+                                    "split",      "sum_grad",
+                                    "listed",     "shift",
+                                    "send",       "recv"};
   return names.at(static_cast<size_t>(collective));
 }
 
@@ -75,14 +75,16 @@ int64_t Header::capacity(int64_t ranks) {
   return kFixed + (16 * (kMostDims + most_sizes(ranks))) + kMostCaller + kMostNote;
 }
 
-void Header::encode(int64_t ranks, std::vector<std::byte>& bytes) const {
+bool Header::encode(int64_t ranks, std::vector<std::byte>& bytes) const {
   const std::array most{kMostDims,         kMostDims,   most_sizes(ranks),
                         most_sizes(ranks), kMostCaller, kMostNote};
   Lengths lengths{};
   size_t total = kFixed;
+  bool is_whole = true;
   for_each_list(*this, [&](size_t i, const auto& list) {
     lengths[i] = std::min(std::ssize(list), most[i]);
     total += lengths[i] * sizeof(list[0]);
+    is_whole = is_whole && lengths[i] == list.size();
   });
   bytes.resize(total);
   std::byte* at = bytes.data();
@@ -94,6 +96,7 @@ void Header::encode(int64_t ranks, std::vector<std::byte>& bytes) const {
   write(lengths.data(), sizeof(lengths));
   for_each_list(*this,
                 [&](size_t i, auto& list) { write(list.data(), lengths[i] * sizeof(list[0])); });
+  return is_whole;
 }
 
 bool Header::decode(std::span<const std::byte> bytes) {

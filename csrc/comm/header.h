@@ -95,8 +95,8 @@ struct Header : Facts {
   // The most bytes that `encode` writes in a group of this size.
   static int64_t capacity(int64_t ranks);
 
-  // Lists and texts that are too long are cut short.
-  void encode(int64_t ranks, std::vector<std::byte>& bytes) const;
+  // Lists and texts that are too long are cut short, and then it gives false.
+  bool encode(int64_t ranks, std::vector<std::byte>& bytes) const;
 
   // A peer's bytes are input: false where they are not a header that `encode` could have written.
   [[nodiscard]] bool decode(std::span<const std::byte> bytes);

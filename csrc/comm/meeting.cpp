@@ -136,9 +136,10 @@ void Meeting::describe(Header& header, Ints sizes) const {
 
 void Meeting::exchange_headers(const Send& send) {
   Header& own = headers_[rank()];
-  own.encode(ranks(), group_.encoded_header);
+  const bool is_whole = own.encode(ranks(), group_.encoded_header);
   // This rank compares what the others will: its header as it travels, which may be cut short.
-  TORCH_CHECK(own.decode(group_.encoded_header), "the tensor is too large");
+  TORCH_CHECK(is_whole ? own.is_valid() : own.decode(group_.encoded_header),
+              "the tensor is too large");
   stage_ = Stage::Comparing;  // setting up the transport fails on all ranks or abandons it itself
   if (ranks() == 1) return;
   if (group_.transport().spans_hosts()) exchange_briefs(send);

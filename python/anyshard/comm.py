@@ -16,12 +16,12 @@ from __future__ import annotations
 import typing as _t
 
 import torch as _torch
-from torch.compiler import is_compiling as _is_compiling
 
 from anyshard import _C
 from anyshard._ranks import calls as _calls
 from anyshard._ranks import rendezvous as _rendezvous
 from anyshard._ranks.groups import native as _native
+from anyshard._ranks.shortcut import shortcut as _shortcut
 from anyshard._torch.compiler import never_compile as _never_compile
 
 if _t.TYPE_CHECKING:
@@ -40,8 +40,6 @@ if _t.TYPE_CHECKING:
     _Sized = tuple[Tensor, list[int]]
     _Grad = _t.Literal["sum", "local"] | None
     _Op = _t.Literal["sum", "avg", "max", "min"] | ReduceOp | ReduceOp.RedOpType
-
-# The calls that are most often small skip `_calls` when eager: its frame would be a tenth of one.
 
 __all__ = [
     "all_gather",
@@ -91,6 +89,7 @@ def all_gather(
     x: Tensor | _Nest | None, dim: int = ..., *, sizes: _Sizes = ..., grad: _Grad = ...,
     group: GroupLike = ..., out: Tensor | None = ..., return_sizes: bool = ..., async_op: bool = ...,
 ) -> _t.Any: ...  # fmt: skip
+@_shortcut(_C.all_gather, "group x dim sizes grad out return_sizes async_op")
 def all_gather(
     x: _t.Any,
     dim: int = 0,
@@ -110,8 +109,7 @@ def all_gather(
 
     A dict, list or tuple of tensors, nested to any depth, gives the same with each tensor gathered.
     """
-    call = _calls.all_gather if _is_compiling() else _C.all_gather
-    return call(group, x, dim, sizes, grad, out, return_sizes, async_op)
+    return _calls.all_gather(group, x, dim, sizes, grad, out, return_sizes, async_op)
 
 
 @_never_compile
@@ -140,6 +138,7 @@ def all_reduce(
     x: Tensor, op: _Op = ..., *, grad: _Grad = ...,
     group: GroupLike = ..., out: Tensor | None = ..., async_op: bool = ...,
 ) -> _t.Any: ...  # fmt: skip
+@_shortcut(_C.all_reduce, "group x op grad out async_op")
 def all_reduce(
     x: Tensor,
     op: _Op = "sum",
@@ -153,8 +152,7 @@ def all_reduce(
 
     NaN propagates through every `op`. `"max"` and `"min"` share the gradient among the winners.
     """
-    call = _calls.all_reduce if _is_compiling() else _C.all_reduce
-    return call(group, x, op, grad, out, async_op)
+    return _calls.all_reduce(group, x, op, grad, out, async_op)
 
 
 @_t.overload
@@ -172,6 +170,7 @@ def reduce_scatter(
     x: Tensor, dim: int = ..., *, sizes: _Sizes = ..., op: _Op = ...,
     group: GroupLike = ..., out: Tensor | None = ..., async_op: bool = ...,
 ) -> _t.Any: ...  # fmt: skip
+@_shortcut(_C.reduce_scatter, "group x dim sizes op out async_op")
 def reduce_scatter(
     x: Tensor,
     dim: int = 0,
@@ -186,8 +185,7 @@ def reduce_scatter(
 
     Without `sizes` the pieces are those of `torch.chunk`, with empty ones at the end.
     """
-    call = _calls.reduce_scatter if _is_compiling() else _C.reduce_scatter
-    return call(group, x, dim, sizes, op, out, async_op)
+    return _calls.reduce_scatter(group, x, dim, sizes, op, out, async_op)
 
 
 @_t.overload
@@ -220,6 +218,7 @@ def all_to_all(
     recv_sizes: _Sizes = ..., group: GroupLike = ..., out: Tensor | None = ...,
     return_sizes: bool = ..., async_op: bool = ...,
 ) -> _t.Any: ...  # fmt: skip
+@_shortcut(_C.all_to_all, "group x dim cat_dim sizes recv_sizes out return_sizes async_op")
 def all_to_all(
     x: Tensor,
     dim: int = 0,
@@ -237,8 +236,7 @@ def all_to_all(
     `cat_dim` is `dim` by default. `recv_sizes` and the sizes that `return_sizes` gives are the
     lengths along `cat_dim` of what each rank sends this one.
     """
-    call = _calls.all_to_all if _is_compiling() else _C.all_to_all
-    return call(group, x, dim, cat_dim, sizes, recv_sizes, out, return_sizes, async_op)
+    return _calls.all_to_all(group, x, dim, cat_dim, sizes, recv_sizes, out, return_sizes, async_op)
 
 
 def scatter(

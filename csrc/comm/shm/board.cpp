@@ -48,6 +48,13 @@ void Board::post() {
   }
 }
 
+void Board::prepare_next(int64_t bytes) const {
+  const int64_t place = (rank_ + turned_ + (round_ % 2)) % ranks_;
+  const std::byte* slot = area_of(place) + kLine + ((1 - (round_ % 2)) * slot_bytes_);
+  // Not the first line, on which a peer may be spinning already.
+  for (int64_t at = kLine; at < bytes; at += 64) prefetch_to_write(slot + at);
+}
+
 void Board::await(int64_t rank) {
   for (int spin = 0; spin < kSpins; ++spin) {
     if (has_posted(rank)) return;

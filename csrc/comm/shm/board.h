@@ -28,6 +28,8 @@ class Board {
   // Starts a round and gives the slot to fill. Every peer has been awaited in the last round.
   std::byte* open();
   void post();
+  // Once every peer has been awaited: takes the start of the next slot into this core's cache.
+  void prepare_next(int64_t bytes) const;
   void await(int64_t rank);
   [[nodiscard]] const std::byte* slot(int64_t rank) const { return slot_of(rank); }
 

@@ -1,6 +1,7 @@
 #include "comm/shm/shm_transport.h"
 
 #include "comm/shm/slot.h"
+#include "comm/shm/waiting.h"
 #include "kernels/cpu/copy_cpu.h"
 #include "layout/errors.h"
 
@@ -107,6 +108,8 @@ void ShmTransport::deliver(const Send& send, const Receive& receive) {
     timer_.time_delivery(send, longest_, route_, work);
   } else {
     work();
+    // The next call is likely to be small too, and then finds its lines ready.
+    board_.prepare_next(kLine + std::min(send.largest(rank_), kLeastLane));
   }
 }
 

@@ -36,6 +36,16 @@ inline void relax() {
 #endif
 }
 
+inline void prefetch_to_write(const std::byte* address) {
+#if defined(__x86_64__)
+  asm volatile("prefetchw %0"
+               :
+               : "m"(*address));  // the builtin needs a flag that the baseline lacks
+#else
+  __builtin_prefetch(address, 1);
+#endif
+}
+
 // Returns once the 32 bits at `address` are not `seen`, or after Patience::kCheckEvery.
 inline void nap_on(std::byte* address, uint32_t seen) {
   const timespec nap{0, std::chrono::nanoseconds(Patience::kCheckEvery).count()};

@@ -5,7 +5,7 @@
 #include <cstring>
 
 #ifdef __x86_64__
-#include <emmintrin.h>
+#include <immintrin.h>
 #endif
 
 namespace anyshard::cpu {
@@ -64,11 +64,37 @@ void stream(std::byte* to, const std::byte* from, int64_t bytes) {
   if (done < bytes) std::memcpy(to + done, from + done, bytes - done);
 }
 
+__attribute__((target("avx2"))) void move_by_vectors(std::byte* to, const std::byte* from,
+                                                     int64_t bytes) {
+  int64_t done = std::min<int64_t>(-reinterpret_cast<uintptr_t>(to) % 64, bytes);
+  if (done > 0) std::memcpy(to, from, done);
+  for (; done + 64 <= bytes; done += 64) {
+    const auto* source = reinterpret_cast<const __m256i*>(from + done);
+    const __m256i low = _mm256_loadu_si256(source);
+    const __m256i high = _mm256_loadu_si256(source + 1);
+    _mm256_store_si256(reinterpret_cast<__m256i*>(to + done), low);
+    _mm256_store_si256(reinterpret_cast<__m256i*>(to + done) + 1, high);
+  }
+  if (done < bytes) std::memcpy(to + done, from + done, bytes - done);
+}
+
 bool has_long_blocks(const Blocks& blocks) {
   const bool whole_lines = (blocks.first.offset | blocks.first.length | blocks.interval) % 64 == 0;
   return blocks.first.length >= 1024 || (whole_lines && blocks.more.empty());
 }
 #endif
+
+// From 2 KiB on, glibc's memcpy is `rep movsb`, which AMD's processors run slower than a loop.
+template <class Length>
+void move_bytes(std::byte* to, const std::byte* from, Length bytes) {
+#ifdef __x86_64__
+  if (bytes >= 2048 && __builtin_cpu_is("amd") && __builtin_cpu_supports("avx2")) {
+    move_by_vectors(to, from, bytes);
+    return;
+  }
+#endif
+  std::memcpy(to, from, bytes);
+}
 
 }  // namespace
 
@@ -84,7 +110,7 @@ void pack(std::byte* to, const std::byte* base, const Blocks& blocks, int64_t be
   }
 #endif
   for_each_block(blocks, begin, bytes, [=](int64_t there, int64_t here, auto length) {
-    std::memcpy(to + here, base + there, length);
+    move_bytes(to + here, base + there, length);
   });
 }
 
@@ -100,7 +126,7 @@ void unpack(std::byte* base, const Blocks& blocks, int64_t begin, const std::byt
   }
 #endif
   for_each_block(blocks, begin, bytes, [=](int64_t there, int64_t here, auto length) {
-    std::memcpy(base + there, from + here, length);
+    move_bytes(base + there, from + here, length);
   });
 }
 

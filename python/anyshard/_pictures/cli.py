@@ -46,8 +46,8 @@ def _info(_: argparse.Namespace) -> None:
 
 def _shared_memory() -> str:
     try:
-        segment = _C.Segment.create("anyshard-info", 2)
-        _C.Segment.open("anyshard-info", 2, os.getpid(), segment.fd).claim(0)
+        segment = _C.Segment.create("anyshard-info", 2, False)
+        _C.Segment.open("anyshard-info", 2, False, os.getpid(), segment.fd).claim(0)
     except OSError as error:
         return f"unavailable ({error})"
     return "available"

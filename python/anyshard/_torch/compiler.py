@@ -8,6 +8,9 @@ import torch
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
+# What `torch.compiler.is_compiling` reads outside Dynamo, as under `torch.export`.
+COMPILING_FLAG = vars(torch.compiler), "_is_compiling_flag"
+
 
 def hide_from_dynamo(kind: type) -> None:
     import torch._dynamo
@@ -21,6 +24,11 @@ def inline_only(function: _F) -> _F:
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
+
+
+def trace_instead(stand_in: object, function: Callable[..., Any]) -> None:
+    """Where `torch.compile` meets `stand_in`, it traces `function`."""
+    stand_in._torchdynamo_inline = function  # type: ignore[attr-defined]
 
 
 def never_compile(function: _F) -> _F:
