@@ -196,9 +196,10 @@ Result all_reduce(Meeting& meeting, const Call& call) {
   Regions outputs;
   if (!one_step) outputs = pieces_of(result.tensor, plan, ranks);
   const Region reduced = one_step ? region_of(result.tensor) : outputs[meeting.rank()];
-  if (meeting.backend_reduces()) {
-    // A backend does not tell what it received, so traces get the count of the way below.
-    meeting.all_reduce_on_backend(result.tensor, whole.size() + (reduced.size() * (ranks - 2)));
+  if (meeting.can_delegate_all_reduce()) {
+    // Neither tells what it received, so traces get the count of the way below.
+    meeting.delegate_all_reduce(result.tensor, kernel,
+                                whole.size() + (reduced.size() * (ranks - 2)));
     return result;
   }
   meeting.deliver(send, {{&reduced, 1}, kernel, call.op});

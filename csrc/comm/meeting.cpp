@@ -317,15 +317,24 @@ void Meeting::keep(const Region& to, const Region& from) const {
   if (pace_ != Pace::Review) copy(to, from);
 }
 
-bool Meeting::backend_reduces() const {
-  return by_backend_ && ranks() > 1 && backends_reduce(call_.x.scalar_type(), call_.op);
+bool Meeting::can_delegate_all_reduce() const {
+  if (ranks() == 1) return false;
+  return by_backend_ ? backends_reduce(call_.x.scalar_type(), call_.op)
+                     : group_.transport().reduces_to_all();
 }
 
-void Meeting::all_reduce_on_backend(const at::Tensor& result, int64_t received_bytes) {
+void Meeting::delegate_all_reduce(const at::Tensor& result, ReduceKernel kernel,
+                                  int64_t received_bytes) {
   if (pace_ == Pace::Review) return;
   received_bytes_ += received_bytes;
   const ProfiledTransfer profiled(group_, received_bytes);
-  route(result).all_reduce(region_of(input_), region_of(result), call_.op);
+  const Region whole = region_of(input_);
+  const Region total = region_of(result);
+  if (!by_backend_) {
+    group_.transport().deliver({Send::kAll, {&whole, 1}}, {{&total, 1}, kernel, call_.op});
+    return;
+  }
+  route(result).all_reduce(whole, total, call_.op);
   if (!call_.async) route_->land();
 }
 

@@ -56,9 +56,10 @@ class Meeting {
   // A further exchange within the same call.
   void exchange(const Send& send, const Receive& receive);
   void keep(const Region& to, const Region& from) const;
-  // Whether the group's own backend can make the whole all-reduce, and having it do so.
-  [[nodiscard]] bool backend_reduces() const;
-  void all_reduce_on_backend(const at::Tensor& result, int64_t received_bytes);
+  // Whether the group's own backend, or its transport, has its own way to make the whole
+  // all-reduce, and having it do so.
+  [[nodiscard]] bool can_delegate_all_reduce() const;
+  void delegate_all_reduce(const at::Tensor& result, ReduceKernel kernel, int64_t received_bytes);
 
   void succeed(Result& result);
   [[nodiscard]] bool has_moved() const { return stage_ == Stage::Moving; }

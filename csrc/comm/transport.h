@@ -63,6 +63,10 @@ class Transport {
 
   [[nodiscard]] virtual bool spans_hosts() const { return false; }
 
+  // Whether it has its own best way to reduce a payload to all ranks, however large. It then takes
+  // that in `deliver` even if the greeting had the payload cut for each rank.
+  [[nodiscard]] virtual bool reduces_to_all() const { return false; }
+
   // Exchanges headers. The start of the payload travels with them, so a small call is one round.
   virtual void greet(std::span<const std::byte> header, const Send& send) = 0;
 

@@ -12,6 +12,9 @@ namespace {
 
 using RegionList = std::vector<Region>;
 
+// Up to this many bytes received, the gateways all-reduce in one exchange and not in two.
+constexpr int64_t kOneExchange = int64_t{64} << 10;
+
 at::Tensor host_bytes(int64_t bytes) { return new_output({bytes}, at::kByte, at::kCPU); }
 
 std::span<const std::byte> span_of(const at::Tensor& tensor) {
@@ -76,6 +79,33 @@ RegionList only_first(const Region& region, size_t count) {
 }
 
 }  // namespace
+
+// A host's partial result must not be rounded to half precision, nor divided yet.
+struct HostReduction {
+  at::ScalarType dtype;
+  at::ScalarType wide;
+  bool divides;
+  Op op;
+  ReduceKernel kernel;
+
+  explicit HostReduction(const Receive& receive)
+      : dtype(receive.pieces[0].tensor->scalar_type()),
+        wide(receive.op != Op::Max && receive.op != Op::Min && is_narrow(dtype)
+                 ? at::toOpMathType(dtype)
+                 : dtype),
+        divides(receive.op == Op::Avg),
+        op(divides ? Op::Sum : receive.op),
+        kernel(reduce_kernel(wide, op)) {}
+
+  [[nodiscard]] at::Tensor terms(const at::Tensor& bytes) const {
+    return bytes.view(dtype).to(wide);
+  }
+  [[nodiscard]] Receive into(const Region& region) const { return {{&region, 1}, kernel, op}; }
+  [[nodiscard]] at::Tensor finished(const at::Tensor& total, int64_t ranks) const {
+    if (divides) (total.is_complex() ? at::view_as_real(total) : total).div_(ranks);
+    return total.to(dtype);
+  }
+};
 
 HostsTransport::HostsTransport(std::vector<Sizes> hosts, int64_t rank,
                                std::unique_ptr<shm::ShmTransport> local,
@@ -161,6 +191,11 @@ void HostsTransport::deal(std::span<const Region> pieces, const Region& own) {
   within_host({Send::kEach, pieces}, {into});
 }
 
+void HostsTransport::share(const Region& bytes) {
+  const RegionList into = only_first(bytes, here().size());
+  within_host({Send::kAll, {&bytes, network_ ? 1U : 0U}}, {into});
+}
+
 at::Tensor HostsTransport::spread(const at::Tensor& bytes) {
   if (!local_) return bytes;
   const Region sent = network_ ? region_of(bytes) : Region();
@@ -211,7 +246,6 @@ void HostsTransport::copy_to_all(const Send& send, const Receive& receive) {
   const RegionList from_here = pieces_for(receive, here());
   within_host(send, {from_here});
   const Bundle from_elsewhere(pieces_for(receive, elsewhere_));
-  const Region arriving = region_of(from_elsewhere.bytes());
   between_hosts([&] {
     const Bundle ours(from_here);
     const Region sent = region_of(ours.packed());
@@ -222,18 +256,8 @@ void HostsTransport::copy_to_all(const Send& send, const Receive& receive) {
     into[host_] = sent;
     network_->move({Send::kAll, {&sent, 1}}, {into});
   });
-  const RegionList into = only_first(arriving, here().size());
-  within_host({Send::kAll, {&arriving, network_ ? 1U : 0U}}, {into});
+  share(region_of(from_elsewhere.bytes()));
   from_elsewhere.unpack();
-}
-
-// Only small payloads come this way, so they are reduced in rank order.
-void HostsTransport::reduce_to_all(const Send& send, const Receive& receive) {
-  const Sizes sizes(by_host_.size(), receive.pieces[0].size());
-  const at::Tensor buffer = host_bytes(sum(sizes));
-  const RegionList terms = consecutive(buffer, sizes);
-  copy_to_all(send, {terms});
-  place(terms, receive);
 }
 
 void HostsTransport::copy_to_each(const Send& send, const Receive& receive) {
@@ -294,44 +318,63 @@ std::vector<at::Tensor> HostsTransport::forward(const std::vector<at::Tensor>& t
   return arrived;
 }
 
-void HostsTransport::reduce_to_each(const Send& send, const Receive& receive) {
+at::Tensor HostsTransport::reduce_here(const at::Tensor& terms, const HostReduction& how,
+                                       at::Tensor room) {
+  if (!local_ && !room.defined()) return terms;
+  if (!network_ || !room.defined())
+    room = new_output({network_ ? terms.numel() : 0}, how.wide, at::kCPU);
+  const RegionList sent = only_first(region_of(terms), here().size());
+  const Region into = region_of(room);
+  within_host({Send::kEach, sent, /*reduced=*/true}, how.into(into));
+  return room;
+}
+
+void HostsTransport::reduce_to_all(const Send& send, const Receive& receive) {
   const Region& result = receive.pieces[0];
-  const at::ScalarType dtype = result.tensor->scalar_type();
+  if (result.size() == 0) return;
+  const HostReduction how(receive);
+  const at::Tensor terms = how.terms(bytes_of(send.piece(rank_)));
+  const at::Tensor total = reduce_here(
+      terms, how, how.wide == how.dtype ? bytes_of(result).view(how.dtype) : at::Tensor());
+  between_hosts([&] {
+    const Region whole = region_of(total);
+    const int64_t hosts = std::ssize(hosts_);
+    if (hosts == 2 || whole.size() * (hosts - 1) <= kOneExchange) {
+      network_->move({Send::kAll, {&whole, 1}}, how.into(whole));
+    } else {
+      Sizes sizes = chunk_sizes(total.numel(), hosts);
+      for (int64_t& size : sizes) size *= total.element_size();
+      const RegionList parts = consecutive(total, sizes);
+      network_->move({Send::kEach, parts}, how.into(parts[host_]));
+      network_->move({Send::kAll, {&parts[host_], 1}}, {parts});
+    }
+    copy(result, region_of(how.finished(total, std::ssize(by_host_))));
+  });
+  share(result);
+}
+
+void HostsTransport::reduce_to_each(const Send& send, const Receive& receive) {
   const Bundle own(pieces_for(send, by_host_));
   if (own.bytes().numel() == 0) return;
-  // A host's partial result must not be rounded to half precision, nor divided yet.
-  const bool rounds = receive.op != Op::Max && receive.op != Op::Min;
-  const at::ScalarType wide = rounds && is_narrow(dtype) ? at::toOpMathType(dtype) : dtype;
-  const Op op = receive.op == Op::Avg ? Op::Sum : receive.op;
-  const ReduceKernel kernel = reduce_kernel(wide, op);
-
-  const at::Tensor terms = own.packed().view(dtype).to(wide);
-  at::Tensor partial = terms;
-  if (local_) {
-    partial = new_output({network_ ? terms.numel() : 0}, wide, at::kCPU);
-    const RegionList sent = only_first(region_of(terms), here().size());
-    const Region into = region_of(partial);
-    within_host({Send::kEach, sent, /*reduced=*/true}, {{&into, 1}, kernel, op});
-  }
+  const HostReduction how(receive);
+  const at::Tensor partial = reduce_here(how.terms(own.packed()), how);
   at::Tensor total;
   RegionList pieces;
   between_hosts([&] {
-    const auto growth = static_cast<int64_t>(at::elementSize(wide) / at::elementSize(dtype));
+    const auto growth =
+        static_cast<int64_t>(at::elementSize(how.wide) / at::elementSize(how.dtype));
     Sizes sizes;
     for (const Sizes& ranks : hosts_) {
       sizes.push_back(growth * sum(sizes_of(pieces_for(send, ranks))));
     }
-    total = new_output({sizes[host_] / terms.element_size()}, wide, at::kCPU);
+    total = new_output({sizes[host_] / partial.element_size()}, how.wide, at::kCPU);
     const RegionList sent = consecutive(partial, sizes);
     const Region into = region_of(total);
-    network_->move({Send::kEach, sent}, {{&into, 1}, kernel, op});
-    if (receive.op == Op::Avg) {
-      (total.is_complex() ? at::view_as_real(total) : total).div_(std::ssize(by_host_));
-    }
-    total = total.to(dtype);
+    network_->move({Send::kEach, sent}, how.into(into));
+    total = how.finished(total, std::ssize(by_host_));
     pieces = consecutive(total, sizes_of(pieces_for(send, here())));
   });
-  deal(pieces, result);
+  deal(pieces, receive.pieces[0]);
 }
 
 }  // namespace anyshard

@@ -10,6 +10,8 @@
 
 namespace anyshard {
 
+struct HostReduction;
+
 class HostsTransport final : public Transport {
  public:
   // `hosts` lists each host's ranks. `local` joins this host's, and is null if it has only one.
@@ -19,6 +21,7 @@ class HostsTransport final : public Transport {
 
   [[nodiscard]] const char* name() const override { return "c10d"; }
   [[nodiscard]] bool spans_hosts() const override { return true; }
+  [[nodiscard]] bool reduces_to_all() const override { return true; }
   void greet(std::span<const std::byte> header, const Send& send) override;
   [[nodiscard]] std::span<const std::byte> header_of(int64_t rank) const override;
   void deliver(const Send& send, const Receive& receive) override;
@@ -38,12 +41,17 @@ class HostsTransport final : public Transport {
   std::vector<at::Tensor> forward(const std::vector<at::Tensor>& tables,
                                   const std::vector<at::Tensor>& outgoing);
 
+  // Gives the gateway the reduction of its host's `terms`, in `room` if that is defined.
+  at::Tensor reduce_here(const at::Tensor& terms, const HostReduction& how, at::Tensor room = {});
+
   // Steps within the host, which all of its ranks make.
   void within_host(const Send& send, const Receive& receive);
   // Gives the gateway each rank's bytes, and the others nothing.
   std::vector<at::Tensor> collect(const Region& own);
   // The gateway's `pieces` are one for each rank.
   void deal(std::span<const Region> pieces, const Region& own);
+  // The gateway's `bytes` go to the same region of each other rank.
+  void share(const Region& bytes);
   // The gateway's `bytes`, whatever their number.
   at::Tensor spread(const at::Tensor& bytes);
 
