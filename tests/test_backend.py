@@ -389,6 +389,15 @@ def test_comm_and_sharded_tensors_work_on_such_a_group(group):
     assert pending.wait() and count == group.size()
 
 
+def test_a_group_can_be_split_as_a_mesh_on_gpus_does():
+    def body(rank):
+        half = dist.group.WORLD.split_group([[0, 2], [1]][rank % 2], group_name=f"half{rank % 2}")
+        dist.all_reduce(x := torch.tensor(rank), group=half)
+        return half.rank(), x.item(), comm.all_gather(x, group=half).tolist()
+
+    assert jobs.run(body, 3, backend="anyshard") == [(0, 2, [2, 2]), (0, 1, [1]), (1, 2, [2, 2])]
+
+
 def test_registering_the_backend_leaves_other_groups_as_they_were():
     script = """
 import anyshard, torch.distributed as dist

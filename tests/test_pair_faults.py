@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 import jobs
+import pool
 from anyshard import comm
 from test_faults import count_ranks, raises_within, segments_of, signal_self
 
@@ -143,6 +144,21 @@ def test_the_backend_names_a_death_and_fails_at_once_afterwards(transport, call)
             dist.barrier()
 
     jobs.run(body, 3, transport, lost=[1], backend="anyshard")
+
+
+def test_the_backend_notices_a_death_on_another_host_before_any_message():
+    def body(rank):
+        with pool.posing("aabb"):
+            group = dist.new_group(backend="anyshard")
+            dist.barrier()
+            if rank == 3:
+                time.sleep(0.1)
+                os._exit(0)
+            if rank == 1:
+                with raises_within(2, match="rank 3 is gone"):
+                    dist.recv(torch.ones(1), 3, group)
+
+    jobs.run(body, 4, lost=[3])
 
 
 def test_the_backends_timeouts_and_ctrl_c():

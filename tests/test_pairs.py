@@ -74,12 +74,9 @@ def test_a_pipeline_equals_one_process_whatever_the_order_of_its_backwards(group
         out = comm.send(y, group_dst=rank + 1, group=group) if rank < 2 else y.square()
         assert rank == 2 or out.shape == (0,)
         losses.append(out.sum())
-    # One backward takes the batches from last to first, against the order of the other ranks'.
-    for loss in losses if rank else [sum(losses)]:
-        if pool.transport() in CHANNELS or rank == 0:
-            loss.backward()
-    if pool.transport() not in CHANNELS and rank:
-        sum(losses).backward()
+    # One backward takes the batches from last to first. A channel lets the ranks differ in that.
+    for loss in losses if rank > 0 and pool.transport() in CHANNELS else [sum(losses)]:
+        loss.backward()
     assert_close(own.grad, weights[rank].grad)
 
 

@@ -108,6 +108,21 @@ class Backend final : public c10d::Backend {
     group_->close();
   }
 
+  // A DeviceMesh splits the default group, if that is bound to a GPU.
+  [[nodiscard]] bool supportsSplitting() const override { return true; }
+  c10::intrusive_ptr<c10d::Backend> split(const c10::intrusive_ptr<c10d::Store>& store,
+                                          const std::vector<int>& ranks,
+                                          const c10::intrusive_ptr<Options>& options) override {
+    const auto own = std::ranges::find(ranks, rank_);
+    if (own == ranks.end()) return nullptr;
+    return create_backend(store, own - ranks.begin(), std::ssize(ranks), options->timeout);
+  }
+  c10::intrusive_ptr<c10d::Backend> merge(const c10::intrusive_ptr<c10d::Store>& store,
+                                          const c10::intrusive_ptr<Options>& options,
+                                          const int& rank, const int& size) override {
+    return create_backend(store, rank, size, options->timeout);
+  }
+
   WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& options) override {
     const auto body = [tensors, root = options.rootRank](Group& group) {
       Listed::run(group, "dist.broadcast", "", [&](Listed& call) {

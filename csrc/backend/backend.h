@@ -5,6 +5,11 @@
 
 namespace anyshard::backend {
 
+// Makes another backend, once all its ranks have connected. The bindings set it.
+inline c10::intrusive_ptr<c10d::Backend> (*create_backend)(
+    const c10::intrusive_ptr<c10d::Store>& store, int64_t rank, int64_t size,
+    std::chrono::milliseconds timeout) = nullptr;
+
 // The ranks of `group` have connected.
 c10::intrusive_ptr<c10d::Backend> make_backend(GroupPtr group);
 

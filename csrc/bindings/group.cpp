@@ -28,6 +28,7 @@ Group::Rendezvous rendezvous_from(py::object rendezvous) {
                : held->attr("of_all")(own);
       Links result{found[0].cast<std::vector<Sizes>>(), found[1].cast<std::shared_ptr<Segment>>()};
       if (!found[2].is_none()) result.gloo = found[2].cast<c10::intrusive_ptr<c10d::Backend>>();
+      if (!found[3].is_none()) result.watch = found[3].cast<c10::intrusive_ptr<c10d::Backend>>();
       return result;
     } catch (...) {
       std::rethrow_exception(lasting_exception());
@@ -158,6 +159,12 @@ void bind_group(py::module_& module) {
       .def("abandon", &Group::abandon)
       .def("has_lost", &Group::has_lost, WithoutGil());
 
+  backend::create_backend = [](const c10::intrusive_ptr<c10d::Store>& store, int64_t rank,
+                               int64_t size, std::chrono::milliseconds timeout) {
+    const py::gil_scoped_acquire gil;
+    const py::object create = py::module_::import("anyshard._ranks.backend").attr("create");
+    return create(store, rank, size, timeout).cast<c10::intrusive_ptr<c10d::Backend>>();
+  };
   module.def("close_backends", [] {
     for (const auto& each : std::exchange(groups_of_backends(), {})) {
       const py::gil_scoped_release without_gil;

@@ -126,7 +126,7 @@ Transport& Group::transport() {
     cpu_by_backend_ = !is_backend_ && wishes_backend();
     const Links links = rendezvous_.of_all(*this);
     transport_ = transport_over(links, rank_, patience());
-    if (is_backend_) links_ = {links.hosts, links.segment};
+    if (is_backend_) links_ = {links.hosts, links.segment, {}, links.watch};
     spans_hosts_ = transport_->spans_hosts();
     connected_ = true;
   }
@@ -209,6 +209,7 @@ c10::intrusive_ptr<c10d::Backend> Group::backend(at::DeviceType device) const {
 }
 
 bool Group::has_lost(int64_t rank) const {
+  if (connected_ && links_.watch) return anyshard::has_lost(*links_.watch, rank);
   if (connected_ && (is_backend_ || !has_backend(at::kCPU))) return transport_->has_lost(rank);
   if (!has_backend(at::kCPU)) return false;
   // The wrapper of TORCH_DISTRIBUTED_DEBUG=DETAIL would count the probe as a missed collective.

@@ -162,7 +162,7 @@ class Group : public std::enable_shared_from_this<Group> {
   bool is_backend_ = false;
   std::atomic<std::chrono::milliseconds> own_timeout_{};
   Rendezvous rendezvous_;
-  Links links_;  // kept, without Gloo, only for a backend's channels
+  Links links_;  // what a backend's channels need of them
   std::unique_ptr<Transport> transport_;
   std::unique_ptr<Turns> turns_ = std::make_unique<Turns>();
   std::unique_ptr<pairs::Pairs> pairs_ = make_pairs();

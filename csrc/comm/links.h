@@ -14,6 +14,9 @@ struct Links {
   std::shared_ptr<shm::Segment> segment;  // of this rank's host, unless it is alone there
   // Among the hosts' first ranks, if this is one and there are several.
   c10::intrusive_ptr<c10d::Backend> gloo;
+  // Among all ranks of a backend, where `gloo` is not. It carries nothing: its connections show
+  // that a rank has died before its channel was made.
+  c10::intrusive_ptr<c10d::Backend> watch;
 };
 
 // The bytes at the start of a host's segment, and those after them, which stay unreserved until a

@@ -10,7 +10,7 @@ from anyshard._ranks.rendezvous import Rendezvous
 from anyshard._torch.distributed import register_backend
 
 
-def _create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> object:
+def create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> object:
     """As with Gloo, it returns once all ranks have connected."""
     group = _C.Group(rank, size, timeout, Rendezvous(store, of_backend=True))
     if size > 1:
@@ -19,5 +19,5 @@ def _create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> obje
 
 
 def register() -> None:
-    register_backend("anyshard", _create)
+    register_backend("anyshard", create)
     atexit.register(_C.close_backends)  # their threads may need the GIL, which is about to go

@@ -16,7 +16,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch.distributed as dist
 
@@ -25,8 +25,7 @@ from anyshard._errors import MismatchError, PeerError
 
 _T = TypeVar("_T")
 _Message = dict[str, Any]
-# As in csrc/comm/links.h: each host's ranks, this host's segment, and Gloo among the first ranks.
-_Links = tuple[list[list[int]], _C.Segment | None, "dist.ProcessGroupGloo | None"]
+_Gloo: TypeAlias = "dist.ProcessGroupGloo | None"
 
 _WISHES = ("auto", "shm", "c10d", "backend")
 _PROBE_EVERY = 0.5
@@ -35,6 +34,15 @@ _NO_GLOO = (
     "an NCCL job. Set GLOO_SOCKET_IFNAME to the network interface that joins the hosts, as in eth0. "
     "Rank {rank} says: {error}"
 )
+
+
+class _Links(NamedTuple):
+    """As in csrc/comm/links.h."""
+
+    hosts: list[list[int]]
+    segment: _C.Segment | None
+    gloo: _Gloo = None
+    watch: _Gloo = None
 
 
 def wish() -> str:
@@ -112,7 +120,7 @@ class Rendezvous:
         party = _Party(self._store, group, range(group.size), wish(), self._of_backend)
         links = party.meet()
         self._wish = party.wish
-        if self._of_backend and len(links[0]) > 1:
+        if self._of_backend and len(links.hosts) > 1:
             with contextlib.suppress(PeerError):  # its server may be done already
                 self._store = _own_connection(self._store)
         return links
@@ -156,12 +164,17 @@ class _Party:
         name = choose(wishes, problems)
         self._token = answers[0]["token"]  # no earlier group knew it, so it names all further keys
         if name == "shm":
-            return [list(range(self._size))], segment, None
+            return _Links([list(range(self._size))], segment)
         with self._abandoning():
             apart = "c10d" in wishes.values()
             hosts, segment = self._meet_on_each_host(["" if apart else a["host"] for a in answers])
             firsts = [places[0] for places in hosts]
-            return hosts, segment, self._connect_gloo(firsts) if len(hosts) > 1 else None
+            gloo = self._connect_gloo("firsts", firsts) if len(hosts) > 1 else None
+            if self._with_channels and 1 < len(hosts) < self._size:
+                return _Links(
+                    hosts, segment, gloo, self._connect_gloo("all", list(range(self._size)))
+                )
+            return _Links(hosts, segment, gloo)
 
     def part(self) -> None:
         """The first rank may serve the store, so it goes on only when the other is done with it."""
@@ -270,10 +283,13 @@ class _Party:
             return None, str(error)
         return segment, ""
 
-    def _connect_gloo(self, places: list[int]) -> "dist.ProcessGroupGloo | None":
+    def _connect_gloo(self, name: str, places: list[int]) -> _Gloo:
         """The other ranks wait too, so that all hear if it fails."""
         gloo: Future[dist.ProcessGroupGloo] = Future()
-        store, failure = dist.PrefixStore(self._token, self._store), f"{self._token}/failure"
+        store, failure = (
+            dist.PrefixStore(f"{self._token}/{name}", self._store),
+            f"{self._token}/failure",
+        )
         timeout = self._group.timeout()
 
         def connect() -> None:
