@@ -121,9 +121,9 @@ MISMATCHES = {
 @on_ranks(2, transports=(*TRANSPORTS, "backend"))
 def test_nests_that_differ_are_an_error_on_every_rank(group, name):
     function, rank = getattr(comm, name), group.rank()
-    for *given, message in MISMATCHES.values():
+    for *inputs, message in MISMATCHES.values():
         with pytest.raises(MismatchError, match=message):
-            function(given[rank], group=group)
+            function(inputs[rank], group=group)
     with pytest.raises([TypeError, MismatchError][rank], match=r"x\['n'\] must be a tensor"):
         function({"n": ONE if rank else 3}, group=group)
     with pytest.raises(MismatchError, match="give rank 1 a length of 2"):

@@ -1,4 +1,4 @@
-"""Random collectives, messages, shapes and delays, one after another, each checked against the oracle."""
+"""Random collectives, messages, shapes and delays, each checked against the oracle."""
 
 import random
 import time

@@ -1,4 +1,4 @@
-"""Differentiable collectives on plain tensors of any shape.
+"""Differentiable collectives, and messages between pairs, on plain tensors of any shape.
 
 Everywhere, `group` is a process group, a 1-D `DeviceMesh`, or `None` for the default group; with no
 process group at all there is one rank. `sizes` lists each rank's length along `dim`.
@@ -253,7 +253,8 @@ def scatter(
 
 @_t.overload
 def gather(
-    x: Tensor | None, dim: int = ..., *, sizes: _Sizes = ..., group_dst: int = ..., group: GroupLike = ...,
+    x: Tensor | None, dim: int = ..., *, sizes: _Sizes = ..., group_dst: int = ...,
+    group: GroupLike = ...,
 ) -> Tensor: ...  # fmt: skip
 @_t.overload
 def gather(
