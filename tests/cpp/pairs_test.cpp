@@ -137,6 +137,19 @@ TEST(Pairs, AMessageThatNobodyAsksForHoldsUpItsSender) {
   EXPECT_TRUE(received->text == sent->text);
 }
 
+TEST(Pairs, ReceivesFromAnyRankTakeTheRanksInTurn) {
+  Job job(3);
+  for (const int64_t peer : {1, 2}) {
+    for (int i = 0; i < 5; ++i) job[peer].wait(*job.send(peer, 0, 0, "x"));
+    job[0].wait(*job.receive(0, peer, 0));
+  }
+  for (const int64_t peer : {1, 2, 1, 2}) {
+    const auto received = job.receive(0, kAnyRank, 0);
+    job[0].wait(*received);
+    EXPECT_EQ(received->peer, peer);
+  }
+}
+
 TEST(Pairs, ARefusalReachesTheSenderAndTheNextMessageArrives) {
   Job job(2);
   const auto sent = job.send(0, 1, 0, std::string(2 * Duplex::kRing, 'x'), true);

@@ -83,13 +83,20 @@ void Pairs::send(const TransferPtr& transfer) {
 void Pairs::receive(const TransferPtr& transfer) {
   const Locked locked(*this);
   if (failure_) std::rethrow_exception(failure_);
-  const bool from_any = transfer->peer == kAnyRank;
-  const int64_t end = from_any ? ranks_ : transfer->peer + 1;
-  bool matched = false;
-  for (int64_t peer = from_any ? 0 : transfer->peer; peer < end && !matched; ++peer) {
-    if (!from_any || peer != rank_) matched = line_to(peer).channel.offer(transfer);
+  std::vector<Line*> sources;
+  if (transfer->peer != kAnyRank) {
+    sources.push_back(&line_to(transfer->peer));
+  } else {
+    // Each rank comes first in its turn, so that a busy one cannot keep the others waiting.
+    const int64_t first = receives_from_any_++ % (ranks_ - 1);
+    for (int64_t i = 0; i < ranks_ - 1; ++i) {
+      sources.push_back(&line_to((rank_ + 1 + ((first + i) % (ranks_ - 1))) % ranks_));
+    }
   }
-  if (!matched) desk_.receives.push_back(transfer);
+  if (std::ranges::none_of(sources, [&](Line* line) { return line->channel.offer(transfer); })) {
+    desk_.receives.push_back(transfer);
+  }
+  for (Line* line : sources) advance(*line);
   leave_unattended();
   judge_losses();
 }

@@ -76,6 +76,7 @@ class Pairs {
   std::condition_variable changed_;
   Desk desk_;
   std::map<int64_t, Line> lines_;
+  int64_t receives_from_any_ = 0;
   int attendants_ = 0;  // callers that are doing the work
   int sleepers_ = 0;    // callers that have left it to the threads
   std::exception_ptr failure_;
