@@ -49,7 +49,7 @@ class Group : public std::enable_shared_from_this<Group> {
   static constexpr CallId kLocalCalls = CallId{1} << 20;
 
   template <class Body>
-  auto in_turn(Body body) {
+  auto in_turn(const Body& body) {
     check_process();
     if (borrower_ == std::this_thread::get_id()) {
       const Borrower none(*this, {});

@@ -9,7 +9,7 @@ namespace {
 
 // A channel is mapped by itself, so it starts on a page of any size that Linux has.
 constexpr int64_t kLargestPage = int64_t{64} << 10;
-const int64_t kChannelStride = shm::round_up(pairs::Duplex::kBytes, kLargestPage);
+constexpr int64_t kChannelStride = ((pairs::Duplex::kBytes / kLargestPage) + 1) * kLargestPage;
 
 // A gateway's error names the cause, and the ranks that wait for it could only name the gateway.
 constexpr std::chrono::milliseconds kGatewaysLead{500};

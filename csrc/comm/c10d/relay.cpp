@@ -74,7 +74,7 @@ class Relay {
     far_.wake_own_side();
   }
 
-  bool completes(Direction& direction, c10::intrusive_ptr<c10d::Work> work) {
+  bool completes(Direction& direction, const c10::intrusive_ptr<c10d::Work>& work) {
     {
       const std::scoped_lock lock(mutex_);
       if (stopping_) return false;
