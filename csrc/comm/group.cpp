@@ -123,7 +123,7 @@ void Group::close() {
 Transport& Group::transport() {
   check_usable();
   if (!transport_) {
-    cpu_by_backend_ = !is_backend_ && wishes_backend();
+    cpu_by_backend_ = wishes_backend();
     const Links links = rendezvous_.of_all(*this);
     transport_ = transport_over(links, rank_, patience());
     if (is_backend_) links_ = {links.hosts, links.segment, {}, links.watch};
@@ -179,6 +179,7 @@ Patience Group::patience() {
 }
 
 bool Group::backend_carries(at::Device device) const {
+  if (is_backend_ && device.is_cpu()) return false;
   if (!has_cpu_kernels(device)) return true;
   return size_ > 1 && (connected_ ? cpu_by_backend_ : wishes_backend());
 }
