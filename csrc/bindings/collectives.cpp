@@ -14,10 +14,11 @@ using Object = py::handle;
 std::string repr_of(Object object) { return py::repr(object); }
 
 Op op_from(Object object) {
-  if (PyUnicode_Check(object.ptr())) return op_named(object.cast<std::string_view>());
+  if (PyUnicode_Check(object.ptr())) return op_named(object.cast<std::string>());
   using c10d::ReduceOp;
-  if (py::isinstance<ReduceOp>(object) || py::isinstance<ReduceOp::RedOpType>(object)) {
-    const auto op = object.cast<ReduceOp>().op_;
+  const bool is_member = py::isinstance<ReduceOp::RedOpType>(object);
+  if (is_member || py::isinstance<ReduceOp>(object)) {
+    const auto op = is_member ? object.cast<ReduceOp::RedOpType>() : object.cast<ReduceOp>().op_;
     if (op == ReduceOp::SUM) return Op::Sum;
     if (op == ReduceOp::AVG) return Op::Avg;
     if (op == ReduceOp::MAX) return Op::Max;
@@ -138,7 +139,8 @@ py::object call_with(std::span<PyObject* const> given, py::object (Body::*)(Argu
   }(std::index_sequence_for<Arguments...>());
 }
 
-// As `module.def`, without pybind11's dispatcher, which would be a tenth of a small call.
+// As `module.def`, without pybind11's dispatcher, which would be a tenth of a small call. So no
+// cast in the body may need a temporary, as an implicit conversion does.
 template <class Body>
 void define_fast(py::module_& module, const char* name, Body /*body*/) {
   const auto call = [](PyObject*, PyObject* const* given, Py_ssize_t count) {
