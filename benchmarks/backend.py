@@ -37,6 +37,7 @@ def _all_reduce(size: int, target: float, where: str = "") -> list[Row]:
         lambda group: lambda: dist.all_reduce(x, group=group) or x,
         target,
         before_each=rewriting(x, line_up=line_up),
+        rounds=31,
     )
 
 
