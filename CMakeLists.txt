@@ -130,6 +130,7 @@ if(ANYSHARD_EXTENSION)
     csrc/comm/group.cpp
     csrc/comm/links.cpp
     csrc/comm/meeting.cpp
+    csrc/comm/meeting_headers.cpp
     csrc/comm/nest.cpp
     csrc/comm/pace.cpp
     csrc/comm/run.cpp

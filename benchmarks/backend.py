@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.fsdp import fully_shard
 
-from collectives import GLOO, line_up
+from collectives import GLOO
 from timing import Contender, Row, compare, rewriting, size_text
 
 sys.path.append(str(Path(__file__).parents[1] / "tools"))
@@ -36,7 +36,7 @@ def _all_reduce(size: int, target: float, where: str = "") -> list[Row]:
         f"dist.all_reduce {size_text(size)}{where}",
         lambda group: lambda: dist.all_reduce(x, group=group) or x,
         target,
-        before_each=rewriting(x, line_up=line_up),
+        before_each=rewriting(x),
         rounds=31,
     )
 
@@ -47,7 +47,7 @@ def _all_gather(size: int, target: float) -> list[Row]:
         f"dist.all_gather_into_tensor {size_text(size)}",
         lambda group: lambda: dist.all_gather_single(out, x, group) or out,
         target,
-        before_each=rewriting(x, out, line_up=line_up),
+        before_each=rewriting(x, out),
     )
 
 
@@ -66,7 +66,7 @@ def _there_and_back(size: int, target: float | None) -> list[Row]:
         f"dist.send and recv {size_text(size)}, there and back",
         lambda group: lambda: trip(group),
         target,
-        before_each=rewriting(x, back, line_up=line_up),
+        before_each=rewriting(x, back),
     )
 
 

@@ -51,7 +51,7 @@ def _beside_gloo(size: int, target: float) -> list[Row]:
         lambda: comm.all_gather(x),
         peers,
         {GLOO: target},
-        before_each=rewriting(x, line_up=line_up),
+        before_each=rewriting(x),
     )
 
 

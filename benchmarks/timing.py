@@ -61,8 +61,13 @@ def _now() -> float:
     return time.perf_counter()
 
 
-def rewriting(*inputs: torch.Tensor, line_up: Callable[[], object]) -> Callable[[], None]:
-    """For `compare`: writes the inputs anew, as real work would have, and then lines the ranks up."""
+def rewriting(
+    *inputs: torch.Tensor, line_up: Callable[[], object] = lambda: None
+) -> Callable[[], None]:
+    """For `compare`: writes the inputs anew, as real work would have, and then lines the ranks up.
+
+    Gloo gets no `line_up`: a rank that spins in one keeps Gloo's threads from a core.
+    """
     pairs = [(x, x.clone()) for x in inputs]
 
     def before_each() -> None:
