@@ -126,7 +126,7 @@ def training() -> Iterator[Row]:
         yield from _on_both(
             f"{name}, a step of DistilGPT2 on 2 x 64 tokens",
             lambda group, wrap=wrap: _step(wrap(group), lambda model: model(tokens, labels=tokens).loss),  # type: ignore[misc]
-            None, tolerance=1e-5, rounds=5,
+            None, tolerance=1e-5, rounds=13,
         )  # fmt: skip
 
 
