@@ -9,7 +9,7 @@ import gpu_check
 
 
 def test_every_file_with_a_gpu_test_is_in_one_stage():
-    marks = re.compile(r'EVERYWHERE|ACROSS_HOSTS|pool\.BACKENDS|mark\.gpu|usefixtures\(.*"device"')
+    marks = re.compile(r'EVERYWHERE|ACROSS_HOSTS|BACKENDS|mark\.gpu|usefixtures\(.*"device"')
     files = [path for path in Path(__file__).parent.glob("test_*.py") if path != Path(__file__)]
     marked = [path.stem.removeprefix("test_") for path in files if marks.search(path.read_text())]
     staged = f"{gpu_check.IN_ONE_PROCESS} {gpu_check.COLLECTIVES} {gpu_check.SHARDED}"
