@@ -1,7 +1,5 @@
 #include "backend/listed.h"
 
-#include <ATen/MemoryOverlap.h>
-
 #include "comm/agreement.h"
 #include "comm/collectives.h"
 #include "kernels/checksum.h"
@@ -43,10 +41,6 @@ at::Tensor squeezed(const at::Tensor& tensor) {
   return std::ranges::count(tensor.sizes(), 1) > 0 ? tensor.squeeze() : tensor;
 }
 
-bool is_plain(const at::Tensor& tensor) {
-  return tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();
-}
-
 void Listed::run(Group& group, const char* name, const std::string& settings,
                  c10::function_ref<void(Listed&)> describe) {
   Call call{
@@ -62,8 +56,7 @@ void Listed::run(Group& group, const char* name, const std::string& settings,
 }
 
 void Listed::set_root(int64_t root) {
-  TORCH_CHECK_VALUE(root >= 0 && root < ranks(), "the root is ", root, ", but the group has ",
-                    ranks(), " ranks");
+  check_root("the root", root, ranks());
   call_.root = root;
 }
 
@@ -90,13 +83,9 @@ Region Listed::read(const at::Tensor& tensor) {
 
 Region Listed::write(const at::Tensor& tensor) {
   take(tensor);
-  if (is_plain(tensor)) {
-    std::ignore = tensor.mutable_data_ptr();  // gives a copy-on-write tensor memory of its own
-    return region_of(held_.emplace_back(tensor));
-  }
-  at::assert_no_internal_overlap(tensor);
-  detours_.emplace_back(tensor, new_output(tensor.sizes(), tensor.scalar_type(), at::kCPU));
-  return region_of(held_.emplace_back(detours_.back().second));
+  const at::Tensor& written = held_.emplace_back(output_for(tensor));
+  if (!written.is_same(tensor)) detours_.emplace_back(tensor, written);
+  return region_of(written);
 }
 
 void Listed::check_count(size_t count, const char* what) const {

@@ -15,9 +15,6 @@ void check_tensor(const at::Tensor& tensor);
 // `tensor` without its dimensions of length 1, in which the ranks' shapes may differ.
 at::Tensor squeezed(const at::Tensor& tensor);
 
-// Whether a tensor's memory holds its values in order, as they read.
-bool is_plain(const at::Tensor& tensor);
-
 using Regions = std::vector<Region>;
 
 class Listed {

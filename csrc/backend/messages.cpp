@@ -1,7 +1,5 @@
 #include "backend/messages.h"
 
-#include <ATen/MemoryOverlap.h>
-
 #include "backend/listed.h"
 #include "comm/agreement.h"
 #include "kernels/copy.h"
@@ -113,15 +111,8 @@ c10::intrusive_ptr<c10d::Work> send(const GroupPtr& group, const Tensors& tensor
 c10::intrusive_ptr<c10d::Work> receive(const GroupPtr& group, const Tensors& tensors,
                                        std::optional<int64_t> from, int tag) {
   const auto post = [&](const std::shared_ptr<Message>& message) {
-    const at::Tensor& tensor = tensors[0];
-    if (is_plain(tensor)) {
-      std::ignore = tensor.mutable_data_ptr();  // gives a copy-on-write tensor memory of its own
-      message->buffer = tensor;
-    } else {
-      at::assert_no_internal_overlap(tensor);
-      message->buffer = new_output(tensor.sizes(), tensor.scalar_type(), at::kCPU);
-      message->result = tensor;
-    }
+    message->buffer = output_for(tensors[0]);
+    if (!message->buffer.is_same(tensors[0])) message->result = tensors[0];
     group->pairs().receive(message);
   };
   const Kind kind = from ? Kind{c10d::OpType::RECV, "anyshard:recv"}

@@ -4,6 +4,7 @@
 
 #include "comm/collectives.h"
 #include "kernels/checksum.h"
+#include "kernels/output.h"
 #include "layout/errors.h"
 #include "layout/wording.h"
 

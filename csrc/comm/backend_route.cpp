@@ -1,5 +1,6 @@
 #include "comm/backend_route.h"
 
+#include "comm/faults.h"
 #include "kernels/copy.h"
 #include "layout/errors.h"
 
@@ -64,10 +65,7 @@ void BackendRoute::wait(c10d::Work& work) const {
       return;
     } catch (const std::exception& error) {
       group_.check_while_waiting();
-      if (Clock::now() - start < kSlice) {
-        throw PeerError(text("a rank is gone, or missed the group's timeout. The backend says: ",
-                             error.what()));
-      }
+      if (Clock::now() - start < kSlice) throw backend_gave_up(error);
     }
   }
 }

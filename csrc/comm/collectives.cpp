@@ -50,11 +50,6 @@ void check_sizes(const char* name, const std::optional<Sizes>& sizes, int64_t ra
                     tuple_text(*sizes));
 }
 
-void check_root(const char* name, int64_t root, int64_t ranks) {
-  TORCH_CHECK_VALUE(root >= 0 && root < ranks, name, " is ", root, ", but the group has ", ranks,
-                    " ranks");
-}
-
 void check_fit(std::string_view name, Ints sizes, Ints shape, int64_t dim, int64_t rank) {
   if (sum(sizes) == shape[dim]) return;
   throw MismatchError(text(name, " got sizes ", tuple_text(sizes), " on rank ", rank,
@@ -323,6 +318,11 @@ Result all_to_all(Meeting& meeting, const Call& call) {
 }
 
 }  // namespace
+
+void check_root(const char* name, int64_t root, int64_t ranks) {
+  TORCH_CHECK_VALUE(root >= 0 && root < ranks, name, " is ", root, ", but the group has ", ranks,
+                    " ranks");
+}
 
 Result meet(Meeting& meeting, const Call& call) {
   // In the order of Collective.

@@ -21,4 +21,10 @@ inline PeerError missed_the_timeout(const std::string& who, std::chrono::millise
                         std::chrono::duration<double>(timeout).count(), " s"));
 }
 
+// Gloo's and NCCL's errors do not say which of the two it was, nor which rank.
+inline PeerError backend_gave_up(const std::exception& error) {
+  return PeerError(
+      text("a rank is gone, or missed the group's timeout. The backend says: ", error.what()));
+}
+
 }  // namespace anyshard

@@ -43,6 +43,18 @@ bool names_known_types(const Header& header) {
          below(header.out_device, kDevices);
 }
 
+void describe_tensor(Header& header, const at::Tensor& x) {
+  header.dtype = static_cast<int8_t>(x.scalar_type());
+  header.device = static_cast<int8_t>(x.device().type());
+  header.shape.assign(x.sizes().begin(), x.sizes().end());
+}
+
+void read_header(Header& header, std::span<const std::byte> bytes, int64_t sender) {
+  if (!header.decode(bytes) || !names_known_types(header)) {
+    throw PeerError(text("rank ", sender, " sent a corrupt header"));
+  }
+}
+
 std::string message_of(const std::exception_ptr& error) {
   try {
     std::rethrow_exception(error);
@@ -110,9 +122,7 @@ void Meeting::describe(Header& header, Ints sizes) const {
   header.out_shape.clear();
   if (input_.defined()) {
     header.flags |= Header::kHasInput;
-    header.dtype = static_cast<int8_t>(input_.scalar_type());
-    header.device = static_cast<int8_t>(input_.device().type());
-    header.shape.assign(input_.sizes().begin(), input_.sizes().end());
+    describe_tensor(header, input_);
   }
   if (const at::Tensor& out = call_.out; out.defined()) {
     header.flags |= Header::kHasOut;
@@ -192,10 +202,9 @@ at::Tensor Meeting::output(at::IntArrayRef shape) {
   const at::Tensor& out = call_.out;
   // An asynchronous call that goes ahead learns only later whether another rank needs a gradient.
   const bool may_need_grad = needs_grad_ || (pace_ == Pace::Ahead && call_.async);
-  if (out.defined() && out.is_contiguous() && !out.is_conj() && !out.is_neg() &&
+  if (out.defined() && is_plain(out) &&
       !(call_.grad_mode && (may_need_grad || out.requires_grad()))) {
-    std::ignore = out.mutable_data_ptr();  // gives a copy-on-write tensor memory of its own
-    return out;
+    return output_for(out);
   }
   return new_output(shape, static_cast<at::ScalarType>(reference_->dtype), device());
 }

@@ -104,6 +104,12 @@ void check_dims(const at::Tensor& x);
 // Whether a peer's header holds only dtypes and devices that there are.
 bool names_known_types(const Header& header);
 
+// Sets the header's dtype, device and shape.
+void describe_tensor(Header& header, const at::Tensor& x);
+
+// Throws PeerError unless `bytes` are a header with known types. It reuses `header`'s memory.
+void read_header(Header& header, std::span<const std::byte> bytes, int64_t sender);
+
 // Without a traceback.
 std::string message_of(const std::exception_ptr& error);
 

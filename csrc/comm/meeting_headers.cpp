@@ -52,11 +52,7 @@ void Meeting::exchange_in_full(const Send& send) {
   stage_ = Stage::Moving;
   transport.greet(group_.encoded_header, send);
   for (int64_t peer = 0; peer < ranks(); ++peer) {
-    Header& header = headers_[peer];
-    if (peer != rank() &&
-        !(header.decode(transport.header_of(peer)) && names_known_types(header))) {
-      throw PeerError(text("rank ", peer, " sent a corrupt header"));
-    }
+    if (peer != rank()) read_header(headers_[peer], transport.header_of(peer), peer);
   }
   stage_ = Stage::Comparing;
 }

@@ -36,7 +36,7 @@ Manifest read_manifest(const Region& packed, int64_t sender, bool has_bytes) {
   const auto skeleton = record();
   Manifest manifest{{reinterpret_cast<const char*>(skeleton.data()), skeleton.size()}};
   for (auto bytes = record(); !bytes.empty(); bytes = record()) {
-    manifest.leaves.push_back(message_header(bytes, sender));
+    read_header(manifest.leaves.emplace_back(), bytes, sender);
   }
   for (const Header& leaf : manifest.leaves) {
     manifest.offsets.push_back(has_bytes ? take(static_cast<int64_t>(leaf.tally)) : 0);
@@ -88,9 +88,7 @@ void pack_nest(const Group& group, Call& call) {
       check_dims(x);
       header.flags = Header::kHasInput;
       if (call.grad_mode && x.requires_grad()) header.flags |= Header::kNeedsGrad;
-      header.dtype = static_cast<int8_t>(x.scalar_type());
-      header.device = static_cast<int8_t>(x.device().type());
-      header.shape = x.sizes().vec();
+      describe_tensor(header, x);
       header.tally = group.backend_carries(x.device()) ? 0 : x.nbytes();
     }
     sizes.push_back(static_cast<int64_t>(header.tally));

@@ -1,6 +1,7 @@
 #include "kernels/output.h"
 
 #include <ATen/EmptyTensor.h>
+#include <ATen/MemoryOverlap.h>
 #include <ATen/ops/empty.h>
 #include <c10/core/CPUAllocator.h>
 #include <sys/mman.h>
@@ -111,6 +112,15 @@ at::Tensor new_output(at::IntArrayRef shape, at::ScalarType dtype, at::Device de
   static auto* const allocator = new OutputAllocator;
   return at::detail::empty_generic(shape, allocator, c10::DispatchKeySet(c10::DispatchKey::CPU),
                                    dtype, std::nullopt);
+}
+
+at::Tensor output_for(const at::Tensor& result) {
+  if (!is_plain(result)) {
+    at::assert_no_internal_overlap(result);
+    return new_output(result.sizes(), result.scalar_type(), result.device());
+  }
+  std::ignore = result.mutable_data_ptr();  // gives a copy-on-write tensor memory of its own
+  return result;
 }
 
 }  // namespace anyshard

@@ -1,5 +1,6 @@
 #include "comm/pairs/backend_mail.h"
 
+#include "comm/faults.h"
 #include "comm/meeting.h"
 #include "kernels/copy.h"
 #include "kernels/output.h"
@@ -19,21 +20,14 @@ at::Tensor room_for_next(Group& group, int64_t peer, std::optional<at::Device> d
   const auto announcement = std::make_shared<pairs::Transfer>(peer, announcement_tag(batched));
   group.pairs().receive(announcement);
   group.pairs().wait(*announcement);
-  const Header header = message_header(announcement->header, peer);
+  Header header;
+  read_header(header, announcement->header, peer);
   const auto type = static_cast<at::DeviceType>(header.device);
   return new_output(header.shape, static_cast<at::ScalarType>(header.dtype),
                     device && device->type() == type ? *device : group.own_device(type));
 }
 
 }  // namespace
-
-Header message_header(std::span<const std::byte> bytes, int64_t sender) {
-  Header header;
-  if (!header.decode(bytes) || !names_known_types(header)) {
-    throw PeerError(text("rank ", sender, " sent a corrupt header"));
-  }
-  return header;
-}
 
 BackendMail::Launch::Launch(std::vector<c10::intrusive_ptr<c10d::Work>> works,
                             std::vector<at::Tensor> tensors, bool blocks_host)
@@ -64,10 +58,8 @@ void BackendMail::Launch::wait(Group& group) const {
   try {
     on_host_.get();
   } catch (const std::exception& error) {
-    const std::string message =
-        text("a rank is gone, or missed the group's timeout. The backend says: ", error.what());
-    group.abandon_soon(message);
-    throw PeerError(message);
+    group.abandon_soon(backend_gave_up(error).what());
+    throw backend_gave_up(error);
   }
 }
 

@@ -69,7 +69,4 @@ constexpr int64_t kAnnouncement = kSend + 2;       // and the next, for a batch
 constexpr int64_t kGradientOf = int64_t{1} << 41;  // plus the message's number
 }  // namespace tags
 
-// Throws PeerError unless `bytes` are the header of a message.
-Header message_header(std::span<const std::byte> bytes, int64_t sender);
-
 }  // namespace anyshard

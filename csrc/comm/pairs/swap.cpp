@@ -28,7 +28,7 @@ class Swap::Incoming final : public pairs::Transfer {
   using Transfer::Transfer;
 
   std::byte* place(int64_t bytes) override {
-    said = message_header(header, peer);
+    read_header(said, header, peer);
     if (said.has(Header::kRefused) || said.tally != 0) return nullptr;
     const c10::InferenceMode as_issued(inference_);
     tensor = new_output(said.shape, static_cast<at::ScalarType>(said.dtype), at::kCPU);
@@ -82,9 +82,7 @@ void Swap::post() {
     if (call_.problem) std::rethrow_exception(call_.problem);
     const at::Tensor& x = call_.x;
     check_dims(x);
-    header.dtype = static_cast<int8_t>(x.scalar_type());
-    header.device = static_cast<int8_t>(x.device().type());
-    header.shape = x.sizes().vec();
+    describe_tensor(header, x);
     if (sends_with_gradient()) header.flags |= Header::kNeedsGrad;
     if (call_.is_final) header.flags |= Header::kFinal;
     if (is_mailed(group_, x, call_.to)) {
