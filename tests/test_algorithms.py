@@ -132,6 +132,26 @@ def test_writes_by_index(group):
     assert gates.tolist() == chosen.tolist() == hot.tolist() == torch.eye(5)[[4, 0, 2]].tolist()
 
 
+@pytest.mark.parametrize("shape", [(3, 1, 4), (3, 4, 1), (1, 3, 4), (3, 1, 1), (3, 2, 0)])
+@on_ranks(2, 4, transports=["shm"])
+def test_values_by_mask_where_a_rank_holds_nothing(group, shape):
+    def assigned(x, values):
+        x[mask] = values
+        return x
+
+    mesh = mesh_of(group)
+    x = torch.arange(float(torch.Size(shape).numel())).double().view(shape)
+    mask = torch.arange(shape[0] * shape[1]).view(shape[:2]) % 3 != 1
+    for columns in 1, shape[2]:
+        values = (
+            -torch.arange(1.0, mask.sum() * columns + 1).double().view(int(mask.sum()), columns)
+        )
+        for last in placements_for(shape, mesh.shape[-1]):
+            placements = [Shard(-1)] * (mesh.ndim - 1) + [last]
+            for of_values in None, [Shard(0)] * mesh.ndim, [Shard(1)] * mesh.ndim:
+                compare(assigned, [x, values], mesh, [placements, of_values])
+
+
 @on_ranks(3)
 def test_an_entry_goes_only_to_the_owner_of_its_row(group):
     x = place(group, torch.zeros(6, 100), Shard(0))

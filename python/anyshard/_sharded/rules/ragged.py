@@ -94,7 +94,8 @@ def _put_masked(x: Operand, mask: Operand, values: Operand, first: int, chosen: 
     check_fits(chosen, decision.output.shape)
 
     def call(piece: Tensor, mask: Tensor, values: Tensor, *_: Any) -> Tensor:
-        piece[(slice(None),) * first + (mask,)] = values
+        # On a rank that holds nothing, `chosen` may be empty along another dimension than the piece.
+        piece[(slice(None),) * first + (mask,)] = values if piece.numel() else values.sum()
         return piece
 
     of_mask = roles.step(_beside(x.ndim, first, mask.ndim, True), (x, mask)).placed[1]
