@@ -182,7 +182,7 @@ def run_many(count, transport, seed=None):
         max_examples=count, derandomize=seed is None, deadline=None, database=None,
         phases=[hypothesis.Phase.generate], suppress_health_check=list(hypothesis.HealthCheck),
     )  # fmt: skip
-    @hypothesis.given(programs.programs())
+    @hypothesis.given(programs.programs(seed))
     def check(program):
         counts.update(pool.run(on_rank, math.prod(program.mesh), transport, program=program)[0])
 

@@ -71,6 +71,8 @@ class _Writer:
         self.inputs, self.lines, self.variables = [], [], {}
         # Once a result is rounded, ranks may break its ties otherwise than torch does.
         self.exact = True
+        # Variables that no later line may write to, with their versions.
+        self.frozen = {}
 
     def pick(self, *options):
         return self.rng.choice(options)
@@ -130,6 +132,7 @@ class _Writer:
             variables = self.replay([*self.lines, line])
             most = 48 if self.half else 1e4
             fits = all(x.numel() <= 8**3 and (x.abs() <= most).all() for x in variables.values())
+            fits = fits and all(variables[name]._version == n for name, n in self.frozen.items())
         except (RuntimeError, IndexError, ValueError, ZeroDivisionError):
             fits = False
         if fits:
@@ -284,6 +287,9 @@ class _Writer:
     def compute_product(self):
         inner, outer = self.shape[-1], self.pick(2, 3, 1, 4, 0)
         kind = self.pick("matrix", "vector", "linear")
+        # Torch saves a copy of such a batch, and a piece may not: see the limits in docs/sharded.md.
+        if (x := self.variables[self.x]).dim() > 2 and not x.is_contiguous():
+            self.frozen[self.x] = x._version
         if kind == "linear":
             return f"F.linear({self.x}, {self.operand((outer, inner))}, {self.operand((outer,))})"
         return f"{self.x} @ {self.operand((inner, outer) if kind == 'matrix' else (inner,))}"
@@ -446,9 +452,13 @@ class _Writer:
 
 
 @st.composite
-def programs(draw):
+def programs(draw, salt=None):
     # From one seed, since with a draw for each choice Hypothesis gives many nearly equal programs.
     rng = draw(st.randoms(use_true_random=True))
+    if (
+        salt is not None
+    ):  # Hypothesis favours some seeds, whatever its own, and would repeat programs
+        rng.seed(f"{salt} {rng.getrandbits(64)}")
     mesh, dtype = rng.choice(MESHES), rng.choice([torch.float64] * 4 + [torch.float32, *HALVES])
     writer = _Writer(rng, mesh, dtype)
     writer.new_input(
