@@ -455,9 +455,8 @@ class _Writer:
 def programs(draw, salt=None):
     # From one seed, since with a draw for each choice Hypothesis gives many nearly equal programs.
     rng = draw(st.randoms(use_true_random=True))
-    if (
-        salt is not None
-    ):  # Hypothesis favours some seeds, whatever its own, and would repeat programs
+    # Hypothesis favours some seeds, whatever its own, and would repeat programs.
+    if salt is not None:
         rng.seed(f"{salt} {rng.getrandbits(64)}")
     mesh, dtype = rng.choice(MESHES), rng.choice([torch.float64] * 4 + [torch.float32, *HALVES])
     writer = _Writer(rng, mesh, dtype)
