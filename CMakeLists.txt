@@ -59,12 +59,16 @@ endfunction()
 
 # Everything that needs no torch.
 add_library(core STATIC
+  csrc/layout/balance.cpp
   csrc/layout/dealing.cpp
   csrc/layout/gather_plan.cpp
+  csrc/layout/halo.cpp
   csrc/layout/holding.cpp
   csrc/layout/plan.cpp
+  csrc/layout/ring.cpp
   csrc/layout/runs.cpp
   csrc/layout/shape.cpp
+  csrc/layout/tiles.cpp
   csrc/layout/view.cpp
   csrc/layout/wording.cpp
   csrc/kernels/cpu/copy_cpu.cpp
@@ -84,9 +88,11 @@ add_library(core STATIC
 target_link_libraries(core PUBLIC options)
 
 add_torch_layer(kernels
+  csrc/kernels/attention.cpp
   csrc/kernels/copy.cpp
   csrc/kernels/dispatch.cpp
   csrc/kernels/divergence.cpp
+  csrc/kernels/halo.cpp
   csrc/kernels/indices.cpp
   csrc/kernels/keyed_draws.cpp
   csrc/kernels/loss_rows.cpp
@@ -95,6 +101,7 @@ add_torch_layer(kernels
   csrc/kernels/plan.cpp
   csrc/kernels/reduce.cpp
   csrc/kernels/row_totals.cpp
+  csrc/kernels/taps.cpp
   csrc/kernels/top_indices.cpp
   csrc/kernels/cpu/masked_gather_cpu.cpp)
 target_link_libraries(kernels PUBLIC core OpenMP::OpenMP_CXX)
@@ -152,6 +159,7 @@ if(ANYSHARD_EXTENSION)
     csrc/autograd/collectives.cpp
     csrc/autograd/devices.cpp
     csrc/autograd/divergence.cpp
+    csrc/autograd/halo.cpp
     csrc/autograd/head.cpp
     csrc/autograd/head_chunks.cpp
     csrc/autograd/link.cpp
@@ -159,7 +167,11 @@ if(ANYSHARD_EXTENSION)
     csrc/autograd/masked_gather.cpp
     csrc/autograd/node.cpp
     csrc/autograd/operator.cpp
-    csrc/autograd/pairs.cpp)
+    csrc/autograd/pairs.cpp
+    csrc/autograd/ring_attention.cpp
+    csrc/autograd/ring_blocks.cpp
+    csrc/autograd/ring_pass.cpp
+    csrc/autograd/standardize.cpp)
   # The two folders that include Python's headers.
   add_torch_layer(bindings
     csrc/dispatch/aten_calls.cpp
@@ -181,9 +193,11 @@ if(ANYSHARD_EXTENSION)
     csrc/bindings/layout.cpp
     csrc/bindings/module.cpp
     csrc/bindings/pairs.cpp
+    csrc/bindings/sequence.cpp
     csrc/bindings/sharded.cpp
     csrc/bindings/shortcut.cpp
-    csrc/bindings/vocab.cpp)
+    csrc/bindings/vocab.cpp
+    csrc/bindings/windows.cpp)
 
   # pybind11 comes from torch's include folder: it has to be the one that torch was built with.
   find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)

@@ -261,9 +261,9 @@ def test_modules_train_as_in_one_process(group, make):
 @on_ranks(3)
 def test_norms_move_only_statistics(group):
     x = counting(group, (6, 6, 100), Shard(0))
-    with collectives(2) as trace:
+    with collectives(1) as trace:
         F.batch_norm(x, None, None, training=True)
-    assert trace.received_bytes <= 2 * 2 * 6 * 4
+    assert trace.received_bytes <= 2 * 3 * 6 * 8  # from two ranks, three doubles for each channel
     by_group = x.redistribute([Shard(1)])
     with collectives(0):
         F.group_norm(x, 2), F.instance_norm(x), F.group_norm(by_group, 3)

@@ -17,7 +17,7 @@ ROOMS = [
     "_vocab",
     "comm ops devices vocab",
     "_sharded",
-    "models",
+    "sequence models",
     "_pictures",
     "__init__ __main__",
 ]

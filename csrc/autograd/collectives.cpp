@@ -301,6 +301,13 @@ Result collective(const GroupPtr& group, Call call) {
   return result;
 }
 
+at::Tensor all_reduce(const Link& link, const at::Tensor& x, Op op, Grad grad) {
+  Call call = link.call();
+  std::tie(call.collective, call.x, call.op, call.grad) =
+      std::tuple(Collective::AllReduce, x, op, grad);
+  return collective(link.group, std::move(call)).tensor;
+}
+
 Pending::Pending(GroupPtr group, Call call, bool uses_accelerator)
     : group_(std::move(group)),
       id_(group_->next_call()),

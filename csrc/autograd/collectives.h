@@ -9,6 +9,8 @@ namespace anyshard {
 
 Result collective(const GroupPtr& group, Call call);
 
+at::Tensor all_reduce(const Link& link, const at::Tensor& x, Op op, Grad grad);
+
 // Gives the result of a collective's operator the history that `collective` gives its own.
 void record_collective(const Link& link, const SymCall& call, const at::Tensor& result);
 

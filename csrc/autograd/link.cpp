@@ -33,4 +33,21 @@ Call Link::call() const {
   return call;
 }
 
+Call exchange_with(const Neighbours& neighbours, const at::Tensor& packed,
+                   const std::map<int64_t, int64_t>& sent,
+                   const std::map<int64_t, int64_t>& received) {
+  const auto by_group_rank = [&](const std::map<int64_t, int64_t>& sizes) {
+    Sizes listed;
+    for (const int64_t rank : neighbours.ranks)
+      listed.push_back(sizes.contains(rank) ? sizes.at(rank) : 0);
+    return listed;
+  };
+  Call call = neighbours.link.call();
+  call.collective = Collective::AllToAll;
+  call.x = packed;
+  call.sizes = by_group_rank(sent);
+  call.recv_sizes = by_group_rank(received);
+  return call;
+}
+
 }  // namespace anyshard

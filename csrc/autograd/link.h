@@ -1,6 +1,8 @@
 // Whom a function that is built on collectives meets, and what they must agree on.
 #pragma once
 
+#include <map>
+
 #include "autograd/operator.h"
 #include "comm/call.h"
 #include "comm/group.h"
@@ -31,6 +33,18 @@ struct Link {
   // A call whose header has all of the above.
   [[nodiscard]] Call call() const;
 };
+
+// Whom a rank exchanges with. `ranks` has the mesh's rank for each of the group's. With no group,
+// no rank sends anything.
+struct Neighbours {
+  Link link;
+  Sizes ranks;
+};
+
+// The call that sends `packed` to some of them, with these numbers of elements by rank of the mesh.
+Call exchange_with(const Neighbours& neighbours, const at::Tensor& packed,
+                   const std::map<int64_t, int64_t>& sent,
+                   const std::map<int64_t, int64_t>& received);
 
 // Whether a check may read `x`. On a device that would make the host wait for it.
 bool may_read(const at::Tensor& x);

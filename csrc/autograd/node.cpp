@@ -1,5 +1,6 @@
 #include "autograd/node.h"
 
+#include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/functions/utils.h>
 #include <torch/csrc/autograd/saved_variable.h>
@@ -66,6 +67,20 @@ void record(at::TensorList inputs, at::TensorList outputs, Adjoint adjoint) {
   const auto node = make_node<AdjointNode>(adjoint, std::move(edges));
   for (const at::Tensor& output : outputs) autograd::set_history(output, node);
   for (const at::Tensor& tensor : adjoint.saved) node->save(tensor);
+}
+
+Tensors gradients_through(const std::function<at::Tensor(const Tensors&)>& forward,
+                          const Tensors& inputs, const at::Tensor& grad) {
+  // Aliases, so that each gets only its own gradient where one input is, or comes from, another.
+  Tensors aliases, wanted;
+  for (const at::Tensor& x : inputs) {
+    aliases.push_back(wants_grad(x) ? wanted.emplace_back(x.view_as(x)) : x);
+  }
+  const Tensors found = autograd::grad({forward(aliases)}, wanted, {grad}, true, true);
+  Tensors gradients;
+  auto next = found.begin();
+  for (const at::Tensor& x : inputs) gradients.push_back(wants_grad(x) ? *next++ : at::Tensor());
+  return gradients;
 }
 
 bool wants_grad(const at::Tensor& input) {

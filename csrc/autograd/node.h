@@ -33,6 +33,11 @@ struct Adjoint {
 // undefined.
 void record(at::TensorList inputs, at::TensorList outputs, Adjoint adjoint);
 
+// For a fused backward that is itself to be differentiated: computes the forward again, in plain
+// operations, and gives its gradients with their history. An input may be undefined.
+Tensors gradients_through(const std::function<at::Tensor(const Tensors&)>& forward,
+                          const Tensors& inputs, const at::Tensor& grad);
+
 bool wants_grad(const at::Tensor& input);
 
 // A second tensor on the memory of `input`, to be given a history of its own.

@@ -1,4 +1,5 @@
 #include "bindings/bindings.h"
+#include "dispatch/origins.h"
 
 namespace anyshard::bindings {
 
@@ -45,6 +46,21 @@ std::vector<int64_t> integers(py::handle object, const char* argument) {
 std::optional<Sizes> sizes_from(py::handle object, const char* argument) {
   if (object.is_none()) return std::nullopt;
   return integers(object, argument);
+}
+
+Link link_from(const GivenLink& given) {
+  const auto& [group, caller, settings, shared] = given;
+  return {group_from(group), std::nullopt, caller, settings, shared, dispatch::current_origin()};
+}
+
+std::vector<Link> links_from(const std::vector<GivenLink>& given) {
+  std::vector<Link> links;
+  for (const GivenLink& each : given) links.push_back(link_from(each));
+  return links;
+}
+
+Neighbours neighbours_from(const GivenNeighbours& given) {
+  return given ? Neighbours{link_from(given->first), given->second} : Neighbours();
 }
 
 }  // namespace anyshard::bindings

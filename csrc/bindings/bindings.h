@@ -24,6 +24,15 @@ std::optional<Sizes> sizes_from(py::handle object, const char* argument = "sizes
 // From a process group, a 1-D DeviceMesh, None or a Group.
 GroupPtr group_from(py::handle group);
 
+// The fields of Link: (group, caller, settings, shared).
+using GivenLink = std::tuple<py::object, std::string, std::string, Tensors>;
+Link link_from(const GivenLink& given);
+std::vector<Link> links_from(const std::vector<GivenLink>& given);
+
+// The fields of Neighbours, or None.
+using GivenNeighbours = std::optional<std::pair<GivenLink, Sizes>>;
+Neighbours neighbours_from(const GivenNeighbours& given);
+
 // The exception being handled, in a form that can be thrown again and again. Needs the GIL.
 std::exception_ptr lasting_exception();
 
@@ -34,8 +43,10 @@ void bind_group(py::module_& module);
 void bind_kernels(py::module_& module);
 void bind_layout(py::module_& module);
 void bind_pairs(py::module_& module);
+void bind_sequence(py::module_& module);
 void bind_sharded(py::module_& module);
 void bind_shortcut(py::module_& module);
 void bind_vocab(py::module_& module);
+void bind_windows(py::module_& module);
 
 }  // namespace anyshard::bindings

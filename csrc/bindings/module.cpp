@@ -21,5 +21,7 @@ PYBIND11_MODULE(_C, module) {
   bind_kernels(module);
   bind_vocab(module);
   bind_layout(module);
+  bind_windows(module);
+  bind_sequence(module);
   bind_sharded(module);
 }

@@ -3,22 +3,14 @@
 #include "autograd/divergence.h"
 #include "autograd/head.h"
 #include "bindings/bindings.h"
-#include "dispatch/origins.h"
 #include "kernels/indices.h"
 
 namespace anyshard::bindings {
 namespace {
 
-// The fields of Link: (group, caller, settings, shared).
-using GivenLink = std::tuple<py::object, std::string, std::string, Tensors>;
 // The fields of RowQuery: (index, class_weight, start, softcap, scale, entropy, skip_ignored).
 using GivenRows =
     std::tuple<at::Tensor, std::optional<at::Tensor>, int64_t, double, double, bool, bool>;
-
-Link link_from(const GivenLink& given) {
-  const auto& [group, caller, settings, shared] = given;
-  return {group_from(group), std::nullopt, caller, settings, shared, dispatch::current_origin()};
-}
 
 RowQuery rows_from(const GivenRows& given) {
   const auto& [index, class_weight, start, softcap, scale, entropy, skip_ignored] = given;
@@ -61,9 +53,8 @@ void bind_vocab(py::module_& module) {
         return collective(link.group, std::move(call)).sizes;
       });
   bind_linked(
-      module, "linked_all_reduce", +[](const Link& link, Tensor x) {
-        return vocab_collective(link, Collective::AllReduce, x, std::nullopt).tensor;
-      });
+      module, "linked_all_reduce",
+      +[](const Link& link, Tensor x) { return all_reduce(link, x, Op::Sum, Grad::Local); });
   bind_linked(
       module, "linked_sum_grad", +[](const Link& link, Tensor x) {
         return vocab_collective(link, Collective::SumGrad, x, std::nullopt).tensor;

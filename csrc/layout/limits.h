@@ -8,6 +8,7 @@ namespace anyshard {
 constexpr int64_t kMostRanks = int64_t{1} << 20;
 constexpr int64_t kMostMeshDims = 32;
 constexpr int64_t kMostRuns = 10'000'000;
+constexpr int64_t kMostBalancedRanks = 1024;
 
 // For work that lists runs one by one. `count` is a double so that a product cannot overflow.
 inline void check_runs(double count) {

@@ -259,3 +259,89 @@ class Plan:
     def pack(self, piece: Tensor, /) -> Tensor: ...
     def room(self, piece: Tensor, /) -> Tensor: ...
     def unpack(self, piece: Tensor, arrived: Tensor, room: Tensor, /) -> None: ...
+
+_Neighbours: TypeAlias = tuple[_Link, _Ints] | None
+
+class WindowKind(Enum):
+    PADDED = 0
+    CLIPPED = 1
+    TRANSPOSED = 2
+
+class Window:
+    dim: int
+    outputs: int
+    @overload
+    def __init__(
+        self, kind: WindowKind, dim: int, outputs: int, stride: int, padding: int, span: int, /
+    ) -> None: ...
+    @overload
+    def __init__(self, dim: int, begins: Tensor, ends: Tensor, centres: Tensor, /) -> None: ...
+
+class Saved:
+    def unpack(self) -> Tensor: ...
+
+class Joined:
+    tensor: Tensor
+    def save(self, needed: Tensor, /) -> Saved: ...
+
+class Halo:
+    cuts: list[tuple[int, Runs] | None]
+    crossed: list[int]
+    def __init__(
+        self,
+        shape: _Ints,
+        mesh: _Ints,
+        cuts: _Cuts,
+        coordinates: _Ints,
+        windows: Sequence[Window],
+        /,
+    ) -> None: ...
+    def sources(self, window: int, /) -> Tensor: ...
+    def join(self, piece: Tensor, neighbours: _Neighbours, /) -> Joined: ...
+    def pick(self, computed: Tensor, /) -> Tensor: ...
+
+def resample(
+    x: Tensor, dim: int, length: int, outputs: Tensor, inputs: Tensor, weights: Tensor, /
+) -> Tensor: ...
+def standardize(
+    links: Sequence[_Link],
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    pooled: int,
+    eps: float,
+    /,
+) -> list[Tensor]: ...
+
+class Visibility:
+    def __init__(self, ends: _Ints, causal: bool, window: int, /) -> None: ...
+
+class Positions:
+    def __init__(self, dim: int, length: int, cuts: _Cuts, /) -> None: ...
+
+class Ring:
+    def __init__(
+        self,
+        mesh: _Ints,
+        coordinates: _Ints,
+        mesh_dims: _Ints,
+        queries: Positions,
+        keys: Positions,
+        visibility: Visibility,
+        least_block: int,
+        /,
+    ) -> None: ...
+    def attend(
+        self,
+        neighbours: _Neighbours,
+        merging: Sequence[_Link],
+        dropout: float,
+        scale: float | None,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Tensor | None,
+        /,
+    ) -> Tensor: ...
+
+def balance(visibility: Visibility, ranks: int, unit: int, /) -> Runs: ...

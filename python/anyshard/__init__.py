@@ -4,7 +4,7 @@ import importlib
 from typing import Any
 
 from anyshard import _build_check  # noqa: F401  # isort: skip  # must run before _C is loaded
-from anyshard import comm, devices, ops, vocab
+from anyshard import comm, devices, ops, sequence, vocab
 from anyshard._errors import GatherWarning, MismatchError, NoRuleError, PeerError, ViewError
 from anyshard._layouts.layout import Layout
 from anyshard._layouts.placements import Partial, Replicate, Shard
@@ -45,6 +45,7 @@ __all__ = [
     "ops",
     "plot",
     "register_rule",
+    "sequence",
     "shard_module",
     "spawn",
     "trace",

@@ -40,6 +40,7 @@ class Mesh:
         self.world = weakref.ref(dist.group.WORLD)
         self._made = 0
         self._used = set(self.groups)
+        self._spans: dict[tuple[int, ...], tuple[_C.Group, list[int]]] = {}
 
     def await_reviews(self) -> None:
         """Raises if the ranks disagreed in a call that was launched before they compared headers."""
@@ -68,6 +69,19 @@ class Mesh:
         group = native(self._group_of_all())
         self._used.add(group)
         return group, positions
+
+    def links(self, mesh_dims: Sequence[int], caller: str, settings: str = "") -> list[Any]:
+        """For a native call that reduces along each of these mesh dimensions."""
+        return [(self.groups[m], caller, settings, []) for m in mesh_dims]
+
+    def neighbours(self, mesh_dims: tuple[int, ...], caller: str, settings: str) -> Any:
+        """For a native call that exchanges along these mesh dimensions, or None for none."""
+        if not mesh_dims:
+            return None
+        if mesh_dims not in self._spans:
+            self._spans[mesh_dims] = self.spanning(mesh_dims)
+        group, positions = self._spans[mesh_dims]
+        return (group, caller, settings, []), positions
 
     def _group_of_all(self) -> dist.ProcessGroup:
         world, ranks = dist.group.WORLD, tuple(sorted(self.ranks))

@@ -31,6 +31,7 @@ from anyshard._sharded.rules import (
     ragged,
     random,
     reductions,
+    resampling,
     rewrites,
     sampling,
     scans,
@@ -41,6 +42,7 @@ from anyshard._sharded.rules import (
     subscripts,
     views,
     vocabulary,
+    windows,
 )
 from anyshard._sharded.rules.products import by_roles
 from anyshard._sharded.rules.scatters import writing
@@ -102,8 +104,8 @@ _FILLS = "normal_ uniform_ random_ bernoulli_ exponential_ geometric_ cauchy_ lo
 # Facts are global whatever the layout. What only passes values on may get a buffer not yet filled.
 _FACT = {"always": True}
 _PASSES = {"reads_first": False}
-_POOLS = "avg_pool{0}d lp_pool{0}d max_pool{0}d max_pool{0}d_with_indices"
-_POOLS += " adaptive_max_pool{0}d_with_indices"
+_POOLS = "avg_pool{0}d max_pool{0}d max_pool{0}d_with_indices"
+_ADAPTIVE = "adaptive_avg_pool{0}d adaptive_max_pool{0}d adaptive_max_pool{0}d_with_indices"
 _ONE_MATRIX = """
     cholesky cholesky_ex det eig eigh eigvals eigvalsh inv inv_ex ldl_factor ldl_factor_ex lu
     lu_factor lu_factor_ex matrix_exp matrix_power slogdet svd svdvals
@@ -184,10 +186,15 @@ TABLE = [
     composite("fft.fftshift fft.ifftshift", rewrites.fftshift),
     batch("stft", "... _ -> ..."),
     batch("istft", "... _ _ -> ..."),
-    # Layers
-    step(_each("conv{0}d conv_transpose{0}d", "1 2 3"), layers.convolution),
-    step(_each("adaptive_avg_pool{0}d adaptive_max_pool{0}d", "1 2 3"), layers.adaptive_pool),
-    *(batch(_POOLS.format(n), f"...{' _' * n} -> ...") for n in (1, 2, 3)),
+    # Windows
+    step(_each("conv{0}d conv_transpose{0}d", "1 2 3"), windows.convolution),
+    step(_each(_POOLS, "1 2 3"), windows.pool),
+    composite(_each("F.lp_pool{}d", "1 2 3"), rewrites.opened),
+    step(_each(_ADAPTIVE, "1 2 3"), resampling.adaptive_pool),
+    step("F.interpolate", resampling.interpolate),
+    step("F.unfold", windows.patches),
+    step("pixel_unshuffle", windows.pixel_unshuffle),
+    # Other layers
     *(
         batch(f"F.max_unpool{n}d", f"...{' _' * n}, ...{' _' * n} -> ...", "input indices")
         for n in (1, 2, 3)
@@ -197,22 +204,20 @@ TABLE = [
         layers.fractional_max_pool,
         always=True,
     ),
-    batch(f"F.interpolate {tensors.ANTIALIASED}", "b c * -> b c"),
+    batch(tensors.ANTIALIASED, "b c * -> b c"),
     batch(
         "F.grid_sample grid_sampler grid_sampler_2d grid_sampler_3d",
         "b c _ _, b h w _ -> b c h w | b c _ _ _, b d h w _ -> b c d h w",
         "input grid",
     ),
-    batch("F.unfold", "... _ _ _ -> ..."),
     batch("F.fold", "... _ _ -> ..."),
     composite("pixel_shuffle", layers.pixel_shuffle),
-    composite("pixel_unshuffle", layers.pixel_unshuffle),
     along("channel_shuffle native_channel_shuffle", "input groups dim=1"),
     along("F.local_response_norm", "input size alpha beta k dim=1"),
     along("F.glu", "input dim=-1"),
     step("lstm gru rnn_tanh rnn_relu", layers.recurrent, always=True),
     step(_each("{}_cell", "lstm gru rnn_tanh rnn_relu"), layers.cell),
-    step("F.layer_norm F.rms_norm torch.layer_norm torch.rms_norm", products.normalize),
+    step("F.layer_norm F.rms_norm torch.layer_norm torch.rms_norm", normalizations.layer_norm),
     step("native_layer_norm", normalizations.native_layer_norm),
     step("torch.batch_norm torch.instance_norm native_batch_norm", normalizations.batch_norm),
     composite(tensors.LEGIT_BATCH_NORM, normalizations.legit_batch_norm),
@@ -335,7 +340,7 @@ TABLE = [
     composite(f"meshgrid {tensors.MESHGRID}", rewrites.meshgrid),
     step("real imag conj view_as_real", strided.of_each_element, **_PASSES),
     step("view_as_complex", strided.view_as_complex, **_PASSES),
-    step("Tensor.unfold", strided.unfold, **_PASSES),
+    step("Tensor.unfold", windows.unfold, **_PASSES),
     composite("diagonal linalg.diagonal", strided.diagonal, **_PASSES),
     composite("as_strided as_strided_ as_strided_copy as_strided_scatter", strided.as_strided),
     step("narrow", indexing.narrow, **_PASSES),
@@ -457,6 +462,8 @@ _ALWAYS_CAST = """
 _WIDENED = """
     trace F.pad F.mse_loss F.l1_loss F.cosine_embedding_loss F.multi_margin_loss
     F.triplet_margin_loss cosine_similarity dist renorm torch.group_norm softmax log_softmax logsumexp
+    F.interpolate adaptive_avg_pool3d adaptive_max_pool3d adaptive_max_pool3d_with_indices
+    layer_norm rms_norm
 """
 for _name in f"{_ALWAYS_CAST} {_WIDENED}".split():
     for _function in functions_of(_name):

@@ -1,6 +1,5 @@
 """Layers and transforms whose batch dimensions depend on their arguments."""
 
-import functools
 from typing import Any
 
 import torch
@@ -12,38 +11,6 @@ from anyshard._sharded.rules import batched, gathering
 from anyshard._sharded.rules.moves import as_new
 from anyshard._sharded.rules.reductions import dims_of
 from anyshard._sharded.step import Function, Operand, Step, composite, operands_within
-
-
-def convolution(func: Function, *args: Any, **kwargs: Any) -> Step:
-    transposed = "transpose" in name_of(func)
-    fifth = "output_padding" if transposed else "dilation"
-    given = bound(f"input weight bias stride padding {fifth} groups=1", args, kwargs)
-    space, out = " _" * (given["weight"].ndim - 2), "o" if given["groups"] == 1 else "_"
-    if given["groups"] > 1 and given["weight"].shape[:2] == (given["groups"], 1):
-        operands = [given["input"], given["weight"], given["bias"]]
-        notation = f"... c{space}, c _{space}, c -> ... c"
-        return batched.notated(
-            functools.partial(_depthwise, func), notation, operands, (args, kwargs)
-        )
-    weight = f"_ {out}" if transposed else f"{out} _"
-    notation = f"... _{space}, {weight}{space}, {out} -> ... {out}"
-    return batched.notated(func, notation, list(given.values()), (args, kwargs))
-
-
-def _depthwise(func: Function, *args: Any, **kwargs: Any) -> Any:
-    """A piece has a group for each of its channels."""
-    groups = len(args[1] if len(args) > 1 else kwargs["weight"])
-    if len(args) > 6:
-        return func(*args[:6], groups, *args[7:], **kwargs)
-    return func(*args, **kwargs | {"groups": groups})
-
-
-def adaptive_pool(func: Function, *args: Any, **kwargs: Any) -> Step:
-    """A dimension whose output size is None stays as it is."""
-    x, sizes = list(bound("input output_size", args, kwargs).values())[:2]
-    sizes = sizes if isinstance(sizes, list | tuple) else [sizes] * int(name_of(func)[-2])
-    space = " ".join(f"d{i}" if n is None else "_" for i, n in enumerate(sizes))
-    return batched.notated(func, f"... {space} -> ... {space}", [x], (args, kwargs))
 
 
 def fractional_max_pool(func: Function, input: Operand, *args: Any, **kwargs: Any) -> Step:

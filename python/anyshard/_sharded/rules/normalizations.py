@@ -1,5 +1,6 @@
-"""Batch, group and instance norms. Only statistics move, a few numbers for each channel."""
+"""Batch, group, instance and layer norms. Only statistics move, a few numbers for each channel."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -8,21 +9,34 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from anyshard import _C
 from anyshard._sharded.arguments import bound
-from anyshard._sharded.registry import name_of
-from anyshard._sharded.rules import batched
+from anyshard._sharded.registry import name_of, operation
+from anyshard._sharded.rules import batched, roles
 from anyshard._sharded.rules.moves import reduced
-from anyshard._sharded.step import Function, Kind, Operand, Step, operands_within
+from anyshard._sharded.step import (
+    Function,
+    Kind,
+    Operand,
+    Step,
+    composite,
+    operands_in,
+    operands_within,
+)
+from anyshard._sharded.tensor import spec_or_none
 
 _PARAMETERS = "input weight bias running_mean running_var training momentum eps"
 
 
-def _by_channel(vector: Tensor, like: Tensor) -> Tensor:
+def _check_by_channel(vector: Tensor, like: Tensor) -> None:
     if vector.shape != like.shape[1:2]:
         raise RuntimeError(
             f"an input of shape {tuple(like.shape)} has {like.shape[1]} channels, but a weight, "
             f"a bias or a running statistic has shape {tuple(vector.shape)}"
         )
+
+
+def _by_channel(vector: Tensor, like: Tensor) -> Tensor:
     return vector[(None, slice(None), *[None] * (like.dim() - 2))]
 
 
@@ -33,7 +47,7 @@ def _scaled(centred: Tensor, scale: Tensor, weight: Any, bias: Any, dtype: torch
     return torch.addcmul(_by_channel(bias, centred), centred, scale).to(dtype)
 
 
-def _widened(x: Tensor, *parameters: Tensor | None) -> Any:
+def _check(x: Tensor, *parameters: Tensor | None) -> None:
     """An input in half precision may have parameters in float32."""
     if not x.is_floating_point():
         raise NotImplementedError(f"a normalisation needs a floating point input, not {x.dtype}")
@@ -41,7 +55,38 @@ def _widened(x: Tensor, *parameters: Tensor | None) -> Any:
     if not dtypes <= {x.dtype, torch.promote_types(x.dtype, torch.float32)}:
         names = ", ".join(sorted(map(str, dtypes)))
         raise RuntimeError(f"cannot normalise an input of {x.dtype} with parameters of {names}")
+
+
+def _widened(x: Tensor) -> Any:
     return reduced(x).to(torch.promote_types(x.dtype, torch.float32))
+
+
+@operation
+def _standardized(
+    x: Operand, weight: Any, bias: Any, first: int, last: int, pooled: int, eps: float
+) -> Step:
+    """The result, the mean and the variance. Dimensions from `first` up to `last` have statistics
+    of their own, which `pooled` consecutive channels share. The weight and bias are by channel."""
+    operands, every = operands_in(x, weight, bias), tuple(f"d{d}" for d in range(x.ndim))
+    step = roles.step(
+        roles.Signature((every, *[every[1:2]] * (len(operands) - 1)), every), operands
+    )
+    spec, others = step.result, [d for d in range(x.ndim) if not first <= d < last]
+    kept = spec.without_cuts(*others).dense(
+        tuple(1 if d in others else n for d, n in enumerate(x.shape))
+    )
+    shape, kept_shape, sharing = spec.local_shape(), kept.local_shape(), spec.cutting(*others)
+    flat = [math.prod(part) for part in (shape[:first], shape[first:last], shape[last:])]
+    given = weight is not None, bias is not None
+
+    def call(piece: Tensor, *parameters: Tensor) -> Any:
+        by_row = (each if first else each.repeat(shape[0]) for each in parameters)
+        weight, bias = (next(by_row) if is_given else None for is_given in given)
+        links = spec.mesh.links([] if piece.is_meta else sharing, "a normalisation")
+        y, *statistics = _C.standardize(links, piece.reshape(flat), weight, bias, pooled, eps)
+        return y.view(shape), *(each.view(kept_shape) for each in statistics)
+
+    return Step(Kind.NEW, (spec, kept, kept), call, (), step.placed)
 
 
 def _mean(x: Tensor, dims: Sequence[int]) -> Any:
@@ -68,25 +113,25 @@ def _normalize_channels(func: Function, *args: Any, **kwargs: Any) -> Any:
     if not given.get("use_input_stats", training):
         result = F.batch_norm(input, running[0], running[1], weight, bias, False, momentum, eps)
         return result, input.new_empty(0), input.new_empty(0)
-    x = _widened(input, weight, bias, *running)
-    dims = [d for d in range(x.dim()) if d > 1 or (d == 0 and name != "instance_norm")]
-    mean = _mean(x, dims)
-    centred = x - mean
-    variance, count = _mean(centred.square(), dims), math.prod(x.shape[d] for d in dims)
-    scale = (variance + eps).rsqrt()
-    result = _scaled(centred, scale, weight, bias, input.dtype)
+    _check(input, weight, bias, *running)
+    for vector in (y for y in (weight, bias, *running) if y is not None):
+        _check_by_channel(vector, input)
+    x, first = input, int(name != "instance_norm")
+    result, mean, variance = _standardized(x, weight, bias, first, 2, 1, eps)
+    count = math.prod(x.shape[:first] + x.shape[2:])
     others = [d for d in range(x.dim()) if d != 1]
     with torch.no_grad():
         unbiased = variance * (count / (count - 1) if count > 1 else math.nan)
         for kept, new in zip(running, (mean, unbiased), strict=True):
             if kept is not None and x.numel():
-                _by_channel(kept, x)
                 # As torch's kernel does, this leaves the version alone: an earlier graph may have it.
                 kept.data.lerp_(new.mean(others).to(kept.dtype), momentum)
-        saved = [each.sum(others) for each in (mean, scale) if name == "native_batch_norm"]
+    if name != "native_batch_norm":
+        return result
+    saved = [mean.sum(others), (variance + eps).rsqrt().sum(others)]
     if x.is_cpu and all(y is None or y.dtype == input.dtype for y in (weight, bias, *running)):
         saved = [each.to(input.dtype) for each in saved]  # only a GPU's kernel keeps them wide
-    return (result, *saved) if saved else result
+    return result, *saved
 
 
 def group_norm(func: Function, *args: Any, **kwargs: Any) -> Step:
@@ -104,7 +149,14 @@ def group_norm(func: Function, *args: Any, **kwargs: Any) -> Step:
 def _normalize_groups(func: Function, *args: Any, **kwargs: Any) -> Any:
     given = bound("input num_groups weight bias eps=1e-5", args, kwargs)
     input, groups, weight, bias, eps = list(given.values())[:5]
-    x = _widened(input, weight, bias)
+    _check(input, weight, bias)
+    parameters = [y for y in (weight, bias) if y is not None]
+    for vector in parameters:
+        _check_by_channel(vector, input)
+    specs = [(spec_or_none(y), int(y is input)) for y in (input, *parameters)]
+    if input.shape[1] and not any(spec and spec.cutting(channel) for spec, channel in specs):
+        return _standardized(input, weight, bias, 0, 2, input.shape[1] // groups, eps)[0]
+    x = _widened(input)
 
     def mean_of_group(y: Tensor) -> Tensor:
         """For each channel. Nothing moves where each group is on one rank."""
@@ -115,6 +167,36 @@ def _normalize_groups(func: Function, *args: Any, **kwargs: Any) -> Any:
     centred = x - mean_of_group(x)
     scale = (mean_of_group(centred.square()) + eps).rsqrt()
     return _scaled(centred, scale, weight, bias, input.dtype)
+
+
+def layer_norm(func: Function, *args: Any, **kwargs: Any) -> Step:
+    """And rms_norm. A shard of a single dimension of features is gathered, as the next layer would
+    do. A shard of space stays: there several dimensions are normalised, or there is no weight."""
+    last = "eps" if "rms" in name_of(func) else "bias eps=1e-5"
+    given = bound(f"input normalized_shape weight {last}", args, kwargs)
+    x, shape = given["input"], given["normalized_shape"]
+    shape = tuple(shape) if isinstance(shape, Sequence) else (shape,)
+    operands = operands_in(x, given["weight"], given.get("bias"))
+    whole, first = tuple(f"d{i}" for i in range(len(shape))), x.ndim - len(shape)
+    fits = all(y.shape[first * (y is x) :] == shape for y in operands)
+    if fits and x.spec.cutting(*range(first, x.ndim)) and (len(shape) > 1 or len(operands) == 1):
+        return composite(functools.partial(_normalize_space, first, last))
+    notation = "... {0}, {0}, {0} -> ... {0}".format(" ".join(whole))
+    return roles.step(roles.parse(notation, roles.ndims(operands), whole=whole), operands)
+
+
+def _normalize_space(first: int, last: str, func: Function, /, *args: Any, **kwargs: Any) -> Any:
+    given = bound(f"input normalized_shape weight {last}", args, kwargs)
+    input, weight, bias, eps = given["input"], given["weight"], given.get("bias"), given["eps"]
+    _check(input, weight, bias)
+    x = _widened(input)
+    if "bias" in given:
+        y = _standardized(x, None, None, 0, first, 1, eps)[0]
+    else:
+        eps = torch.finfo(x.dtype).eps if eps is None else eps
+        y = x * (_mean(x.square(), range(first, x.dim())) + eps).rsqrt()
+    y = y if weight is None else y * weight
+    return (y if bias is None else y + bias).to(input.dtype)
 
 
 def native_layer_norm(func: Function, *args: Any, **kwargs: Any) -> Step:

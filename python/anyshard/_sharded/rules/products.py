@@ -1,4 +1,4 @@
-"""Matrix products and normalisations."""
+"""Matrix products."""
 
 import string
 from collections.abc import Hashable, Sequence
@@ -13,18 +13,21 @@ from anyshard._sharded.step import Function, Operand, Step, composite, operands_
 
 
 def _product(func: Function, signature: Signature, operands: Sequence[Operand]) -> Step:
+    return widened(func, roles.step(signature, operands), operands)
+
+
+def widened(func: Function, step: Step, operands: Sequence[Operand]) -> Step:
     """Terms overflow easily in float16, so there they are made in float32. Not on a GPU, where the
     wider product would take many times as long."""
-    step = roles.step(signature, operands)
     halves = all(x.dtype == torch.float16 and x.device.type == "cpu" for x in operands)
     if not (step.result.partial and halves) or torch.is_autocast_enabled("cpu"):
         return step
 
-    def widened(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: Any, **kwargs: Any) -> Any:
         args = _C.substituted((args, kwargs), [x.float() for x in _C.tensors_in((args, kwargs))])
         return func(*args[0], **args[1])
 
-    return step._replace(call=widened, then=lambda terms: terms.half())
+    return step._replace(call=call, then=lambda terms: terms.half())
 
 
 def by_roles(notation: str, parameters: str, added: str | None = None) -> Function:
@@ -99,12 +102,3 @@ def einsum(func: Function, equation: Any, *given: Any) -> Step:
             return composite(gathering.gathered)
         return views.permuted(operands[0].spec, tuple(terms[0].index(x) for x in result))
     return _product(func, Signature(terms, result, diagonals), operands)
-
-
-def normalize(
-    func: Function, input: Operand, normalized_shape: Sequence[int], *args: Any, **kwargs: Any
-) -> Step:
-    whole = tuple(f"d{i}" for i in range(len(normalized_shape)))
-    operands, last = operands_in(input, *args, *kwargs.values()), " ".join(whole)
-    notation = f"... {last}, {last}, {last} -> ... {last}"
-    return roles.step(roles.parse(notation, roles.ndims(operands), whole=whole), operands)

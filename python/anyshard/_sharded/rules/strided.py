@@ -20,9 +20,7 @@ from anyshard._sharded.tensor import spec_or_none
 from anyshard._torch.tensors import is_view
 
 
-def _within_pieces(
-    func: Function, x: Operand, whole: Sequence[int], args: Any, kwargs: Any
-) -> Step:
+def within_pieces(func: Function, x: Operand, whole: Sequence[int], args: Any, kwargs: Any) -> Step:
     """A view that needs the dimensions `whole`, and leaves the others in their places."""
     spec, every = x.spec, tuple(range(x.ndim))
     probe = torch.empty_strided(x.shape, spec.global_strides(), dtype=x.dtype, device="meta")
@@ -51,16 +49,12 @@ def _on_a_copy(target: Spec, hint: Any, func: Function, /, *args: Any, **kwargs:
 
 def of_each_element(func: Function, *args: Any, **kwargs: Any) -> Step:
     """real, imag, conj and view_as_real."""
-    return _within_pieces(func, bound("input", args, kwargs)["input"], (), args, kwargs)
+    return within_pieces(func, bound("input", args, kwargs)["input"], (), args, kwargs)
 
 
 def view_as_complex(func: Function, *args: Any, **kwargs: Any) -> Step:
     x = bound("input", args, kwargs)["input"]
-    return _within_pieces(func, x, range(x.ndim)[-1:], args, kwargs)
-
-
-def unfold(func: Function, x: Operand, dimension: int, size: int, step: int) -> Step:
-    return _within_pieces(func, x, [wrap_dim(dimension, x.ndim)], (x, dimension, size, step), {})
+    return within_pieces(func, x, range(x.ndim)[-1:], args, kwargs)
 
 
 def diagonal(func: Function, *args: Any, **kwargs: Any) -> Any:

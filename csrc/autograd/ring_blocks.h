@@ -1,0 +1,29 @@
+// The blocks of keys and values that travel in ring attention, and their gradients.
+#pragma once
+
+#include "autograd/collectives.h"
+#include "layout/ring.h"
+
+namespace anyshard {
+
+// Each is (batch, heads, positions, width).
+struct KeysAndValues {
+  at::Tensor key;
+  at::Tensor value;
+
+  [[nodiscard]] KeysAndValues rows(Span span) const;
+  // Both in one vector, with only these positions.
+  [[nodiscard]] at::Tensor packed(const Spans& positions) const;
+  // Views of such a vector, for as many `positions` and otherwise in this one's shapes.
+  [[nodiscard]] KeysAndValues unpacked(const at::Tensor& vector, int64_t positions) const;
+  [[nodiscard]] int64_t elements_of(const Spans& positions) const;
+  // Adds what `packed` would have read, as a gradient.
+  void add_packed(const at::Tensor& vector, const Spans& positions) const;
+};
+
+// The calls that pass a round's block on, and that send its gradient back to the owner.
+Call passing_on(const Neighbours& neighbours, const Ring::Round& round, const KeysAndValues& own);
+Call passing_back(const Neighbours& neighbours, const Ring::Round& round, const KeysAndValues& own,
+                  const at::Tensor& gradient);
+
+}  // namespace anyshard
