@@ -97,6 +97,7 @@ add_torch_layer(kernels
   csrc/kernels/keyed_draws.cpp
   csrc/kernels/loss_rows.cpp
   csrc/kernels/masked_gather.cpp
+  csrc/kernels/moments.cpp
   csrc/kernels/output.cpp
   csrc/kernels/plan.cpp
   csrc/kernels/reduce.cpp

@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 
 #include "autograd/collectives.h"
+#include "kernels/moments.h"
 
 namespace anyshard {
 namespace {
@@ -24,10 +25,8 @@ struct Standardizer {
   // means, unless those have float64's digits themselves: then they are centred first.
   [[nodiscard]] Tensors moments(const at::Tensor& x) const {
     const int64_t count = x.size(0) * x.size(2);
-    at::Tensor mean = at::zeros({x.size(1)}, x.options());
-    at::Tensor variance = mean;
-    if (x.numel() > 0) std::tie(mean, variance) = at::batch_norm_update_stats(x, {}, {}, 0);
-    mean = mean.to(at::kDouble);
+    at::Tensor mean, variance;
+    std::tie(mean, variance) = row_moments(x);
     const at::Tensor counts = at::full_like(mean, count);
     const auto squares = [&](const at::Tensor& off) { return (off.square() + variance) * counts; };
     const at::Tensor sums = total(at::stack({counts, mean * counts, squares(mean)}));
@@ -37,13 +36,6 @@ struct Standardizer {
                                   ? total(squares(mean - centre)) / all
                                   : (sums[2] / all - centre.square()).clamp_min(0);
     return {all.to(x.dtype()), centre.to(x.dtype()), spread.to(x.dtype())};
-  }
-
-  [[nodiscard]] at::Tensor scaled(const at::Tensor& x, const Tensors& moments,
-                                  const at::Tensor& weight, const at::Tensor& bias) const {
-    if (x.numel() == 0) return at::empty_like(x);
-    return std::get<0>(
-        at::native_batch_norm(x, weight, bias, moments[1], moments[2], false, 0, eps));
   }
 
   // For a second derivative.
@@ -75,7 +67,7 @@ struct Standardizer {
     at::Tensor of_x;
     if (inputs[0].requires_grad()) {
       const at::Tensor pull = total(at::stack({of_weight, of_bias}) * weight) * (-scale / count);
-      of_x = scaled(x, moments, pull[0], pull[1]).addcmul_(g, (weight * scale).unsqueeze(1));
+      of_x = row_affine(x, {mean, pull[0] * scale, pull[1], g, weight * scale});
     }
     return {of_x, inputs[1].defined() ? of_weight : at::Tensor(),
             inputs[2].defined() ? of_bias : at::Tensor()};
@@ -105,7 +97,10 @@ Tensors standardize(const std::vector<Link>& links, const at::Tensor& x, const a
     const at::NoGradGuard below_autograd;
     const at::Tensor values = widen(x);
     moments = standardizer.moments(values);
-    result = standardizer.scaled(values, moments, inputs[1], inputs[2]).to(x.dtype());
+    RowAffine affine{moments[1], (moments[2] + eps).rsqrt(), inputs[2]};
+    if (weight.defined()) affine.scale *= inputs[1];
+    if (!bias.defined()) affine.shift = at::zeros_like(affine.scale);
+    result = row_affine(values, affine).to(x.dtype());
   }
   if (std::ranges::any_of(inputs, wants_grad)) {
     saved.insert(saved.end(), moments.begin(), moments.end());
