@@ -22,7 +22,7 @@ def forget_peak() -> None:
     Path("/proc/self/clear_refs").write_text("5")
 
 
-def _peak(step: Contender) -> tuple[int, int]:
+def peak(step: Contender) -> tuple[int, int]:
     """The most that a second call adds to the resident memory, and the bytes of its results."""
     step()
     forget_peak()
@@ -48,18 +48,18 @@ def _tenfold(work: str, make: Callable[[int], Contender]) -> Iterator[Row]:
     small, large, peer = make(1), make(10), "ten times the smaller"
     (row,) = compare(work, large, {}, limits={peer: small}, rounds=5)
     yield Row(work, peer, row.ours, 10 * row.theirs)
-    yield Row(f"{work}, memory", peer, _peak(large)[0], 10 * _peak(small)[0], unit="bytes")
+    yield Row(f"{work}, memory", peer, peak(large)[0], 10 * peak(small)[0], unit="bytes")
 
 
 def memory() -> Iterator[Row]:
     """Its suite keeps no freed memory, neither anyshard's nor malloc's, so each call shows its own."""
-    grown, gradient = _peak(_loss(1))
+    grown, gradient = peak(_loss(1))
     yield Row(
         f"loss, {ROWS} x {WORDS:,}, memory", "its gradient", grown, gradient, 1 / 1.05, "bytes"
     )
     yield from _tenfold(f"loss, {10 * ROWS:,} x {WORDS:,}", _loss)
     yield from _tenfold("all-gather 640 MiB", _all_gather)
     chunked, _, logits = heads(8192)
-    grown, gradients = _peak(chunked)
+    grown, gradients = peak(chunked)
     work = f"head and loss, 8,192 x 768 x {WORDS:,}, memory besides gradients"
     yield Row(work, "this rank's logits", grown - gradients, logits, 10, "bytes")

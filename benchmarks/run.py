@@ -26,6 +26,7 @@ import gpu
 import growth
 import layouts
 import llama
+import long_inputs
 import lookups
 import loss
 import model
@@ -45,6 +46,7 @@ class Suite(NamedTuple):
 
 
 _WIDER = [collectives.never_slower_than_gloo, loss.beside_dtensor]
+_NOTHING_KEPT = {"ANYSHARD_CACHE_MIB": "0", "MALLOC_MMAP_THRESHOLD_": "131072"}
 SUITES = {
     "open-mpi": Suite([open_mpi.collectives]),
     "open-mpi-no-cache": Suite([open_mpi.largest], environment={"ANYSHARD_CACHE_MIB": "0"}),
@@ -60,9 +62,14 @@ SUITES = {
     "tp-plan": Suite([tp_plan.speed]),
     "tp-plan-memory": Suite([tp_plan.memory], environment={"MALLOC_MMAP_THRESHOLD_": "131072"}),
     "model": Suite([model.beside_dtensor]),
-    "memory": Suite(
-        [growth.memory], environment={"ANYSHARD_CACHE_MIB": "0", "MALLOC_MMAP_THRESHOLD_": "131072"}
-    ),
+    "space": Suite([long_inputs.resnet_time, long_inputs.interpolation_time]),
+    "sequence": Suite([long_inputs.attention_time, long_inputs.documents_time]),
+    **{
+        f"activations-{ranks}": Suite([long_inputs.memory], ranks, environment=_NOTHING_KEPT)
+        for ranks in (2, 4, 8)
+    },
+    "activations-tenfold": Suite([long_inputs.tenfold_memory], 8, environment=_NOTHING_KEPT),
+    "memory": Suite([growth.memory], environment=_NOTHING_KEPT),
     "c10d": Suite(_WIDER, environment={"ANYSHARD_TRANSPORT": "c10d"}),
     "2-threads": Suite([loss.beside_dtensor], ranks=1, threads=2),
     "4-ranks": Suite(_WIDER, ranks=4),

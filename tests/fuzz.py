@@ -1,4 +1,5 @@
-"""Runs random programs on ranks beside plain torch. As a script, it does so on fresh seeds.
+"""Runs random programs on ranks beside plain torch. As a script, it does so on fresh seeds, and
+also runs the random layers of layers.py.
 
 make fuzz ARGS="--minutes 30"
 """
@@ -18,6 +19,7 @@ import torch
 from torch.testing import assert_close
 
 import anyshard
+import layers
 import pool
 import programs
 from anyshard import Partial, ViewError, comm
@@ -206,6 +208,9 @@ def main():
         transport = {0: "c10d", 5: "backend"}.get(seed % 10, "shm")
         print(f"{counts['programs']} passed; next --seed {seed}, on {transport}", flush=True)
         counts += run_many(250, transport, seed)
+        for kind in layers.KINDS:
+            found = layers.run_many(kind, 40, transport, seed)
+            counts.update({f"{kind.__name__}, {verdict}": n for verdict, n in found.items()})
     for name, count in sorted(counts.items()):
         print(f"{count:8} {name}")
 

@@ -52,6 +52,19 @@ def whole(value):
     return [whole(item) for item in value] if isinstance(value, tuple | list) else value
 
 
+def kept_for_backward(function):
+    """What `function` gives, and the bytes of the storages that autograd keeps for it."""
+    storages = {}
+
+    def pack(x):
+        piece = x.detach().to_local() if isinstance(x, ShardedTensor) else x
+        storages[piece.untyped_storage().data_ptr()] = piece.untyped_storage().nbytes()
+        return x
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
+        return function(), sum(storages.values())
+
+
 def compare(function, fulls, mesh, placements, *, gradients=True):
     """`placements` has an entry for each of `fulls`, which is None to leave it a plain tensor."""
 

@@ -31,6 +31,7 @@ TESTS_END, ALL_ENDS = 440, 580
 IN_ONE_PROCESS = "kernels ops devices"
 COLLECTIVES = "backend_route going_ahead cuda_graphs comm pairs nests vocab head kl_div training"
 SHARDED = "precision origins saving sampling vocab_sharded algorithms rules programs model_files"
+SHARDED += " windows sequence"
 
 
 class Outcome(NamedTuple):

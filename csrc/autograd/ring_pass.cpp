@@ -12,11 +12,12 @@ namespace {
 
 constexpr double kNever = -std::numeric_limits<double>::infinity();
 
-// A tile's side. The unfused form holds its scores. A fused kernel holds only its results, and the
-// CPU's is quickest from 768 rows on.
+// A tile's side. The unfused form holds its scores, and a fused kernel only its results.
 constexpr int64_t kUnfusedSide = 512;
 constexpr int64_t kLeastFusedSide = 1024;
-constexpr int64_t kTilesInAPiece = 4;
+constexpr int64_t kTilesInAPiece = 2;
+// The CPU's kernel computes the hidden half of a triangle too, unless that is over 512 wide.
+constexpr int64_t kCausalSideOnCpu = 256;
 
 // Keys that this rank attends to: its own, or a block that arrives.
 struct Source {
@@ -49,11 +50,12 @@ class RingPass {
     const int64_t side = is_quick
                              ? std::max(kLeastFusedSide, ceil_div(query_.size(2), kTilesInAPiece))
                              : kUnfusedSide;
+    const Sides sides{side, query_.is_cpu() ? kCausalSideOnCpu : side};
     const auto add = [&](const Spans& positions) {
       const bool has_work = query_.size(0) * query_.size(1) > 0;
       sources_.push_back(
           {&positions,
-           tiles_of(ring_.visibility, has_work ? ring_.queries : Spans(), positions, side),
+           tiles_of(ring_.visibility, has_work ? ring_.queries : Spans(), positions, sides),
            sources_.size()});
     };
     add(ring_.keys);
@@ -211,10 +213,15 @@ class RingPass {
     const size_t rounds = ring_.rounds.size();
     share /= static_cast<double>(std::max<size_t>(rounds, 1));
     auto own = sources_[0].tiles.begin();
-    std::optional<Pending> arriving;
-    if (rounds > 0) start(arriving, passing_on(call_.neighbours, ring_.rounds[0], own_));
+    std::array<std::optional<Pending>, 2> arriving;
+    const auto ask_for = [&](size_t round) {
+      if (round < rounds)
+        start(arriving[round % 2], passing_on(call_.neighbours, ring_.rounds[round], own_));
+    };
+    ask_for(0);
     double spare = 0;
     for (size_t round = 0; round < rounds; ++round) {
+      ask_for(round + 1);
       Source& source = sources_[round + 1];
       spare += share - cost_of(source);
       for (; own != sources_[0].tiles.end() && 2 * spare >= static_cast<double>(own->cost());
@@ -222,10 +229,8 @@ class RingPass {
         on_tile(sources_[0], *own);
         spare -= static_cast<double>(own->cost());
       }
-      fill(source, own_.unpacked(arriving->wait().tensor, count_of(*source.positions)));
-      arriving.reset();
-      if (round + 1 < rounds)
-        start(arriving, passing_on(call_.neighbours, ring_.rounds[round + 1], own_));
+      fill(source, own_.unpacked(arriving[round % 2]->wait().tensor, count_of(*source.positions)));
+      arriving[round % 2].reset();
       for (const Tile& tile : source.tiles) on_tile(source, tile);
       source.block = {};
       if (after_round) after_round(round);
@@ -280,6 +285,12 @@ class RingPass {
 
 Tensors ring_forward(const RingCall& call, const Tensors& inputs, const at::Tensor& seed) {
   const at::NoGradGuard below_autograd;
+  // Ranks that disagree would make different numbers of rounds, and so must find out before any.
+  if (const GroupPtr& group = call.neighbours.link.group) {
+    Call headers = exchange_with(call.neighbours, at::empty({0}, at::kByte), {}, {});
+    headers.on_host = true;
+    collective(group, std::move(headers));
+  }
   return RingPass(call, inputs, seed).forward();
 }
 

@@ -57,7 +57,8 @@ void row_moments_cpu(const at::Tensor& x, double* means, double* variances) {
       const double share = static_cast<double>(count) / (counts[row] += static_cast<double>(count));
       const double gap = mean - means[row];
       means[row] += gap * share;
-      variances[row] = ((1 - share) * (variances[row] + (gap * gap * share))) + (squares / counts[row]);
+      variances[row] =
+          ((1 - share) * (variances[row] + (gap * gap * share))) + (squares / counts[row]);
     }
   });
 }
@@ -66,7 +67,8 @@ template <class T>
 void row_affine_cpu(const at::Tensor& x, const RowAffine& affine, const at::Tensor& result) {
   const at::Tensor other = affine.other.defined() ? materialized(affine.other).contiguous() : x;
   const at::Tensor factors = at::stack({affine.mean, affine.scale, affine.shift,
-                                        affine.other.defined() ? affine.other_scale : affine.scale}, 1);
+                                        affine.other.defined() ? affine.other_scale : affine.scale},
+                                       1);
   const int64_t length = x.size(2);
   T* all = result.mutable_data_ptr<T>();
   for_each_row_stretch(x, [&](int64_t row, int64_t offset) {
@@ -76,7 +78,8 @@ void row_affine_cpu(const at::Tensor& x, const RowAffine& affine, const at::Tens
     const T* added = other.const_data_ptr<T>() + offset;
     T* __restrict out = all + offset;
     if (affine.other.defined()) {
-      for (int64_t i = 0; i < length; ++i) out[i] = ((in[i] - mean) * scale) + shift + (added[i] * other_scale);
+      for (int64_t i = 0; i < length; ++i)
+        out[i] = ((in[i] - mean) * scale) + shift + (added[i] * other_scale);
     } else {
       for (int64_t i = 0; i < length; ++i) out[i] = ((in[i] - mean) * scale) + shift;
     }
@@ -93,7 +96,8 @@ std::pair<at::Tensor, at::Tensor> row_moments(const at::Tensor& x) {
     return {mean.to(at::kDouble), variance.to(at::kDouble)};
   }
   auto* first = both.mutable_data_ptr<double>();
-  const auto kernel = x.scalar_type() == at::kFloat ? row_moments_cpu<float> : row_moments_cpu<double>;
+  const auto kernel =
+      x.scalar_type() == at::kFloat ? row_moments_cpu<float> : row_moments_cpu<double>;
   kernel(materialized(x).contiguous(), first, first + x.size(1));
   return {both[0], both[1]};
 }
@@ -101,11 +105,13 @@ std::pair<at::Tensor, at::Tensor> row_moments(const at::Tensor& x) {
 at::Tensor row_affine(const at::Tensor& x, const RowAffine& affine) {
   if (!has_long_rows(x)) {
     const auto by_row = [](const at::Tensor& vector) { return vector.unsqueeze(1); };
-    const at::Tensor y = at::addcmul(by_row(affine.shift), x - by_row(affine.mean), by_row(affine.scale));
+    const at::Tensor y =
+        at::addcmul(by_row(affine.shift), x - by_row(affine.mean), by_row(affine.scale));
     return affine.other.defined() ? y.addcmul_(affine.other, by_row(affine.other_scale)) : y;
   }
   at::Tensor result = new_output(x.sizes(), x.scalar_type(), x.device());
-  const auto kernel = x.scalar_type() == at::kFloat ? row_affine_cpu<float> : row_affine_cpu<double>;
+  const auto kernel =
+      x.scalar_type() == at::kFloat ? row_affine_cpu<float> : row_affine_cpu<double>;
   kernel(materialized(x).contiguous(), affine, result);
   return result;
 }

@@ -1,6 +1,7 @@
 #include "layout/balance.h"
 
 #include <cmath>
+#include <map>
 #include <numeric>
 #include <utility>
 
@@ -128,8 +129,10 @@ Runs balance(const Visibility& visibility, int64_t ranks, int64_t unit) {
   for (size_t i = 0; i < costs.size(); ++i) loads[owners[i]] += costs[i];
   for (int64_t trades = 0; trades < kMostTrades && trade(costs, owners, loads);) ++trades;
   std::vector<Run> runs;
+  std::map<int64_t, int64_t> numbers;  // in the order of their first blocks
   for (int64_t i = 0; i < std::ssize(owners); ++i) {
-    append(runs, {owners[i], std::min(block, length - (i * block))});
+    const int64_t rank = numbers.emplace(owners[i], numbers.size()).first->second;
+    append(runs, {rank, std::min(block, length - (i * block))});
   }
   return {runs, 1, ranks};
 }

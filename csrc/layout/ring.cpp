@@ -3,7 +3,7 @@
 namespace anyshard {
 namespace {
 
-constexpr int64_t kBlocksInAPiece = 8;
+constexpr int64_t kBlocksInAPiece = 4;
 
 // One of `parts` parts of about equal size.
 Spans part_of(const Spans& spans, int64_t part, int64_t parts) {

@@ -30,7 +30,7 @@ struct Positions {
   Cuts cuts;
 };
 
-// Keys travel along `mesh_dims`, in blocks of an eighth of the longest piece, or `least_block`.
+// Keys travel along `mesh_dims`, in blocks of a quarter of the longest piece, or `least_block`.
 Ring plan_ring(Ints mesh, Ints coordinates, Ints mesh_dims, const Positions& queries,
                const Positions& keys, Visibility visibility, int64_t least_block);
 

@@ -24,7 +24,7 @@ class Counter {
 
 struct Tiler {
   Spans seen;  // by each row
-  int64_t most;
+  Sides sides;
   std::vector<Tile> tiles = {};
 
   // Up to where the rows from `first` on begin alike, and each sees `growth` more than the last.
@@ -39,7 +39,7 @@ struct Tiler {
 
   template <class Visit>
   void for_each_part(Span span, Visit visit) const {
-    const int64_t parts = span.length() > 0 ? ceil_div(span.length(), most) : 0;
+    const int64_t parts = span.length() > 0 ? ceil_div(span.length(), sides.any) : 0;
     for (int64_t i = 0; i < parts; ++i) {
       visit(Span{span.begin + (span.length() * i / parts),
                  span.begin + (span.length() * (i + 1) / parts)});
@@ -61,10 +61,22 @@ struct Tiler {
     });
   }
 
-  void add_triangle(Span rows) {
+  // Each row sees one key more than the last.
+  void add_staircase(Span rows) {
     const int64_t corner = seen[rows.begin].end - 1;
     add_full(rows, {seen[rows.begin].begin, corner});
-    tiles.push_back({rows, {corner, corner + rows.length()}, true});
+    add_triangle(rows, corner);
+  }
+
+  void add_triangle(Span rows, int64_t corner) {
+    if (rows.length() <= sides.causal) {
+      tiles.push_back({rows, {corner, corner + rows.length()}, true});
+      return;
+    }
+    const int64_t half = ceil_div(rows.length() / 2, kLeastRows) * kLeastRows;
+    add_triangle({rows.begin, rows.begin + half}, corner);
+    add_full({rows.begin + half, rows.end}, {corner, corner + half});
+    add_triangle({rows.begin + half, rows.end}, corner + half);
   }
 
   void add_ragged(Span rows) {
@@ -91,11 +103,11 @@ struct Tiler {
       return end;
     }
     if (const int64_t end = end_of_pattern(row, 1); is_worth_it(row, end)) {
-      for_each_part({row, end}, [&](Span rows) { add_triangle(rows); });
+      for_each_part({row, end}, [&](Span rows) { add_staircase(rows); });
       return end;
     }
     int64_t end = row + 1;
-    while (end < std::min(count, row + std::min(kRaggedRows, most)) && seen[end].length() > 0 &&
+    while (end < std::min(count, row + kRaggedRows) && seen[end].length() > 0 &&
            !is_worth_it(end, std::max(end_of_pattern(end, 0), end_of_pattern(end, 1)))) {
       ++end;
     }
@@ -107,9 +119,9 @@ struct Tiler {
 }  // namespace
 
 std::vector<Tile> tiles_of(const Visibility& visibility, const Spans& queries, const Spans& keys,
-                           int64_t most) {
+                           Sides sides) {
   if (keys.empty()) return {};
-  Tiler tiler{{}, most};
+  Tiler tiler{{}, sides};
   Counter begins(keys);
   Counter ends(keys);
   for (const Span& span : queries) {

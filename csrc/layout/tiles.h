@@ -16,8 +16,14 @@ struct Tile {
   [[nodiscard]] int64_t cost() const { return rows.length() * columns.length() / (causal ? 2 : 1); }
 };
 
-// `queries` and `keys` have the global positions. No tile is higher or wider than `most`.
+// The longest side of a tile, and of a causal one. Both are 128 or more.
+struct Sides {
+  int64_t any;
+  int64_t causal;
+};
+
+// `queries` and `keys` have the global positions.
 std::vector<Tile> tiles_of(const Visibility& visibility, const Spans& queries, const Spans& keys,
-                           int64_t most);
+                           Sides sides);
 
 }  // namespace anyshard

@@ -10,7 +10,7 @@ endif()
 
 # No torch in here, so ThreadSanitizer sees all of it.
 add_executable(core_test
-  copy_test.cpp gather_plan_test.cpp header_test.cpp layout_test.cpp pairs_test.cpp shm_test.cpp)
+  copy_test.cpp gather_plan_test.cpp header_test.cpp layout_test.cpp pairs_test.cpp sequence_test.cpp shm_test.cpp)
 target_link_libraries(core_test PRIVATE core GTest::gtest_main)
 add_test(NAME core COMMAND core_test)
 

@@ -11,8 +11,8 @@ _T = TypeVar("_T")
 _caches: list[Any] = []
 
 
-def cached(function: Callable[..., _T]) -> Callable[..., _T]:
-    _caches.append(functools.lru_cache(maxsize=4096)(function))
+def cached(function: Callable[..., _T], most: int = 4096) -> Callable[..., _T]:
+    _caches.append(functools.lru_cache(maxsize=most)(function))
     return _caches[-1]  # type: ignore[no-any-return]
 
 

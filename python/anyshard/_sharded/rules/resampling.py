@@ -13,6 +13,7 @@ from torch import Tensor
 
 from anyshard import _C
 from anyshard._sharded.arguments import bound
+from anyshard._sharded.caches import cached
 from anyshard._sharded.halos import Halo
 from anyshard._sharded.registry import name_of, operation
 from anyshard._sharded.rules import batched, taps
@@ -29,19 +30,21 @@ _INTERPOLATION = "size scale_factor mode='nearest' align_corners recompute_scale
 class _Stage:
     """This rank's part of some taps, by positions in its joined tensor and in its result."""
 
-    def __init__(self, spec: Spec, dim: int, whole: Taps, caller: str, x: Operand) -> None:
+    def __init__(
+        self, spec: Spec, dim: int, whole: Taps, dtype: torch.dtype, device: torch.device
+    ) -> None:
         bounds = torch.searchsorted(
             whole.outputs, torch.arange(len(whole.centres) + 1, device="cpu")
         )
         begins = whole.inputs[bounds[:-1]].flip(0).cummin(0).values.flip(0)
         ends = whole.inputs[bounds[1:] - 1].cummax(0).values + 1
-        self.halo = Halo(spec, [_C.Window(dim, begins, ends, whole.centres)], caller)
+        self.halo = Halo(spec, [_C.Window(dim, begins, ends, whole.centres)], "resampling")
         held = self.halo.result.indices(dim, bounds.device)
         own = torch.isin(whole.outputs, held)
         self.dim, self.length = dim, len(held)
-        self.outputs = torch.searchsorted(held, whole.outputs[own]).to(x.device)
-        self.inputs = torch.searchsorted(self.halo.sources(dim), whole.inputs[own]).to(x.device)
-        self.weights = whole.weights[own].to(x.device, torch.promote_types(x.dtype, torch.float32))
+        self.outputs = torch.searchsorted(held, whole.outputs[own]).to(device)
+        self.inputs = torch.searchsorted(self.halo.sources(dim), whole.inputs[own]).to(device)
+        self.weights = whole.weights[own].to(device, torch.promote_types(dtype, torch.float32))
         self.most = int(bounds.diff().max())
 
     def summed(self, piece: Tensor) -> Tensor:
@@ -65,6 +68,41 @@ class _Stage:
         values, best = windows[0].max(self.dim + 1, True)
         found = [values, *(x.gather(self.dim + 1, best) for x in windows[1:])]
         return [x.squeeze(self.dim + 1) for x in found]
+
+
+def _stages_of(
+    spec: Spec, dim: int, dtype: torch.dtype, device: torch.device, size: int | None, *how: Any
+) -> list[_Stage]:
+    """Of an adaptive pool, or with the rest of its options, of an interpolation."""
+    length, stages = spec.shape[dim], []
+    if how:
+        options = bound(_INTERPOLATION, (size, *how), {})
+        wholes = [taps.of_interpolation(length, len(spec.shape), dtype, options)]
+    else:
+        wholes = taps.of_adaptive_pool(length, size or length, spec.segments(dim).lengths)
+    for whole in wholes:
+        stages.append(_Stage(spec, dim, whole, dtype, device))
+        spec = stages[-1].halo.result
+    return stages
+
+
+# Taps are as long as the dimension, so only a few are kept, and no cached step holds any.
+_stages = cached(_stages_of, 32)
+
+
+@operation
+def _resampled(operands: list[Operand], dim: int, is_max: bool, *target: Any) -> Step:
+    """The operands are the input, and for a maximum maybe its indices."""
+    x = operands[0]
+    key = x.spec, dim, x.dtype, x.device, *target
+
+    def call(*pieces: Tensor) -> Any:
+        for stage in _stages(*key):
+            pieces = tuple(stage.greatest(*pieces)) if is_max else (stage.summed(*pieces),)
+        return pieces if is_max else pieces[0]
+
+    result = _stages(*key)[-1].halo.result
+    return Step(Kind.NEW, result, call, (), [at(y, x.spec) for y in operands])
 
 
 def _widened(x: Tensor) -> Any:
@@ -98,17 +136,10 @@ def interpolate(func: Function, *args: Any, **kwargs: Any) -> Step:
     def along_each(input: Tensor) -> Any:
         y = _widened(input)
         for dim in order:
-            y = _interpolated(y, dim, *targets[dim - 2], *how)
+            y = _resampled([y], dim, False, *targets[dim - 2], *how)
         return y.to(input.dtype)
 
     return Step(Kind.COMPOSITE, None, along_each, ())
-
-
-@operation
-def _interpolated(x: Operand, dim: int, *options: Any) -> Step:
-    whole = taps.of_interpolation(x.shape[dim], x.ndim, x.dtype, bound(_INTERPOLATION, options, {}))
-    stage = _Stage(x.spec, dim, whole, "interpolate", x)
-    return Step(Kind.NEW, stage.halo.result, stage.summed, (), [at(x, x.spec)])
 
 
 def adaptive_pool(func: Function, *args: Any, **kwargs: Any) -> Step:
@@ -143,7 +174,7 @@ def _averaged(x: Tensor, lengths: Sequence[int]) -> Any:
     if dims := [dim for dim, n in changed.items() if n == 1]:
         y = reduced(y.mean(dims, True))
     for dim in (dim for dim in changed if dim not in dims):
-        y = _pooled(dim, changed[dim], False, y)
+        y = _resampled([y], dim, False, changed[dim])
     return y.to(x.dtype, copy=y is x)
 
 
@@ -154,23 +185,8 @@ def _maximized(x: Tensor, lengths: Sequence[int], with_indices: bool) -> Any:
         flat: Any = sum(positions(found[0], d) * math.prod(x.shape[d + 1 :]) for d in space)
         found.append(flat.expand(x.shape))
     for dim, length in changed.items():
-        found = _pooled(dim, length, True, *found)
+        found = _resampled(list(found), dim, True, length)
     # As after a mean, a single output is replicated.
     target = found[0]._spec.without_cuts(*(dim for dim, n in changed.items() if n == 1))
     found = [to_spec(y if changed else y.clone(), target) for y in found]
     return tuple(found) if with_indices else found[0]
-
-
-@operation
-def _pooled(dim: int, length: int, is_max: bool, x: Operand, *indices: Operand) -> Step:
-    spec, stages = x.spec, []
-    for whole in taps.of_adaptive_pool(x.shape[dim], length, spec.segments(dim).lengths):
-        stages.append(_Stage(spec, dim, whole, "an adaptive pool", x))
-        spec = stages[-1].halo.result
-
-    def call(*pieces: Tensor) -> Any:
-        for stage in stages:
-            pieces = tuple(stage.greatest(*pieces)) if is_max else (stage.summed(*pieces),)
-        return pieces if is_max else pieces[0]
-
-    return Step(Kind.NEW, spec, call, (), [at(y, x.spec) for y in (x, *indices)])
