@@ -189,4 +189,4 @@ def memory() -> Iterator[Row]:
 def tenfold_memory() -> Iterator[Row]:
     """Ten times the pixels, and the tokens. Each side of the comparison needs about 18 GiB."""
     list(_memories(SIDE // 4, TOKENS, (None, None)))
-    yield from _memories(3229, 10 * TOKENS + 9, (None, 0.25))
+    yield from _memories(3229, 10 * TOKENS + 9, (None, None))

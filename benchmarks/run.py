@@ -68,7 +68,7 @@ SUITES = {
         f"activations-{ranks}": Suite([long_inputs.memory], ranks, environment=_NOTHING_KEPT)
         for ranks in (2, 4, 8)
     },
-    "activations-tenfold": Suite([long_inputs.tenfold_memory], 8, environment=_NOTHING_KEPT),
+    "activations-tenfold": Suite([long_inputs.tenfold_memory], 4, environment=_NOTHING_KEPT),
     "memory": Suite([growth.memory], environment=_NOTHING_KEPT),
     "c10d": Suite(_WIDER, environment={"ANYSHARD_TRANSPORT": "c10d"}),
     "2-threads": Suite([loss.beside_dtensor], ranks=1, threads=2),

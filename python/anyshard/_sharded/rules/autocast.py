@@ -35,7 +35,7 @@ def _dtype_of(func: Function, args: Any, kwargs: Any) -> Any:
     with without_data():
         args, kwargs = _like(args), {name: _like(x) for name, x in kwargs.items()}
         try:
-            return func(*args, **kwargs).dtype.to_real()
+            return _C.tensors_in(func(*args, **kwargs))[0].dtype.to_real()
         except Exception:  # a tensor stands for a number, or the rule has its own error to give
             return None
 
