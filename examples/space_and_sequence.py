@@ -28,7 +28,7 @@ Outcome = dict[str, Tensor]
 
 def image(size: int, mesh: DeviceMesh | None) -> tuple[Any, Any]:
     """In training, so the batch norms take their statistics over all ranks. That is in float64:
-    with a batch of one, rounding in float32 changes the gradients by percents, on one process too."""
+    rounding in float32 moves these gradients by 1%, on one process too."""
     model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
     pixels = torch.randn(1, 3, size, size, dtype=torch.float64)
     if mesh:

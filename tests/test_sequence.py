@@ -95,6 +95,15 @@ def test_fused_kernels_in_each_dtype(group, dtype):
 
 
 @on_ranks(3, transports=SHM)
+def test_strided_operands_and_a_gradient_that_is_one_number(group):
+    def attend(x):
+        q, k, v = x.permute(2, 0, 3, 1, 4)
+        return sdpa(q, k.mT.contiguous().mT, v.detach(), is_causal=True).sum()
+
+    compare(attend, [randn(2, 150, 3, 2, 4)], mesh_of(group), [[Shard(1)]])
+
+
+@on_ranks(3, transports=SHM)
 def test_with_autocast_and_checkpointing(group):
     def attend(q, k, v):
         with torch.autocast("cpu"):
@@ -112,9 +121,9 @@ def test_with_autocast_and_checkpointing(group):
 def test_a_row_that_a_finite_mask_hides_weighs_all_keys_alike(group):
     mask = torch.zeros(7, 7).masked_fill(~visible(7, causal=True), torch.finfo().min)
     mask[:, :2], mask[4] = torch.finfo().min, mask[4] - 1e3
-    wholes, layouts = [*torch.randn(3, 1, 1, 7, 4), mask], [[Shard(2)]] * 3 + [None]
-    q, k, v = (sharded(x, mesh_of(group), p) for x, p in zip(wholes[:3], layouts, strict=False))
-    assert_close(sdpa(q, k, v, mask).full_tensor(), sdpa(*wholes), rtol=0, atol=1e-3)
+    wholes = torch.randn(3, 1, 1, 7, 4)
+    q, k, v = (sharded(x, mesh_of(group), [Shard(2)]) for x in wholes)
+    assert_close(sdpa(q, k, v, mask).full_tensor(), sdpa(*wholes, mask), rtol=0, atol=1e-3)
 
 
 @pytest.mark.parametrize("queries", [Shard(2), Replicate()], ids=["ring", "merged"])

@@ -73,7 +73,8 @@ def _attention(
         specs = [_by_group(spec, heads, groups) for spec in specs]
     signature = _signature(specs)
     decision = home = roles.decide(signature, tuple(specs))
-    _check_mask(operands, roles.decide(_signature(specs[:3]), tuple(specs[:3])).output, specs)
+    if len(operands) > 3:
+        _check_mask(operands, specs)
     is_own = func is within_documents
     if not is_own and (swapped := _with_heads_for_sequence(specs, home, 4 if grouped else 3)):
         decision = roles.decide(signature, swapped)
@@ -109,14 +110,14 @@ def _signature(specs: Sequence[Spec]) -> roles.Signature:
     )
 
 
-def _check_mask(operands: list[Operand], result: Spec, specs: list[Spec]) -> None:
+def _check_mask(operands: list[Operand], specs: list[Spec]) -> None:
     """Torch would check only the pieces."""
-    scores = (*result.shape[:-1], operands[1].shape[-2])
-    for mask in specs[3:]:
-        pairs = itertools.zip_longest(reversed(mask.shape), reversed(scores[-len(mask.shape) :]))
-        if mask.shape and any(n not in (1, length) or length is None for n, length in pairs):
-            shapes = " and ".join(str(x.shape) for x in operands[:2])
-            raise RuntimeError(f"a mask of {operands[3].shape} does not fit the scores of {shapes}")
+    result = roles.decide(_signature(specs[:3]), tuple(specs[:3])).output
+    scores, mask = (*result.shape[:-1], operands[1].shape[-2]), specs[3].shape
+    pairs = zip(reversed(mask), reversed(scores), strict=False)
+    if len(mask) > len(scores) or any(n not in (1, length) for n, length in pairs):
+        shapes = " and ".join(str(x.shape) for x in operands[:2])
+        raise RuntimeError(f"a mask of {operands[3].shape} does not fit the scores of {shapes}")
 
 
 def _with_heads_for_sequence(
