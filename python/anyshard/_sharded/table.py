@@ -13,6 +13,7 @@ from anyshard._sharded.rules import (
     autocast,
     bags,
     casts,
+    convolutions,
     criteria,
     differences,
     indexing,
@@ -187,7 +188,7 @@ TABLE = [
     batch("stft", "... _ -> ..."),
     batch("istft", "... _ _ -> ..."),
     # Windows
-    step(_each("conv{0}d conv_transpose{0}d", "1 2 3"), windows.convolution),
+    step(_each("conv{0}d conv_transpose{0}d", "1 2 3"), convolutions.convolution),
     step(_each(_POOLS, "1 2 3"), windows.pool),
     composite(_each("F.lp_pool{}d", "1 2 3"), rewrites.opened),
     step(_each(_ADAPTIVE, "1 2 3"), resampling.adaptive_pool),

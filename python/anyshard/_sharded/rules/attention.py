@@ -18,7 +18,7 @@ from anyshard import _C
 from anyshard._layouts.layout import Cut, Part
 from anyshard._sharded.registry import operation
 from anyshard._sharded.rules import batched, gathering, roles
-from anyshard._sharded.rules.grouping import regrouped
+from anyshard._sharded.rules.grouping import merged, regrouped
 from anyshard._sharded.rules.moves import to_spec
 from anyshard._sharded.seeds import seeding
 from anyshard._sharded.spec import Ints, Spec
@@ -229,6 +229,4 @@ def _by_group(spec: Spec, heads: int, groups: int) -> Spec:
 
 
 def _by_head(spec: Spec) -> Spec:
-    if len(spec.shape) < 3:
-        return spec
-    return regrouped(spec, len(spec.shape) - 4, 2, (spec.shape[-4] * spec.shape[-3],))
+    return merged(spec, len(spec.shape) - 4) if len(spec.shape) > 2 else spec

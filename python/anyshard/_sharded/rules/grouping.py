@@ -21,3 +21,8 @@ def regrouped(spec: Spec, first: int, count: int, new: Ints) -> Spec:
         parts.append(part)
     shape = (*spec.shape[:first], *new, *spec.shape[first + count :])
     return spec_of(spec.mesh, shape, tuple(parts))
+
+
+def merged(spec: Spec, dim: int) -> Spec:
+    """With the groups in `dim` and their members after it as one dimension again."""
+    return regrouped(spec, dim, 2, (spec.shape[dim] * spec.shape[dim + 1],))
