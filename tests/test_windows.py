@@ -15,7 +15,7 @@ import layers
 from anyshard import MismatchError, Partial, Replicate, Shard
 from layers import randn
 from pool import EVERYWHERE, GATEWAYS, mesh_of, on_ranks
-from sharding import compare, counting, kept_for_backward, sharded
+from sharding import compare, counting, kept_for_backward, sharded, whole
 
 SHM = ["shm"]
 
@@ -186,6 +186,16 @@ def test_special_values_and_dtypes(group):
         lambda x: x.isnan().unfold(2, 4, 2),
     ):
         compare(function, [x], mesh, [[Shard(2)]], gradients=False)
+
+
+@on_ranks(3, transports=SHM)
+def test_a_second_derivative_of_a_norm_with_an_empty_batch(group):
+    def curvature(x, weight):
+        running = list(torch.ones(2, 3).double())
+        y = whole(F.instance_norm(x, *running, weight))
+        return torch.autograd.grad(y.sin().sum(), weight, create_graph=True)
+
+    compare(curvature, [randn(2, 3, 5), randn(3)], mesh_of(group), [[Shard(0)], [Shard(0)]])
 
 
 @on_ranks(3, transports=SHM)

@@ -80,7 +80,8 @@ def _standardized(
     given = weight is not None, bias is not None
 
     def call(piece: Tensor, *parameters: Tensor) -> Any:
-        by_row = (each if first else each.repeat(shape[0]) for each in parameters)
+        # Not by repeat, whose gradient has no history on a rank with an empty batch.
+        by_row = (each if first else each.expand(shape[0], -1).flatten() for each in parameters)
         weight, bias = (next(by_row) if is_given else None for is_given in given)
         links = spec.mesh.links([] if piece.is_meta else sharing, "a normalisation")
         y, *statistics = _C.standardize(links, piece.reshape(flat), weight, bias, pooled, eps)
