@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from anyshard import _C
@@ -36,6 +37,11 @@ def is_partial(x: Any) -> bool:
 
 def reduced(x: Any) -> Any:
     return to_spec(x, x._spec.reduced()) if is_partial(x) else x
+
+
+def wide_total(x: Tensor) -> Any:
+    """Reduced if it is a Partial, and in float32 or wider."""
+    return reduced(x).to(torch.promote_types(x.dtype, torch.float32))
 
 
 def whole_of(x: Any) -> Any:

@@ -13,7 +13,7 @@ from anyshard import _C
 from anyshard._sharded.arguments import bound
 from anyshard._sharded.registry import name_of, operation
 from anyshard._sharded.rules import batched, roles
-from anyshard._sharded.rules.moves import reduced
+from anyshard._sharded.rules.moves import reduced, wide_total
 from anyshard._sharded.step import (
     Function,
     Kind,
@@ -55,10 +55,6 @@ def _check(x: Tensor, *parameters: Tensor | None) -> None:
     if not dtypes <= {x.dtype, torch.promote_types(x.dtype, torch.float32)}:
         names = ", ".join(sorted(map(str, dtypes)))
         raise RuntimeError(f"cannot normalise an input of {x.dtype} with parameters of {names}")
-
-
-def _widened(x: Tensor) -> Any:
-    return reduced(x).to(torch.promote_types(x.dtype, torch.float32))
 
 
 @operation
@@ -157,7 +153,7 @@ def _normalize_groups(func: Function, *args: Any, **kwargs: Any) -> Any:
     specs = [(spec_or_none(y), int(y is input)) for y in (input, *parameters)]
     if input.shape[1] and not any(spec and spec.cutting(channel) for spec, channel in specs):
         return _standardized(input, weight, bias, 0, 2, input.shape[1] // groups, eps)[0]
-    x = _widened(input)
+    x = wide_total(input)
 
     def mean_of_group(y: Tensor) -> Tensor:
         """For each channel. Nothing moves where each group is on one rank."""
@@ -190,7 +186,7 @@ def _normalize_space(first: int, last: str, func: Function, /, *args: Any, **kwa
     given = bound(f"input normalized_shape weight {last}", args, kwargs)
     input, weight, bias, eps = given["input"], given["weight"], given.get("bias"), given["eps"]
     _check(input, weight, bias)
-    x = _widened(input)
+    x = wide_total(input)
     if "bias" in given:
         y = _standardized(x, None, None, 0, first, 1, eps)[0]
     else:

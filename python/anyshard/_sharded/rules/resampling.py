@@ -17,7 +17,7 @@ from anyshard._sharded.caches import cached
 from anyshard._sharded.halos import Halo
 from anyshard._sharded.registry import name_of, operation
 from anyshard._sharded.rules import batched, taps
-from anyshard._sharded.rules.moves import reduced, to_spec
+from anyshard._sharded.rules.moves import reduced, to_spec, wide_total
 from anyshard._sharded.rules.reductions import positions
 from anyshard._sharded.rules.taps import Taps
 from anyshard._sharded.rules.windows import has_sharded_space, probe, spatial_ndim
@@ -105,10 +105,6 @@ def _resampled(operands: list[Operand], dim: int, is_max: bool, *target: Any) ->
     return Step(Kind.NEW, result, call, (), [at(y, x.spec) for y in operands])
 
 
-def _widened(x: Tensor) -> Any:
-    return reduced(x).to(torch.promote_types(x.dtype, torch.float32))
-
-
 def interpolate(func: Function, *args: Any, **kwargs: Any) -> Step:
     options = bound(f"input {_INTERPOLATION}", args, kwargs)
     x = options.pop("input")
@@ -134,7 +130,7 @@ def interpolate(func: Function, *args: Any, **kwargs: Any) -> Step:
     order = sorted(range(2, x.ndim), key=lambda d: (lengths[d - 2] / x.shape[d], -d))
 
     def along_each(input: Tensor) -> Any:
-        y = _widened(input)
+        y = wide_total(input)
         for dim in order:
             y = _resampled([y], dim, False, *targets[dim - 2], *how)
         return y.to(input.dtype)
@@ -170,7 +166,7 @@ def _changed(x: Tensor, lengths: Sequence[int]) -> dict[int, int]:
 
 
 def _averaged(x: Tensor, lengths: Sequence[int]) -> Any:
-    y, changed = _widened(x), _changed(x, lengths)
+    y, changed = wide_total(x), _changed(x, lengths)
     if dims := [dim for dim, n in changed.items() if n == 1]:
         y = reduced(y.mean(dims, True))
     for dim in (dim for dim in changed if dim not in dims):
