@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import json
 import subprocess
 import sys
 import warnings
@@ -262,7 +263,9 @@ def test_the_command_shows_a_70b_model(tmp_path):
 
 @pytest.mark.parametrize(
     ("words", "message"),
-    [("--ranks 0", "--ranks must be"), ("--ranks 2 --shares 1", "1 shares for 2"),
+    [("--ranks 0", "--ranks must be"), ("--ranks 1000000", "from 1 to 4096"),
+     ("--ranks 2 --shares 1e308,1e308", "the limit of a share is 1e+300"),
+     ("--ranks 2 --shares 1", "1 shares for 2"),
      ("--ranks 2 --shares a", "not a list of numbers"), ("--ranks 2", "has no config.json")],
 )  # fmt: skip
 def test_the_command_names_what_is_wrong(words, message, tmp_path, monkeypatch, capsys):
@@ -270,3 +273,31 @@ def test_the_command_names_what_is_wrong(words, message, tmp_path, monkeypatch, 
     with pytest.raises(SystemExit):
         cli.main()
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("entries", "message"),
+    [({"num_hidden_layers": 10**9}, "num_hidden_layers is 1000000000, and the limit is 4096"),
+     ({"text_config": {"n_layer": 10**9}}, "the limit is 4096"),
+     ({"vocab_size": 10**12}, "the limit is 16777216"),
+     ({"architectures": ["\x1b[31mRed"]}, r"has no \x1b[31mRed"),
+     ({"model_type": "\x1b[31mred"}, r"\x1b[31mred")],
+)  # fmt: skip
+def test_the_command_refuses_a_configuration(entries, message, tmp_path, monkeypatch, capfd):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen3", **entries}))
+    monkeypatch.setattr(sys, "argv", ["", "plan", str(tmp_path), "--ranks", "2"])
+    with pytest.raises(SystemExit):
+        cli.main()
+    assert message in (text := capfd.readouterr().err) and "\x1b" not in text
+
+
+@pytest.mark.parametrize("suffix", [".txt", ".html", ".svg"])
+def test_the_command_shows_a_name_as_text(suffix, tmp_path, monkeypatch):
+    sizes = {"hidden_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1, "vocab_size": 9}
+    name, output = "\x1b[31m\u202e\n", tmp_path / f"plan{suffix}"
+    config = transformers.XmodConfig(**sizes, languages=[name], default_language=name)
+    config.save_pretrained(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["", *f"plan {tmp_path} --ranks 2 --output {output}".split()])
+    cli.main()
+    text = output.read_text()
+    assert r"\x1b[31m\u202e\n" in text and not {"\x1b", "\u202e"} & set(text)

@@ -7,11 +7,17 @@ import re
 from pathlib import Path
 from typing import Any
 
-from anyshard import _C
 from anyshard._layouts.layout import Layout
 from anyshard._layouts.placements import Replicate
 from anyshard._pictures.show import write
 from anyshard._pictures.subject import Subject, subject_of
+
+# Of the numbers in a configuration, by their names. Planning takes time and memory for each.
+_LIMITS = {
+    r"(.*_)?(layers?|blocks|depths?)": 4096,
+    r"(.*_)?experts": 2**16,
+    r"(?!max_|.*chunk|.*window).*(size|dim|heads?|labels|channels)|d_\w+|n_(embd|inner)": 2**24,
+}
 
 
 def add_command(parser: argparse.ArgumentParser) -> None:
@@ -33,17 +39,41 @@ def _numbers(text: str) -> list[float]:
 
 def _plan(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
     try:
-        if not 1 <= arguments.ranks <= _C.MOST_RANKS:
-            raise ValueError(f"--ranks must be from 1 to {_C.MOST_RANKS}, not {arguments.ranks}")
-        from anyshard.models._loading import config_of
-        from anyshard.models._plans import fractions_of, on_meta, plan_for
+        import transformers
 
+        from anyshard.models._loading import config_of
+        from anyshard.models._plans import MOST_RANKS, fractions_of, on_meta, plan_for
+        from anyshard.models._quiet import quiet
+
+        if not 1 <= arguments.ranks <= MOST_RANKS:
+            raise ValueError(f"--ranks must be from 1 to {MOST_RANKS}, not {arguments.ranks}")
         fractions = fractions_of(arguments.shares, arguments.ranks)
-        model = on_meta(config_of(arguments.model, {}))
-        plan = plan_for(model, arguments.ranks, shares=arguments.shares)
+        with quiet():  # the log of `transformers` quotes the configuration as it is
+            # A configuration object may already make a list with an entry for each layer.
+            _check_sizes(transformers.PreTrainedConfig.get_config_dict(arguments.model)[0])
+            model = on_meta(config_of(arguments.model, {}))
+            plan = plan_for(model, arguments.ranks, shares=arguments.shares)
         write(_items(model, plan, fractions), arguments.output)
     except Exception as error:  # a model checks its configuration with errors of any class
-        parser.error(str(error))
+        parser.error("\n".join(map(_as_text, str(error).split("\n"))))
+
+
+def _check_sizes(value: Any, key: str = "") -> None:
+    if isinstance(value, dict):
+        for name, each in value.items():
+            _check_sizes(each, name)
+    elif isinstance(value, list):
+        for each in value:
+            _check_sizes(each, key)
+    elif isinstance(value, int):
+        for pattern, limit in _LIMITS.items():
+            if value > limit and re.fullmatch(pattern, key):
+                raise ValueError(f"the configuration's {key} is {value}, and the limit is {limit}")
+
+
+def _as_text(text: str) -> str:
+    """With each control character spelled out."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def _size(count: int) -> str:
@@ -55,7 +85,8 @@ def _items(model: Any, plan: dict[str, Any], fractions: list[float]) -> list[Sub
     held, kinds = [0] * ranks, dict[str, Layout | None]()
     for name, weight in weights.items():
         layout = Layout(weight.shape, (ranks,), plan.get(name, [Replicate()]))
-        kinds.setdefault(re.sub(r"\.\d+\.", ".*.", name), layout if name in plan else None)
+        kind = _as_text(re.sub(r"\.\d+\.", ".*.", name))
+        kinds.setdefault(kind, layout if name in plan else None)
         for rank in range(ranks):
             held[rank] += math.prod(layout.local_shape(rank)) * weight.itemsize
     alike: dict[Layout | None, list[str]] = {}

@@ -14,6 +14,8 @@ from anyshard.models._families import Family, families_in
 from anyshard.models._tracing import traces_of
 
 Plan = dict[str, list[Shard]]
+MOST_RANKS = 4096  # along the one mesh dimension that cuts a model
+_LARGEST_SHARE = 1e300  # so that their sum is a float
 
 
 def class_for(config: Any) -> Any:
@@ -43,14 +45,19 @@ def on_meta(config: Any) -> Any:
 def fractions_of(shares: Iterable[float] | None, ranks: int) -> list[float]:
     given = (1,) * ranks if shares is None else read_shares(shares)
     check_one_share_each(given, ranks)
-    return [share / sum(given) for share in given]
+    if max(given) > _LARGEST_SHARE:
+        raise ValueError(f"the limit of a share is {_LARGEST_SHARE}. Only their ratios count.")
+    total = sum(given)
+    return [share / total for share in given]
 
 
 def plan_for(
     model_or_config: Any, world_size: int, *, shares: Iterable[float] | None = None
 ) -> Plan:
     """The plan that `load` and `shard` use, as `shard_module` takes it. It needs no ranks."""
-    fractions = fractions_of(shares, integer(world_size, "world_size", 1))
+    if integer(world_size, "world_size", 1) > MOST_RANKS:
+        raise ValueError(f"world_size is {world_size}, and the limit of a plan is {MOST_RANKS}")
+    fractions = fractions_of(shares, world_size)
     if isinstance(model_or_config, transformers.PreTrainedConfig):
         model_or_config = on_meta(model_or_config)
     if not isinstance(model := model_or_config, nn.Module):
