@@ -92,6 +92,7 @@ add_torch_layer(kernels
   csrc/kernels/copy.cpp
   csrc/kernels/dispatch.cpp
   csrc/kernels/divergence.cpp
+  csrc/kernels/fingerprint.cpp
   csrc/kernels/halo.cpp
   csrc/kernels/indices.cpp
   csrc/kernels/keyed_draws.cpp
@@ -134,12 +135,15 @@ if(ANYSHARD_EXTENSION)
   add_torch_layer(comm
     csrc/comm/agreement.cpp
     csrc/comm/backend_route.cpp
+    csrc/comm/claims.cpp
     csrc/comm/collectives.cpp
     csrc/comm/group.cpp
     csrc/comm/links.cpp
     csrc/comm/meeting.cpp
+    csrc/comm/meeting_claims.cpp
     csrc/comm/meeting_headers.cpp
     csrc/comm/nest.cpp
+    csrc/comm/origin.cpp
     csrc/comm/pace.cpp
     csrc/comm/run.cpp
     csrc/comm/trace.cpp
@@ -156,10 +160,12 @@ if(ANYSHARD_EXTENSION)
     csrc/backend/reductions.cpp
     csrc/backend/work.cpp)
   add_torch_layer(autograd
+    csrc/autograd/backward_pass.cpp
     csrc/autograd/collective_operators.cpp
     csrc/autograd/collectives.cpp
     csrc/autograd/devices.cpp
     csrc/autograd/divergence.cpp
+    csrc/autograd/empty_views.cpp
     csrc/autograd/halo.cpp
     csrc/autograd/head.cpp
     csrc/autograd/head_chunks.cpp
@@ -193,6 +199,7 @@ if(ANYSHARD_EXTENSION)
     csrc/bindings/kernels.cpp
     csrc/bindings/layout.cpp
     csrc/bindings/module.cpp
+    csrc/bindings/origins.cpp
     csrc/bindings/pairs.cpp
     csrc/bindings/sequence.cpp
     csrc/bindings/sharded.cpp

@@ -17,6 +17,8 @@ import torch.distributed as dist
 # Imports may start CUDA, which does not survive a fork.
 _context = multiprocessing.get_context("spawn" if torch.cuda.device_count() else "forkserver")
 _preloaded = ["torch", "anyshard", "pytest", "torch.distributed.tensor", "torch._dynamo"]
+# What the first use of a mesh imports.
+_preloaded += ["torch.distributed.fsdp", "torch.distributed.checkpoint.state_dict"]
 _context.set_forkserver_preload(_preloaded)
 
 

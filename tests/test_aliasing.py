@@ -72,7 +72,7 @@ def test_a_copy_follows_its_base_as_a_view_would(group, name, mode):
             whole,
             copy.deepcopy,
             lambda q: q + 0,
-            lambda q: pickle.loads(pickle.dumps(q)),
+            anyshard.saving_pieces()(lambda q: pickle.loads(pickle.dumps(q))),
         ):
             x.mul_(2)
             assert whole(read(q)).tolist() == part(x.full_tensor()).tolist()

@@ -104,7 +104,8 @@ def test_six_of_eight_ranks_are_empty(tmp_path):
 @on_ranks(2)
 def test_a_pickled_piece_loads_on_its_own_rank_only(group):
     x, file = anyshard.distribute(X, mesh_of(group), [Shard(1, (1, 2), 2)]), io.BytesIO()
-    torch.save(torch.nn.Parameter(x), file)
+    with anyshard.saving_pieces():
+        torch.save(torch.nn.Parameter(x), file)
     files = comm.all_gather_list(
         torch.tensor(list(file.getvalue()), dtype=torch.uint8), group=group
     )

@@ -108,7 +108,9 @@ def test_copies_checkpointing_and_signatures(group):
     plain = small_model("LlamaForCausalLM")
     model = sharded_copy(group, plain)
     assert inspect.signature(model.forward) == inspect.signature(plain.forward)
-    copies = [copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
+    with anyshard.saving_pieces():
+        pickled = pickle.dumps(model)
+    copies = [copy.deepcopy(model), pickle.loads(pickled)]
     model.lm_head.weight.data.zero_()
     for each in copies:
         each.gradient_checkpointing_enable()

@@ -89,9 +89,9 @@ def test_a_plain_parameter_that_differs(group, name):
         MEETINGS[name](x, weight)
     dist.broadcast(weight.data, 0, group=group)
     MEETINGS[name](x, weight)
-    # It is read once: a change that no program would make goes unseen.
-    weight.data.add_(dist.get_rank())
-    MEETINGS[name](x, weight)
+    weight.data.add_(dist.get_rank())  # no version counter of its own sees this
+    with pytest.raises(MismatchError, match="differs between ranks 0 and 1"):
+        MEETINGS[name](x, weight)
 
 
 @on_ranks(2)

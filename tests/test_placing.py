@@ -151,8 +151,8 @@ def test_what_has_no_rule(group):
         comm.all_reduce(x, group=group)
     with pytest.raises(NoRuleError):
         x.numpy()
-    with pytest.raises(RuntimeError, match="local piece"):
-        x.set_(X)
+    with pytest.raises(RuntimeError, match="a storage has no layout"):
+        x.set_(X.untyped_storage())
     assert x.new_tensor(x).shape == X.shape
 
     def softest(x, dim):

@@ -32,7 +32,6 @@ def test_safetensors_refuses_a_piece(group, tmp_path):
         ):
             with pytest.raises(RuntimeError, match="full_state_dict"):
                 write()
-        assert x.data_ptr() == x.to_local().data_ptr()
     assert load_file(file)["x"].tolist() == [1, 2, 3, 4, 5]
 
 

@@ -1,9 +1,11 @@
 #include "autograd/collectives.h"
 
 #include <ATen/ATen.h>
+#include <ATen/EmptyTensor.h>
 #include <ATen/SequenceNumber.h>
 #include <torch/csrc/autograd/engine.h>
 
+#include "autograd/backward_pass.h"
 #include "comm/backend_route.h"
 #include "comm/nest.h"
 #include "comm/pace.h"
@@ -166,7 +168,19 @@ Adjoint adjoint_of(Link link, CallId id, SymCall call, const at::Tensor& kept_in
           std::move(saved)};
 }
 
+// In backward, a call that serves ShardedTensors also compares what has entered the pass.
+void list_claims(const Group& group, Call& call) {
+  if (call.origin.digest == 0 || call.trusted || call.claims) return;
+  OpenClaims claims;
+  claims.add(group, call.origin);
+  if (const auto pass = BackwardPass::current()) {
+    for (const Origin& origin : pass->origins()) claims.add(group, origin);
+  }
+  if (!claims.entries().empty()) call.claims = std::make_shared<OpenClaims>(std::move(claims));
+}
+
 void issue(const Group& group, Call& call) {
+  list_claims(group, call);
   call.grad_mode = at::GradMode::is_enabled() && !call.has_backward.has_value();
   call.traces = Trace::running();
   if (!call.nest || call.problem) return;
@@ -200,6 +214,7 @@ void finish_nest(const GroupPtr& group, const Call& call, CallId id,
 void finish(const GroupPtr& group, const Call& call, CallId id, std::optional<uint64_t> sequence,
             Result& result) {
   const at::AutoGradMode as_issued(call.grad_mode);
+  if (call.claims) call.claims->close();
   if (result.is_packed_nest) {
     finish_nest(group, call, id, sequence, result);
     return;
@@ -213,18 +228,19 @@ void finish(const GroupPtr& group, const Call& call, CallId id, std::optional<ui
     const auto symbolic = [](const Sizes& sizes) { return SymSizes(sizes.begin(), sizes.end()); };
     const bool overwritten = (call.op == Op::Max || call.op == Op::Min) && call.out.defined() &&
                              call.out.is_alias_of(call.x);
-    Adjoint adjoint = adjoint_of({.group = group, .caller = call.caller, .origin = call.origin}, id,
-                                 {call.collective,
-                                  call.x,
-                                  {},
-                                  result.dim,
-                                  result.cat_dim,
-                                  call.root,
-                                  symbolic(result.sizes),
-                                  symbolic(result.recv_sizes),
-                                  call.op,
-                                  call.grad},
-                                 overwritten ? call.x.detach().clone() : call.x, result.tensor);
+    Adjoint adjoint = adjoint_of(
+        {.group = group, .caller = call.caller, .origin = {.digest = call.origin.digest}}, id,
+        {call.collective,
+         call.x,
+         {},
+         result.dim,
+         result.cat_dim,
+         call.root,
+         symbolic(result.sizes),
+         symbolic(result.recv_sizes),
+         call.op,
+         call.grad},
+        overwritten ? call.x.detach().clone() : call.x, result.tensor);
     adjoint.sequence = sequence;
     record(call.x, result.list.empty() ? at::TensorList(result.tensor) : result.list,
            std::move(adjoint));
@@ -306,6 +322,21 @@ at::Tensor all_reduce(const Link& link, const at::Tensor& x, Op op, Grad grad) {
   std::tie(call.collective, call.x, call.op, call.grad) =
       std::tuple(Collective::AllReduce, x, op, grad);
   return collective(link.group, std::move(call)).tensor;
+}
+
+Sizes compare(const GroupPtr& group, Call call) {
+  static const auto* const nothing = new at::Tensor(at::detail::empty_cpu({}, at::kByte));
+  call.collective = Collective::Compare;
+  call.x = *nothing;
+  call.on_host = true;
+  return collective(group, std::move(call)).sizes;
+}
+
+void compare_origin(const GroupPtr& group, const Origin& origin, MeshDims dims,
+                    const std::string& caller) {
+  const auto claims = std::make_shared<OpenClaims>();
+  claims->add(*group, origin, dims);
+  compare(group, {.caller = caller, .origin = {.digest = 1}, .claims = claims});
 }
 
 Pending::Pending(GroupPtr group, Call call, bool uses_accelerator)

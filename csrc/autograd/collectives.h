@@ -11,6 +11,12 @@ Result collective(const GroupPtr& group, Call call);
 
 at::Tensor all_reduce(const Link& link, const at::Tensor& x, Op op, Grad grad);
 
+// Exchanges only the call's header, and gives each rank's tally. Traces do not list it.
+Sizes compare(const GroupPtr& group, Call call);
+// The same, for the claims of `origin` along `dims`, and not for its digest.
+void compare_origin(const GroupPtr& group, const Origin& origin, MeshDims dims,
+                    const std::string& caller);
+
 // Gives the result of a collective's operator the history that `collective` gives its own.
 void record_collective(const Link& link, const SymCall& call, const at::Tensor& result);
 

@@ -25,7 +25,7 @@ struct Link {
   std::string caller = {};
   std::string settings = {};
   Tensors shared = {};  // indices and class weights, whose shapes and checksum are compared
-  uint32_t origin = 0;
+  Origin origin = {};
 
   [[nodiscard]] bool is_operator() const { return group_name.has_value(); }
   [[nodiscard]] Values after(Values arguments) const;

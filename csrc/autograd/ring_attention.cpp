@@ -95,7 +95,8 @@ at::Tensor ring_attention(const RingCall& given, const at::Tensor& query, const 
                          grads[0]);
   };
   Tensors saved = inputs;
-  saved.insert(saved.end(), results.begin(), results.end());
+  // Where torch has no fused kernel, it lets the result be written to. This copies only then.
+  saved.insert(saved.end(), {at::_lazy_clone(results[0]), results[1]});
   record(inputs, results[0], {"anyshard::ring_attention_backward", backward, std::move(saved)});
   return results[0].view(shape);
 }

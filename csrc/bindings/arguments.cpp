@@ -49,6 +49,7 @@ std::optional<Sizes> sizes_from(py::handle object, const char* argument) {
 }
 
 Link link_from(const GivenLink& given) {
+  dispatch::refuse_tracers();
   const auto& [group, caller, settings, shared] = given;
   return {group_from(group), std::nullopt, caller, settings, shared, dispatch::current_origin()};
 }

@@ -42,6 +42,7 @@ void bind_errors(py::module_& module);
 void bind_group(py::module_& module);
 void bind_kernels(py::module_& module);
 void bind_layout(py::module_& module);
+void bind_origins(py::module_& module);
 void bind_pairs(py::module_& module);
 void bind_sequence(py::module_& module);
 void bind_sharded(py::module_& module);

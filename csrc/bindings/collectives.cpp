@@ -93,6 +93,7 @@ py::object start(Object given_group, Collective which, Object x, Read read, bool
   Call call{.collective = which, .origin = dispatch::current_origin()};
   Form form{which, with_sizes};
   try {
+    dispatch::refuse_tracers();
     if (is_nest(which, x)) {
       call.nest = nest_from(x);
       form.outline = nests("outline")(x);

@@ -5,7 +5,6 @@
 #include "autograd/node.h"
 #include "bindings/bindings.h"
 #include "comm/group.h"
-#include "dispatch/origins.h"
 
 namespace anyshard::bindings {
 namespace {
@@ -27,11 +26,10 @@ void translate(std::exception_ptr error) {  // NOLINT(performance-unnecessary-va
   };
   try {
     if (error) std::rethrow_exception(error);
-  } catch (const OriginMismatch& e) {
-    dispatch::forget_parameter_checksums();
-    set_error(ours("MismatchError"), e.what());
   } catch (const MismatchError& e) {
     set_error(ours("MismatchError"), e.what());
+  } catch (const NoRuleError& e) {
+    set_error(ours("NoRuleError"), e.what());
   } catch (const PeerError& e) {
     set_error(ours("PeerError"), e.what());
   } catch (const std::system_error& e) {

@@ -23,5 +23,6 @@ PYBIND11_MODULE(_C, module) {
   bind_layout(module);
   bind_windows(module);
   bind_sequence(module);
+  bind_origins(module);
   bind_sharded(module);
 }

@@ -42,7 +42,15 @@ void bind_executor(py::module_& module) {
     return substituted(value.ptr(), next);
   });
   module.def("state_of", state_of);
+  module.def("content_of", content_of);
   module.def("count_write", count_write);
+  module.def("hand_out", hand_out);
+  module.def("refuse_tracers", refuse_tracers);
+  module.def("replace_member", replace_member);
+  module.def("forget_accumulator", [](const at::Tensor& leaf) {
+    if (auto* meta = torch::autograd::impl::get_autograd_meta(leaf))
+      meta->grad_accumulator_.reset();
+  });
   module.def("checks_every_call", checks_every_call);
   module.def("intercept", intercept);
   module.def("intercept_numbers", intercept_numbers);
@@ -52,6 +60,7 @@ void bind_executor(py::module_& module) {
 // Every rank's numbers, of which each has as many.
 py::list share(const GroupPtr& group, const Sizes& numbers, std::string caller,
                std::string settings) {
+  dispatch::refuse_tracers();
   at::Tensor all;
   {
     const py::gil_scoped_release without_gil;

@@ -64,24 +64,22 @@ void check_refusals(Headers headers, std::string_view name) {
                            ranks[0], " says: ", first->note));
 }
 
-constexpr const char* kReadTogether =
-    "All ranks must call item(), tolist() or full_tensor() on the same ShardedTensor, even if only "
-    "one uses the value.";
-
 bool serves_sharded_tensors(Headers headers) {
   return std::ranges::any_of(headers, [](auto& h) { return h.origin != 0; });
 }
 
-void check_same_call(Headers headers) {
+bool are_in_one_call(Headers headers) {
   const auto same = [](const Header& a, const Header& b) {
     return a.collective == b.collective && (a.undoes == 0) == (b.undoes == 0) &&
            a.caller == b.caller;
   };
   const auto knows = [](const Header& h) { return h.undoes != kSomeCall; };
-  if (agree(headers, everyone, same) &&
-      agree(headers, knows, [](auto& a, auto& b) { return a.undoes == b.undoes; })) {
-    return;
-  }
+  return agree(headers, everyone, same) &&
+         agree(headers, knows, [](auto& a, auto& b) { return a.undoes == b.undoes; });
+}
+
+void check_same_call(Headers headers) {
+  if (are_in_one_call(headers)) return;
   const bool backward = std::ranges::any_of(headers, [](auto& h) { return h.undoes != 0; });
   throw MismatchError(text("the ranks are in different calls: ", each(headers, call_text), ". ",
                            backward ? "Every rank must run backward through the same collectives, "
@@ -92,13 +90,11 @@ void check_same_call(Headers headers) {
 
 void check_same_origin(Headers headers, std::string_view name) {
   if (agree(headers, everyone, [](auto& a, auto& b) { return a.origin == b.origin; })) return;
-  throw OriginMismatch(text(
-      "the ranks came to ", name,
-      " with pieces of different tensors: the digest of what made them is ",
-      each(headers, [](const Header& h) { return text(std::hex, h.origin); }), ". ", kReadTogether,
-      " Plain operands count as replicated, so indices, targets, numbers and plain parameters must "
-      "be the same on every rank: give each rank's own tokens to from_local, and seed or broadcast "
-      "parameters that are added after sharding. ANYSHARD_CHECK=1 names an operand that differs."));
+  throw MismatchError(text("the ranks came to ", name,
+                           " with pieces of different tensors: the digest of what made them is ",
+                           each(headers, [](const Header& h) { return text(std::hex, h.origin); }),
+                           ". They ran different operations, or gave one different integers. ",
+                           kReadTogether));
 }
 
 void check_same_checksum(Headers headers, std::string_view name) {
@@ -186,6 +182,12 @@ void check_each_fact(Headers headers, std::string_view name) {
 }
 
 }  // namespace
+
+bool claims_differ(Headers headers) {
+  return !agree(headers, everyone, [](auto& a, auto& b) { return a.claims == b.claims; }) &&
+         std::ranges::none_of(headers, [](auto& h) { return h.has(Header::kRefused); }) &&
+         are_in_one_call(headers);
+}
 
 c10::DeviceType agreed_device(Headers headers) {
   auto found = std::ranges::find_if(headers, tells_device);

@@ -19,6 +19,14 @@ bool stands_for_nothing(const Header& header);
 // Gives the first header that describes data.
 const Header& check_agreement(std::span<const Header> headers, std::string_view name);
 
+// Whether the ranks are in one call, with claims whose bits differ. They may differ only by
+// rounding.
+bool claims_differ(std::span<const Header> headers);
+
+constexpr const char* kReadTogether =
+    "All ranks must call item(), tolist() or full_tensor() on the same ShardedTensor, even if only "
+    "one uses the value.";
+
 // The kind of device that the result is on, once the ranks agree.
 c10::DeviceType agreed_device(std::span<const Header> headers);
 

@@ -15,7 +15,7 @@ uint64_t digest_of(const Header& header) {
   uint64_t digest = checksum(header.caller.data(), header.caller.size());
   digest = checksum(header.note.data(), header.note.size(), digest);
   for (const uint64_t value :
-       {header.undoes, header.checksum, static_cast<uint64_t>(header.root),
+       {header.undoes, header.checksum, header.claims, static_cast<uint64_t>(header.root),
         static_cast<uint64_t>(header.collective), static_cast<uint64_t>(header.op),
         static_cast<uint64_t>(header.grad), static_cast<uint64_t>(header.origin),
         static_cast<uint64_t>(header.has(Header::kRefused))}) {

@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "comm/header.h"
+#include "comm/origin.h"
 #include "comm/trace.h"
 
 namespace anyshard {
@@ -30,7 +31,8 @@ struct Call {
   std::string caller;
   std::string settings;
   uint64_t checksum = 0;
-  uint32_t origin = 0;
+  Origin origin;
+  std::shared_ptr<const OpenClaims> claims;  // or null. They are listed as the call is issued.
   uint64_t tally = 0;
 
   CallId undoes = 0;

@@ -238,6 +238,17 @@ Result sum_grad(Meeting& meeting, const Call& call) {
   return {.tensor = call.x};
 }
 
+// Gives the ranks' tallies as `sizes`.
+Result compare(Meeting& meeting, const Call& /*call*/) {
+  meeting.input(/*reads=*/false);
+  meeting.greet({});
+  Result result;
+  for (const Header& header : meeting.headers()) {
+    result.sizes.push_back(static_cast<int64_t>(header.tally));
+  }
+  return result;
+}
+
 // The plan by which `rank` joins what an all_to_all brings it, from the headers.
 GatherPlan arrivals_at(int64_t rank, const Meeting& meeting, const Call& call, int64_t dim,
                        int64_t cat_dim) {
@@ -326,8 +337,9 @@ void check_root(const char* name, int64_t root, int64_t ranks) {
 
 Result meet(Meeting& meeting, const Call& call) {
   // In the order of Collective.
-  constexpr std::array bodies{all_gather, all_gather_list, all_reduce, reduce_scatter, all_to_all,
-                              scatter,    gather,          broadcast,  split,          sum_grad};
+  constexpr std::array bodies{all_gather, all_gather_list, all_reduce, reduce_scatter,
+                              all_to_all, scatter,         gather,     broadcast,
+                              split,      sum_grad,        compare};
   return meet(meeting, [&] {
     if (call.problem) std::rethrow_exception(call.problem);
     return bodies.at(static_cast<size_t>(call.collective))(meeting, call);

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <memory>
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+#include <unordered_map>
 
 #include "comm/header.h"
 #include "comm/links.h"
@@ -11,6 +12,7 @@
 #include "comm/pairs/pairs.h"
 #include "comm/transport.h"
 #include "comm/turns.h"
+#include "kernels/fingerprint.h"
 
 namespace anyshard {
 
@@ -131,6 +133,9 @@ class Group : public std::enable_shared_from_this<Group> {
 
   // The backward pass that last made a call.
   std::atomic<int> last_backward = -1;
+
+  // The lanes that this rank's parameters had when they last passed as equal but for rounding.
+  std::unordered_map<uint64_t, Fingerprint::Lanes> accepted_parameters;
 
   // Kept between calls, so that a small call allocates little.
   std::vector<Header> headers;

@@ -42,13 +42,10 @@ bool are_sizes(const Sizes& sizes) {
 }  // namespace
 
 const char* collective_name(Collective collective) {
-  static constexpr std::array names{"all_gather", "all_gather_list",
-                                    "all_reduce", "reduce_scatter",
-                                    "all_to_all", "scatter",
-                                    "gather",     "broadcast",
-                                    "split",      "sum_grad",
-                                    "listed",     "shift",
-                                    "send",       "recv"};
+  static constexpr std::array names{
+      "all_gather", "all_gather_list", "all_reduce", "reduce_scatter", "all_to_all",
+      "scatter",    "gather",          "broadcast",  "split",          "sum_grad",
+      "compare",    "listed",          "shift",      "send",           "recv"};
   return names.at(static_cast<size_t>(collective));
 }
 

@@ -20,14 +20,16 @@ enum class Collective : uint8_t {
   Broadcast,
   Split,
   SumGrad,
-  Listed,  // of the backend: each rank lists what it sends to, and expects from, each other
-  Shift,   // this and the rest are between pairs
+  Compare,  // only headers, for their origins and tallies
+  Listed,   // of the backend: each rank lists what it sends to, and expects from, each other
+  Shift,    // this and the rest are between pairs
   Send,
   Recv,
 };
 const char* collective_name(Collective collective);
 constexpr bool moves_data(Collective collective) {
-  return collective != Collective::Split && collective != Collective::SumGrad;
+  return collective != Collective::Split && collective != Collective::SumGrad &&
+         collective != Collective::Compare;
 }
 
 // Whether `sizes` says what one rank sends, so that it differs between the ranks.
@@ -54,6 +56,7 @@ struct Facts {
   uint64_t checksum = 0;      // of values that all ranks must share
   uint64_t sizes_digest = 0;  // of all of `sizes`, of which a header holds only the first
   uint64_t tally = 0;         // a number of this rank's own, whose meaning is the call's business
+  uint64_t claims = 0;        // the digest of the open ones: see origin.h
   int32_t dim = 0;
   int32_t cat_dim = 0;
   int32_t root = 0;
@@ -65,7 +68,7 @@ struct Facts {
   int8_t device = 0;
   int8_t out_dtype = 0;
   int8_t out_device = 0;
-  uint32_t origin = 0;  // of the ShardedTensors that the call serves, if it serves any
+  uint32_t origin = 0;  // the digest of the ShardedTensors that the call serves, if it serves any
 };
 
 struct Header : Facts {

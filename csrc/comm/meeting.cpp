@@ -111,13 +111,14 @@ void Meeting::describe(Header& header, Ints sizes) const {
                                  .checksum = call_.checksum,
                                  .sizes_digest = checksum(sizes.data(), sizes.size_bytes()),
                                  .tally = call_.tally,
+                                 .claims = call_.claims ? call_.claims->digest() : 0,
                                  .dim = narrowed(call_.dim),
                                  .cat_dim = narrowed(call_.cat_dim.value_or(call_.dim)),
                                  .root = narrowed(call_.root),
                                  .collective = call_.collective,
                                  .op = call_.op,
                                  .grad = call_.grad,
-                                 .origin = call_.origin};
+                                 .origin = call_.origin.digest};
   header.shape.clear();
   header.out_shape.clear();
   if (input_.defined()) {
@@ -152,6 +153,7 @@ void Meeting::greet(const Send& send, Ints sizes) {
   }
   if (is_checked()) {
     exchange_headers(on_transport(send));
+    if (claims_differ(headers())) compare_claims(on_transport(send));
   } else {
     stage_ = Stage::Comparing;
     std::ranges::fill(headers_, Header(headers_[rank()]));

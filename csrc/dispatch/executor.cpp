@@ -1,8 +1,6 @@
 #include "dispatch/executor.h"
 
-#include <c10/core/AutogradState.h>
-#include <c10/util/ScopeExit.h>
-
+#include "autograd/empty_views.h"
 #include "autograd/node.h"
 #include "comm/pace.h"
 #include "dispatch/labels.h"
@@ -60,17 +58,6 @@ class Execution {
   Execution(const Invocation& call, const Step& step) : call_(call), step_(step) {}
 
   py::object run() {
-    // After a write, autograd rebuilds a view's history. Unless it replays the view, it uses
-    // as_strided, whose gradient for an empty piece has no history: that rank would then miss the
-    // collectives of a second backward.
-    const bool replays = (step_.kind == Kind::kView || step_.kind == Kind::kComposite) &&
-                         c10::GradMode::is_enabled() &&
-                         !c10::AutogradState::get_tls_state().get_view_replay_enabled();
-    const auto set_replay = [replays](bool on) {
-      if (replays) c10::AutogradState::get_tls_state().set_view_replay_enabled(on);
-    };
-    set_replay(true);
-    const auto restore = c10::make_scope_exit([&] { set_replay(false); });
     py::object result = step_.kind == Kind::kComposite ? make_call() : run_on_pieces();
     return step_.then ? invoke(step_.then.ptr(), result.ptr(), {}, nullptr) : result;
   }
@@ -83,6 +70,8 @@ class Execution {
     for (const size_t index : step_.written) {
       const at::Tensor& x = call_.operands[index].tensor();
       count_write(x);
+      if (call_.operands[index].label)
+        OriginScope::note_write(as_label(call_.operands[index].label));
       // If the base of a view has just gained a history, torch takes the view for a leaf and
       // refuses the write, until something asks for the view's history.
       if (wants_grad(x) && x.is_view()) std::ignore = x.grad_fn();
@@ -97,10 +86,13 @@ class Execution {
         relabel_reshaped(before);
         return with_each_tensor(result, [&](const py::object& y, size_t) { return as_whole(y); });
       case Kind::kView:
+        keep_history_if_empty(tensor_of(result));
         label_view(result, result_spec(), call_.operands[0].object);
         break;
       case Kind::kWrite:
-        if (!step_.result.is_none()) label(call_.operands[0].object, step_.result);
+        if (step_.result.is_none()) break;
+        keep_history_if_empty(call_.operands[0].tensor());
+        label(call_.operands[0].object, step_.result);
         break;
       default:
         break;
@@ -246,25 +238,30 @@ class Execution {
       result = object_of(operand.tensor().view_as(operand.tensor()));  // the user's stays plain
     }
     const at::Tensor& y = tensor_of(result);
-    for (const Operand& operand : call_.operands) {
+    const auto* base = std::ranges::find_if(
+        call_.operands, [&](const Operand& x) { return share_memory(y, x.tensor()); });
+    const py::object spec = spec_of_whole(result);
+    if (base != call_.operands.end() && base->label) {
       // A view of a copy is as much a copy as that one.
-      if (operand.is_copy() && share_memory(y, operand.tensor())) {
-        label_view(result, hooks().spec_of_whole(operand.spec(), result), operand.object);
-        return result;
-      }
-    }
-    const auto known = std::ranges::find_if(
-        step_.seen, [&](const Step::Seen& seen) { return has_geometry(y, seen); });
-    if (known != step_.seen.end()) {
-      label(result, py::object(known->spec));
+      label_view(result, base->is_copy() ? hooks().spec_of_whole(base->spec(), result) : spec,
+                 base->object);
       return result;
     }
+    if (base != call_.operands.end()) hand_out(y);
+    label(result, spec);
+    return result;
+  }
+
+  [[nodiscard]] py::object spec_of_whole(const py::object& result) const {
+    const at::Tensor& y = tensor_of(result);
+    const auto known = std::ranges::find_if(
+        step_.seen, [&](const Step::Seen& seen) { return has_geometry(y, seen); });
+    if (known != step_.seen.end()) return known->spec;
     Step::Seen seen = geometry_of(y);
     seen.spec = hooks().spec_of_whole(step_.result, result);
-    label(result, seen.spec);
     constexpr size_t kMostSeen = 4;
-    if (is_dense(y) && step_.seen.size() < kMostSeen) step_.seen.push_back(std::move(seen));
-    return result;
+    if (is_dense(y) && step_.seen.size() < kMostSeen) step_.seen.push_back(seen);
+    return seen.spec;
   }
 
   const Invocation& call_;
@@ -293,12 +290,25 @@ py::object run_after_refresh(const Invocation& stale) {
   return Execution(call, *step_for(call)).run();
 }
 
+// The same call, with its arguments in the order and under the names that the step has.
+py::object run_rebound(const Invocation& call, const Step& step) {
+  c10::SmallVector<PyObject*, 8> values;
+  for (PyObject* index : items_of(step.arguments.ptr())) {
+    values.push_back(call.values[PyLong_AsSize_t(index)]);
+  }
+  const size_t named = items_of(step.result.ptr()).size();
+  return execute(call.func, values.data(), values.size() - named,
+                 named > 0 ? step.result.ptr() : nullptr);
+}
+
 py::object run_step(const Invocation& call, const Step& step) {
   if (step.kind == Kind::kConstant) return step.result;
   if (step.kind == Kind::kSame) return call.operands[0].object;
-  if (step.effect == Effect::kUntracked || OriginScope::is_open())
-    return Execution(call, step).run();
-  const OriginScope scope(call, step);
+  if (step.kind == Kind::kRebind) return run_rebound(call, step);
+  if (OriginScope::is_open()) return Execution(call, step).run();
+  refuse_tracers();
+  if (!step.tracking) return Execution(call, step).run();
+  OriginScope scope(call, *step.tracking);
   before_reading(call);
   py::object result = call.has_copy ? run_after_refresh(call) : Execution(call, step).run();
   scope.stamp(result);

@@ -177,6 +177,12 @@ void watch_results(const py::object& class_method, py::object handler) {
   replace_method(method, call);
 }
 
+void replace_member(const py::type& kind, const char* name, const py::object& value) {
+  auto* type = reinterpret_cast<PyTypeObject*>(kind.ptr());
+  if (PyDict_SetItemString(type->tp_dict, name, value.ptr()) != 0) throw py::error_already_set();
+  PyType_Modified(type);
+}
+
 void intercept_numbers(py::object whole_of) {
   read_number = whole_of.release().ptr();
   static auto* const library = new torch::Library(

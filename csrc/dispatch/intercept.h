@@ -27,6 +27,9 @@ void intercept(py::object callable, py::object handler);
 // ShardedTensor. Only one class method can be watched.
 void watch_results(const py::object& class_method, py::object handler);
 
+// As setattr, for a native class, which refuses that.
+void replace_member(const py::type& kind, const char* name, const py::object& value);
+
 // `whole_of(x)` gives the plain tensor whose number stands for x, or None to read x's piece.
 void intercept_numbers(py::object whole_of);
 

@@ -65,7 +65,6 @@ Invocation::Invocation(PyObject* func, PyObject* const* values, size_t positiona
   key.append({c10::impl::tls_local_dispatch_key_set().excluded_.raw_repr(),
               (positional << 1) | static_cast<uint64_t>(c10::GradMode::is_enabled())});
   for (size_t i = 0; i < this->values.size(); ++i) {
-    in_first_ = i == 0 && positional > 0;
     const uint64_t digest = options_digest;
     bool counts = true;
     if (i >= positional) {
@@ -100,9 +99,9 @@ void Invocation::add_text(PyObject* value) {
 
 void Invocation::add_tensor(PyObject* value) {
   const at::Tensor& x = THPVariable_Unpack(value);
-  const Operand& operand = operands.emplace_back(Operand{
-      py::reinterpret_borrow<py::object>(value), is_sharded(value) ? label_in(value) : py::object(),
-      key.size() + 1, in_first_, in_read_});
+  const Operand& operand = operands.emplace_back(
+      Operand{py::reinterpret_borrow<py::object>(value),
+              is_sharded(value) ? label_in(value) : py::object(), key.size() + 1, in_read_});
   has_copy = has_copy || operand.is_copy();
   const uint64_t facts = (word_of(x.device()) << 24) |
                          (static_cast<uint64_t>(x.scalar_type()) << 16) |
@@ -127,7 +126,8 @@ void Invocation::add(PyObject* value) {
   } else if (is_tensor(value)) {
     add_tensor(value);
   } else if (PyFloat_Check(value)) {
-    add_word(kFloat, std::bit_cast<uint64_t>(PyFloat_AS_DOUBLE(value)), true);
+    add_word(kFloat, std::bit_cast<uint64_t>(numbers.emplace_back(PyFloat_AS_DOUBLE(value))),
+             false);
   } else if (PyBool_Check(value)) {
     key.append({kObject, address_of(value)});
     options_digest = mixed(options_digest, value == Py_True ? 1 : 0);

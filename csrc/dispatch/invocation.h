@@ -12,10 +12,9 @@ using Key = c10::SmallVector<uint64_t, 48>;
 
 struct Operand {
   py::object object;
-  py::object label;       // null for a plain tensor
-  size_t key_at = 0;      // where the key has its spec
-  bool is_first = false;  // it is, or is in, the first argument
-  bool is_read = true;    // false for `out`
+  py::object label;     // null for a plain tensor
+  size_t key_at = 0;    // where the key has its spec
+  bool is_read = true;  // false for `out`
 
   [[nodiscard]] const at::Tensor& tensor() const { return THPVariable_Unpack(object.ptr()); }
   [[nodiscard]] const py::object& spec() const { return as_label(label).spec; }
@@ -45,7 +44,9 @@ class Invocation {
   bool has_copy = false;
   // Whether one is of another subclass, whose own __torch_function__ may come first.
   bool has_other_subclass = false;
-  // Of the arguments that are not tensors. It is the same on ranks that make the same call.
+  // The floats among the arguments, which ranks may have rounded differently.
+  c10::SmallVector<double, 4> numbers;
+  // Of the other arguments that are not tensors. It is the same on ranks that make the same call.
   uint64_t options_digest = 0;
 
   [[nodiscard]] py::tuple args() const;
@@ -57,7 +58,6 @@ class Invocation {
   void add_text(PyObject* value);
   void add_word(uint64_t tag, uint64_t word, bool is_same_on_all_ranks);
 
-  bool in_first_ = false;
   bool in_read_ = true;
 };
 

@@ -27,6 +27,8 @@ PyTypeObject* new_label_type() {
   type->tp_basicsize = sizeof(Label);
   type->tp_dealloc = [](PyObject* self) {
     std::destroy_at(&as_label(self).spec);
+    std::destroy_at(&as_label(self).memory);
+    std::destroy_at(&as_label(self).gradient);
     std::destroy_at(&as_label(self).remembered);
     PyObject_Free(self);
   };
@@ -47,11 +49,6 @@ void make_sharded(py::handle piece) {
 
 py::object get_spec(py::handle x) { return as_label(label_in(x)).spec; }
 void set_spec(py::handle x, py::handle spec) { label(x, spec); }
-
-py::object get_origin(py::handle x) { return py::int_(as_label(label_in(x)).origin); }
-void set_origin(py::handle x, py::handle origin) {
-  as_label(label_in(x)).origin = origin.cast<uint32_t>();
-}
 
 py::object get_copy(py::handle x) {
   return as_label(label_in(x)).is_copy ? py::object(dict_of(x)[names->copy]) : py::none();
@@ -85,7 +82,6 @@ void set_hooks(Hooks given) {
   label_type = new_label_type();
   given_hooks = new Hooks(std::move(given));
   add_attribute<get_spec, set_spec>("_spec");
-  add_attribute<get_origin, set_origin>("_origin");
   add_attribute<get_copy, set_copy>("_copy");
 }
 
@@ -102,25 +98,49 @@ bool is_replicated(py::handle spec) {
 
 py::object form_of(py::handle spec) { return py::getattr(spec, names->form); }
 
-Label& label(py::handle piece, py::handle spec) {
+namespace {
+
+// With no memory yet, unless it was sharded before.
+Label& new_label(py::handle piece, py::handle spec) {
   const py::object before = is_sharded(piece) ? label_in(piece) : py::object();
   const py::object object = owned(reinterpret_cast<PyObject*>(PyObject_New(Label, label_type)));
   Label& made = as_label(object);
   std::construct_at(&made.spec, py::reinterpret_borrow<py::object>(spec));
+  std::construct_at(&made.memory, before ? as_label(before).memory : nullptr);
+  std::construct_at(&made.gradient, before ? as_label(before).gradient : nullptr);
   std::construct_at(&made.remembered);
-  made.origin = before ? as_label(before).origin : 0;
+  made.digest = before ? as_label(before).digest : 0;
+  made.covers_memory = !before || as_label(before).covers_memory;
   made.is_copy = before && as_label(before).is_copy;
   put(dict_of(piece), names->label, object);
   if (!before) make_sharded(piece);
   return made;
 }
 
+void take_origin(Label& view, const Label& base) {
+  view.digest = base.digest;
+  view.memory = base.memory;
+  view.covers_memory = base.covers_memory && view.spec.is(base.spec);
+}
+
+}  // namespace
+
+Label& label(py::handle piece, py::handle spec) {
+  Label& made = new_label(piece, spec);
+  if (!made.memory) made.memory = std::make_shared<Lineage>();
+  return made;
+}
+
 Label& label_view(py::handle piece, py::handle spec, py::handle base) {
   const py::object of_base = label_in(base);
-  Label& made = label(piece, spec);
-  made.origin = as_label(of_base).origin;
+  Label& made = new_label(piece, spec);
+  take_origin(made, as_label(of_base));
   if (as_label(of_base).is_copy) set_copy(piece, get_copy(base));
   return made;
+}
+
+void share_origin(py::handle x, py::handle base) {
+  take_origin(as_label(label_in(x)), as_label(label_in(base)));
 }
 
 }  // namespace anyshard::dispatch

@@ -1,7 +1,8 @@
 // A ShardedTensor is its piece, with another class and a Label in its `__dict__`. Python sees the
-// label as the attributes `_spec`, `_origin` and `_copy`.
+// label as the attributes `_spec` and `_copy`.
 #pragma once
 
+#include "comm/origin.h"
 #include "dispatch/python.h"
 
 namespace anyshard::dispatch {
@@ -29,15 +30,19 @@ inline const Hooks& hooks() { return *given_hooks; }
 struct Remembered {
   bool is_reduced;
   uint64_t shared_mesh_dims;
-  std::array<int64_t, 4> state;
+  std::array<int64_t, 5> state;
   at::Tensor result;
 };
 
 struct Label {
   PyObject base;
   py::object spec;
-  uint32_t origin;
+  // Its origin is its own digest, and the lineage of its memory.
+  uint32_t digest;
+  bool covers_memory;  // so that to overwrite it leaves none of that memory's values
   bool is_copy;
+  std::shared_ptr<Lineage> memory;
+  std::shared_ptr<Lineage> gradient;  // that of its `grad`, or null
   std::vector<Remembered> remembered;
 };
 
@@ -58,5 +63,7 @@ py::object form_of(py::handle spec);
 Label& label(py::handle piece, py::handle spec);
 // The same, for a tensor on the memory of the ShardedTensor `base`.
 Label& label_view(py::handle piece, py::handle spec, py::handle base);
+// For a ShardedTensor whose values are, and will stay, those of `base` or some of them.
+void share_origin(py::handle x, py::handle base);
 
 }  // namespace anyshard::dispatch

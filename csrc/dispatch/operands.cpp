@@ -16,11 +16,11 @@ at::Tensor communicated(const GroupPtr& group, Call call) {
 }
 
 at::Tensor moved(const Operand& operand, const Step::Route& route) {
-  if (route.reduction && !operand.tensor().is_sparse()) {
-    return communicated(route.reduction, {.collective = Collective::AllReduce,
-                                          .x = operand.tensor(),
-                                          .op = route.op,
-                                          .grad = Grad::Local});
+  if (route.is_all_reduce && !operand.tensor().is_sparse()) {
+    return communicated(route.reducing[0], {.collective = Collective::AllReduce,
+                                            .x = operand.tensor(),
+                                            .op = route.op,
+                                            .grad = Grad::Local});
   }
   return hooks().redistribute(operand.object, route.source, route.target).cast<at::Tensor>();
 }
@@ -30,6 +30,19 @@ at::Tensor with_summed_gradient(at::Tensor piece, const Step::Route& route) {
     piece = communicated(group, {.collective = Collective::SumGrad, .x = piece, .trusted = true});
   }
   return piece;
+}
+
+// One rank may have written to its term, through to_local(). Then all must reduce again.
+bool is_stale_anywhere(bool is_stale, const Step::Route& route) {
+  if (!route.moves) return is_stale;
+  const Origin origin = current_origin();
+  const py::gil_scoped_release without_gil;
+  for (const GroupPtr& group : route.reducing) {
+    const Call call{
+        .caller = "the use of a Partial", .origin = origin, .tally = is_stale ? 1U : 0U};
+    is_stale = std::ranges::max(compare(group, call)) != 0;
+  }
+  return is_stale;
 }
 
 // All ranks must remember alike, so nothing here depends on when Python frees an object.
@@ -43,14 +56,19 @@ at::Tensor remembered(const Operand& operand, const Step::Route& route, uint64_t
     return compute();
   }
   const auto [writes, version] = state_of(x);
-  Remembered wanted{
-      route.moves, shared, {writes, version, c10::GradMode::is_enabled(), x.requires_grad()}};
+  const auto content = static_cast<int64_t>(route.moves ? content_of(x) : 0);
+  Remembered wanted{route.moves,
+                    shared,
+                    {writes, version, content, c10::GradMode::is_enabled(), x.requires_grad()}};
   const auto is_wanted = [&](const Remembered& each) {
     return each.is_reduced == wanted.is_reduced && each.shared_mesh_dims == shared;
   };
   std::vector<Remembered>& all = as_label(operand.label).remembered;
   const auto found = std::ranges::find_if(all, is_wanted);
-  if (found != all.end() && found->state == wanted.state) return found->result;
+  if (found != all.end()) {
+    at::Tensor known = found->result;
+    if (!is_stale_anywhere(found->state != wanted.state, route)) return known;
+  }
   wanted.result = compute();
   std::erase_if(all, is_wanted);
   return all.emplace_back(std::move(wanted)).result;

@@ -1,59 +1,36 @@
 #include "dispatch/origins.h"
 
+#include <ATen/autocast_mode.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 
-#include <atomic>
-#include <random>
-
+#include "autograd/backward_pass.h"
+#include "comm/claims.h"
 #include "dispatch/labels.h"
+#include "dispatch/writes.h"
 #include "kernels/checksum.h"
-#include "kernels/indices.h"
 
 namespace anyshard::dispatch {
 namespace {
 
-// The origins of the open scope's operands, as one number. 0 outside any scope.
-thread_local uint32_t running = 0;
+thread_local OriginScope* running = nullptr;
 
-// A parameter's stored checksum counts while this is unchanged. It starts at random, since pickles
-// carry the stored one into other processes.
-std::atomic<uint64_t>& epoch() {
-  static std::atomic<uint64_t> value = std::random_device()();
-  return value;
+bool is_written(Use use) { return use >= Use::kUpdated; }
+
+bool is_parameter(const Operand& x) {
+  return py::type::handle_of(x.object).ptr() == ParameterClass ||
+         (x.tensor().requires_grad() && x.tensor().is_leaf());
 }
 
-bool can_be_read(const at::Tensor& x) {
-  return x.is_cpu() && x.layout() == at::kStrided && x.has_storage() && !x.is_nested() &&
-         !x.key_set().has(c10::DispatchKey::Python) &&
-         !x.key_set().has_any(c10::functorch_transforms_ks);
-}
-
-// Reads the parameter once. Replicas that start equal and get equal gradients stay equal.
-uint64_t parameter_checksum(py::handle parameter) {
-  const at::Tensor& tensor = THPVariable_Unpack(parameter.ptr());
-  if (is_sharded(parameter) || !can_be_read(tensor)) return 0;
-  // The address tells a copy of the parameter, which has its attributes too, from the parameter.
-  const uint64_t key = mixed(epoch(), reinterpret_cast<uintptr_t>(parameter.ptr())) >> 32;
-  static const py::handle attribute = PyUnicode_InternFromString("_anyshard_checksum");
-  const py::object stored = py::getattr(parameter, attribute, py::none());
-  if (!stored.is_none() && stored.cast<uint64_t>() >> 32 == key) {
-    return static_cast<uint32_t>(stored.cast<uint64_t>());
-  }
-  const auto sum = static_cast<uint32_t>(checksum_of(tensor, 0));
-  parameter.attr(attribute) = (key << 32) | sum;
-  return sum;
-}
-
-// The parameters behind a plain result, such as an adapter's B(A(x)), within a few operations of
-// it. The search passes only torch's own nodes, whose names end in a digit: behind a collective or
-// a custom Function, parameters may rightly differ between ranks.
-uint64_t parameters_behind(const at::Tensor& result) {
+// Within a few operations of a plain result. The search passes only torch's own nodes, whose names
+// end in a digit: behind a collective or a custom Function, parameters may rightly differ.
+Tensors parameters_behind(const at::Tensor& result) {
   constexpr size_t kMostNodes = 32;
   c10::SmallVector<torch::autograd::Node*, kMostNodes> nodes{result.grad_fn().get()};
-  uint64_t digest = 0;
+  Tensors parameters;
   for (size_t i = 0; i < std::min(nodes.size(), kMostNodes); ++i) {
     if (const auto* leaf = dynamic_cast<torch::autograd::AccumulateGrad*>(nodes[i])) {
-      digest += parameter_checksum(owned(THPVariable_Wrap(leaf->variable)));
+      PyObject* object = leaf->variable.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj();
+      if (object == nullptr || !is_sharded(object)) parameters.push_back(leaf->variable);
     } else if (std::isdigit(nodes[i]->name().back()) != 0) {
       for (const auto& edge : nodes[i]->next_edges()) {
         if (edge.is_valid() && std::ranges::count(nodes, edge.function.get()) == 0)
@@ -61,96 +38,185 @@ uint64_t parameters_behind(const at::Tensor& result) {
       }
     }
   }
-  return digest;
+  return parameters;
 }
-
-bool is_index(const at::Tensor& x) {
-  return (x.scalar_type() == at::kLong || x.scalar_type() == at::kInt) && can_be_read(x);
-}
-
-uint64_t with_plain(uint64_t digest, const Operand& operand) {
-  const at::Tensor& x = operand.tensor();
-  if (is_index(x)) return checksum_of(x, digest);
-  if (x.requires_grad() && !x.is_leaf()) return mixed(digest, parameters_behind(x));
-  if (x.requires_grad() || py::type::handle_of(operand.object).ptr() == ParameterClass) {
-    return mixed(digest, parameter_checksum(operand.object));
-  }
-  return digest;
-}
-
-// Where a replicated index meets a sharded operand, it is compared as a plain one is. Before then
-// it may be a buffer that is only partly filled.
-uint64_t with_replicated_indices(uint64_t digest, const Invocation& call) {
-  const auto is_cut = [](const Operand& x) {
-    return x.is_read && x.label && !is_replicated(x.spec());
-  };
-  for (const Operand& x : call.operands) {
-    if (x.is_read && x.label && is_index(x.tensor()) && is_replicated(x.spec()) &&
-        std::ranges::any_of(call.operands, is_cut)) {
-      digest = checksum_of(x.tensor(), digest);
-    }
-  }
-  return digest;
-}
-
-uint32_t origin_of(const Operand& x) { return as_label(x.label).origin; }
-
-bool writes(Effect effect) { return effect == Effect::kUpdates || effect == Effect::kOverwrites; }
 
 }  // namespace
 
-OriginScope::OriginScope(const Invocation& call, const Step& step) : call_(call), step_(step) {
-  if (call.positional > 0 && is_sharded(call.values[0])) first_ = call.operands.data();
-  const bool keeps = step.effect == Effect::kKeepsValues && first_ != nullptr;
-  for (const Operand& x : call.operands) {
-    // A plain tensor that is about to be written may hold anything.
-    const bool is_unfilled = x.is_first && first_ == nullptr && writes(step.effect);
-    if (!x.is_read || is_unfilled || (keeps && !x.is_first)) continue;
-    operands_ = x.label ? mixed(operands_, origin_of(x)) : with_plain(operands_, x);
+OriginScope::OriginScope(const Invocation& call, const Tracking& tracking)
+    : call_(call), tracking_(tracking), origin_{.mesh = tracking.mesh} {
+  Lineage& lineage = origin_.lineage;
+  lineage.spanned = tracking.spanned;
+  for (size_t i = 0; i < call.operands.size(); ++i) {
+    if (is_written(use_of(i))) written_.push_back(i);
+    if (!call.operands[i].label || use_of(i) <= Use::kByValue) continue;
+    const Lineage& own = *as_label(call.operands[i].label).memory;
+    lineage.spanned |= own.spanned;
+    lineage.data_parallel |= own.data_parallel;
   }
-  if (!keeps && step.effect != Effect::kOverwrites) {
-    operands_ = with_replicated_indices(operands_, call);
-  }
-  running = static_cast<uint32_t>(operands_) | 1;
-}
-
-OriginScope::~OriginScope() { running = 0; }
-
-bool OriginScope::is_open() { return running != 0; }
-
-void OriginScope::stamp(py::handle result) const {
-  const uint64_t origin = mixed(mixed(operands_, call_.options_digest), step_.name_digest);
-  if (first_ != nullptr && writes(step_.effect)) stamp_written(*first_, origin);
-  const bool keeps = step_.effect == Effect::kKeepsValues && first_ != nullptr;
-  stamp_new(result, keeps ? origin_of(*first_) : origin);
-}
-
-// An operand that is returned keeps its own origin.
-void OriginScope::stamp_new(py::handle result, uint64_t origin) const {
-  if (is_sharded(result)) {
-    const auto is_result = [&](const Operand& x) { return x.is_read && x.object.is(result); };
-    if (std::ranges::none_of(call_.operands, is_result)) as_label(label_in(result)).origin = origin;
-  } else if (is_sequence(result.ptr())) {
-    for (PyObject* item : items_of(result.ptr())) stamp_new(item, origin = mixed(origin, 0));
-  }
-}
-
-// A parameter keeps its origin through training. Ranks may fill a tensor each in its own way, as
-// in x[rows_of_this_rank] = values, so of an overwrite only the sharded sources count.
-void OriginScope::stamp_written(const Operand& target, uint64_t origin) const {
-  if (target.tensor().requires_grad() && target.tensor().is_leaf()) return;
-  if (step_.effect == Effect::kOverwrites) {
-    origin = origin_of(target);
-    for (const Operand& x : call_.operands) {
-      if (x.label && !x.object.is(target.object)) origin = mixed(origin, origin_of(x));
+  // Copies that DDP keeps have a batch each, unless this very operation is sharded across them.
+  claimed_dims_ = tracking.mesh->dims & ~(lineage.data_parallel & ~tracking.spanned);
+  Parts parts;
+  for (size_t i = 0; i < call.operands.size(); ++i) {
+    const Use use = use_of(i);
+    if (use == Use::kIgnored) continue;
+    if (call.operands[i].label && use != Use::kByValue) {
+      read_sharded(i, parts);
+    } else if (can_wait(i)) {
+      waiting_.push_back(i);
+    } else if (use != Use::kShape && use <= Use::kUpdated) {
+      read_plain(i, call.operands[i].tensor(), parts);
     }
   }
-  as_label(label_in(target.object)).origin = origin;
+  for (const at::Tensor& array : tracking.arrays) {
+    parts.push_back(made(claim_of(array, Claim::kOperand, tracking.name)));
+  }
+  // A write's claim has its numbers.
+  if (!call.numbers.empty() && written_.empty() && !tracking.keeps_values) {
+    const Fingerprint numbers = fingerprint_of({call.numbers.data(), call.numbers.size()});
+    parts.push_back(made(claim_of(numbers, Claim::kNumbers, tracking.name)));
+  }
+  lineage.claims = joined(parts);
+  origin_.digest = static_cast<uint32_t>(operands_) | 1;
+  running = this;
+}
+
+OriginScope::~OriginScope() { running = nullptr; }
+
+bool OriginScope::is_open() { return running != nullptr; }
+
+ClaimsPtr OriginScope::made(Claim claim) const {
+  if (tracking_.is_assignment) {
+    claim.key = mixed(claim.key, call_.options_digest);  // which has the index
+    claim.is_assignment = true;
+    claim.may_be_alone = tracking_.may_be_alone;
+  }
+  return claimed(std::move(claim), claimed_dims_);
+}
+
+void OriginScope::read_sharded(size_t operand, Parts& parts) {
+  const Use use = use_of(operand);
+  const Label& own = as_label(call_.operands[operand].label);
+  if (use == Use::kOverwritten && own.covers_memory) return;
+  operands_ = mixed(operands_, own.digest);
+  if (use != Use::kShape) parts.push_back(own.memory->claims);
+  const at::Tensor& piece = call_.operands[operand].tensor();
+  if (use == Use::kReplica && can_claim(piece)) {
+    Claim claim = claim_of(piece, Claim::kReplica, tracking_.name, static_cast<int>(operand) + 1);
+    claim.is_handed_out = is_handed_out(piece);
+    parts.push_back(made(std::move(claim)));
+  }
+}
+
+// `values` are the operand's own, or those of a result that stands for them.
+void OriginScope::read_plain(size_t operand, const at::Tensor& values, Parts& parts) {
+  const Operand& x = call_.operands[operand];
+  if (claimed_dims_ == 0 || !can_claim(values)) return;
+  const bool is_own = values.is_same(x.tensor());
+  const auto kind = is_parameter(x) ? Claim::kParameter : Claim::kOperand;
+  Claim claim = claim_of(values, kind, tracking_.name, static_cast<int>(operand) + 1);
+  if (!is_own) describe(claim, x.tensor());
+  // Under autocast, a float32 activation may have been through half precision.
+  const at::DeviceType device = values.device().type();
+  if (kind == Claim::kOperand && values.scalar_type() == at::kFloat &&
+      at::autocast::is_autocast_available(device) && at::autocast::is_autocast_enabled(device)) {
+    claim.values.tolerance = tolerance_of(at::autocast::get_autocast_dtype(device));
+  }
+  operands_ = mixed(operands_, claim.values.exact);
+  const bool is_zero = claim.values.lanes == Fingerprint::Lanes{} && values.numel() > 0;
+  parts.push_back(made(std::move(claim)));
+  // A new adapter's result is all zeros, however its weights differ, and they would train apart.
+  if (!is_zero || x.label || !wants_grad(values) || values.is_leaf()) return;
+  static const std::string* const behind = interned("what is behind an operand of zeros");
+  for (const at::Tensor& parameter : parameters_behind(values)) {
+    if (can_claim(parameter)) parts.push_back(made(claim_of(parameter, Claim::kParameter, behind)));
+  }
+}
+
+// To read a large weight twice would double the time of a product with one row, as in decoding.
+// Where no operand is cut and no gradient follows, a smaller result tells as much as the weight.
+bool OriginScope::can_wait(size_t operand) const {
+  constexpr int64_t kLeastElements = int64_t{1} << 14;
+  const auto needs_grad = [](const Operand& x) { return wants_grad(x.tensor()); };
+  const at::Tensor& x = call_.operands[operand].tensor();
+  return !tracking_.has_cut && use_of(operand) == Use::kRead && !x.is_nested() &&
+         x.numel() >= kLeastElements && written_.empty() &&
+         std::ranges::none_of(call_.operands, needs_grad);
+}
+
+void OriginScope::note_write(const Label& target) {
+  if (running == nullptr) return;
+  const auto& operands = running->call_.operands;
+  const auto has_memory = [&](const Operand& x) {
+    return x.label && as_label(x.label).memory == target.memory;
+  };
+  const auto is_known = [&](size_t i) { return has_memory(operands[i]); };
+  if (std::ranges::any_of(running->written_, is_known)) return;
+  const auto* found = std::ranges::find_if(operands, has_memory);
+  if (found != operands.end()) running->written_.push_back(found - operands.begin());
+}
+
+void OriginScope::stamp(py::handle result) {
+  if (!waiting_.empty()) {
+    const bool is_whole = is_sharded(result) && is_replicated(as_label(label_in(result)).spec);
+    Parts parts{origin_.lineage.claims};
+    for (const size_t i : waiting_) {
+      const at::Tensor& x = call_.operands[i].tensor();
+      const at::Tensor& y = is_whole ? THPVariable_Unpack(result.ptr()) : x;
+      read_plain(i, y.is_floating_point() && y.numel() * 8 <= x.numel() ? y : x, parts);
+    }
+    origin_.lineage.claims = joined(parts);
+  }
+  const uint64_t digest = mixed(mixed(operands_, call_.options_digest), tracking_.name_digest);
+  if (!written_.empty()) stamp_written(digest);
+  const bool keeps = tracking_.keeps_values && call_.operands[0].label;
+  stamp_new(result, keeps ? as_label(call_.operands[0].label).digest : digest);
+}
+
+// An operand that is returned keeps its origin, and a view of one shares its lineage.
+void OriginScope::stamp_new(py::handle result, uint64_t digest) const {
+  if (is_sequence(result.ptr())) {
+    for (PyObject* item : items_of(result.ptr())) stamp_new(item, digest = mixed(digest, 0));
+  }
+  if (!is_sharded(result)) return;
+  const py::object held = label_in(result);
+  Label& own = as_label(held);
+  bool is_view = false;
+  for (const Operand& x : call_.operands) {
+    if (x.object.is(result)) return;
+    is_view = is_view || (x.label && as_label(x.label).memory == own.memory);
+  }
+  own.digest = digest;
+  if (!is_view) *own.memory = origin_.lineage;
+}
+
+// A write leaves the digest alone, and is a claim instead. So it counts for all views of the
+// memory, a parameter keeps its digest through training, and to overwrite a tensor mends it.
+void OriginScope::stamp_written(uint64_t digest) const {
+  Fingerprint numbers = fingerprint_of({call_.numbers.data(), call_.numbers.size()});
+  numbers.exact = mixed(numbers.exact, digest);
+  Claim write = claim_of(numbers, Claim::kWrite, tracking_.name);
+  describe(write, call_.operands[written_[0]].tensor());
+  Lineage lineage = origin_.lineage;
+  lineage.claims = joined({lineage.claims, made(std::move(write))});
+  for (const size_t i : written_) {
+    const Operand& x = call_.operands[i];
+    if (x.label && use_of(i) != Use::kByValue) {
+      *as_label(x.label).memory = lineage;  // which has its own, unless it is all overwritten
+    } else if (!x.label && wants_grad(x.tensor())) {
+      // A plain tensor has taken values, and its gradient will come back as a replicated one.
+      Origin origin = origin_;
+      origin.lineage = lineage;
+      const at::Tensor base = x.tensor().is_view() ? at::Tensor(x.tensor()._base()) : x.tensor();
+      if (!base.is_leaf()) watch_gradient(base, origin, origin.shared_dims(), tracking_.name);
+    }
+  }
 }
 
 // A user's own collectives, as within local_map, run with torch functions on.
-uint32_t current_origin() { return rules_are_on() ? 0 : running; }
-
-void forget_parameter_checksums() { ++epoch(); }
+Origin current_origin() {
+  if (rules_are_on()) return {};
+  return running != nullptr ? running->origin() : Origin{.digest = 1};
+}
 
 }  // namespace anyshard::dispatch

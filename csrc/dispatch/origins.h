@@ -1,7 +1,4 @@
-// A ShardedTensor's origin is a digest of the operations that made it. It travels in the header of
-// each collective that an operation makes, so ranks that hold pieces of different tensors find out.
-//
-// It is no counter, because one rank may compute something alone.
+// Gives each operation's results their origin: see comm/origin.h.
 #pragma once
 
 #include "dispatch/steps.h"
@@ -12,30 +9,42 @@ namespace anyshard::dispatch {
 // as parts of it, and get no scope of their own.
 class OriginScope {
  public:
-  OriginScope(const Invocation& call, const Step& step);
+  OriginScope(const Invocation& call, const Tracking& tracking);
   OriginScope(const OriginScope&) = delete;
   OriginScope& operator=(const OriginScope&) = delete;
   ~OriginScope();
 
   static bool is_open();
 
+  // A part of the running operation, if there is one, is about to write to this tensor.
+  static void note_write(const Label& target);
+
   // Gives an origin to what the operation has made or written.
-  void stamp(py::handle result) const;
+  void stamp(py::handle result);
+
+  [[nodiscard]] const Origin& origin() const { return origin_; }
 
  private:
-  void stamp_new(py::handle result, uint64_t origin) const;
-  void stamp_written(const Operand& target, uint64_t origin) const;
+  using Parts = c10::SmallVector<ClaimsPtr, 8>;
+
+  void read_sharded(size_t operand, Parts& parts);
+  void read_plain(size_t operand, const at::Tensor& values, Parts& parts);
+  [[nodiscard]] bool can_wait(size_t operand) const;
+  [[nodiscard]] ClaimsPtr made(Claim claim) const;
+  [[nodiscard]] Use use_of(size_t operand) const { return tracking_.uses[operand]; }
+  void stamp_new(py::handle result, uint64_t digest) const;
+  void stamp_written(uint64_t digest) const;
 
   const Invocation& call_;
-  const Step& step_;
-  const Operand* first_ = nullptr;  // the first argument, if that is a ShardedTensor
-  uint64_t operands_ = 0;
+  const Tracking& tracking_;
+  Origin origin_;
+  MeshDims claimed_dims_ = 0;
+  uint64_t operands_ = 0;  // the digest of those that it reads, and does not write
+  c10::SmallVector<size_t, 2> written_;
+  c10::SmallVector<size_t, 2> waiting_;  // plain operands that are claimed after the operation
 };
 
-// What a collective's header is to say of the ShardedTensor operation that makes it, or 0.
-uint32_t current_origin();
-
-// Has plain parameters read again, since after a mismatch the user may have mended them.
-void forget_parameter_checksums();
+// What a collective is to compare of the ShardedTensor operation that makes it, if one does.
+Origin current_origin();
 
 }  // namespace anyshard::dispatch

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/PythonTorchFunctionTLS.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
 #include <torch/csrc/utils/pybind.h>
@@ -9,6 +10,7 @@
 #include <span>
 
 #include "autograd/node.h"
+#include "layout/errors.h"
 
 namespace anyshard::dispatch {
 
@@ -48,6 +50,25 @@ inline void check_dense(const at::Tensor& tensor, const char* argument) {
               "anyshard does not work under torch.func transforms or batched gradients");
   TORCH_CHECK_NOT_IMPLEMENTED(!tensor._fw_grad(0).defined(),
                               "anyshard has no forward-mode derivatives");
+}
+
+// A tracer sees only torch's operators. It would record a collective's result as a constant, and an
+// operation on a ShardedTensor as one on this rank's piece.
+inline void refuse_tracers() {
+  using Key = c10::DispatchKey;
+  const c10::DispatchKeySet keys = c10::impl::tls_local_dispatch_key_set().included_;
+  if (!keys.has_any(c10::DispatchKeySet({Key::Python, Key::PreDispatch, Key::Tracer}))) return;
+  const auto is_on = [](c10::impl::TorchDispatchModeKey mode) {
+    return c10::impl::TorchDispatchModeTLS::get_mode(mode).has_value();
+  };
+  if (keys.has(Key::PreDispatch) || keys.has(Key::Tracer) ||
+      is_on(c10::impl::TorchDispatchModeKey::PROXY) ||
+      is_on(c10::impl::TorchDispatchModeKey::FAKE)) {
+    throw NoRuleError(
+        "make_fx, torch.export, torch.jit.trace and FakeTensorMode cannot follow this call of "
+        "anyshard's: the trace would hold a constant, or this rank's piece, in its place. Use "
+        "torch.compile, or trace a function of plain tensors that communicates nothing.");
+  }
 }
 
 // Takes the result of a call into Python's C API, and throws its error.

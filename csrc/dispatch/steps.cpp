@@ -125,13 +125,14 @@ std::unique_ptr<Step::Route> route_of(PyObject* placed, const Operand& operand) 
   const auto fields = items_of(placed);  // operand, source, target, shared, is_fresh
   const bool sums = needs_grad(operand) && !items_of(fields[3]).empty();
   if (fields[1] == fields[2] && !sums) return nullptr;
-  using Answer = std::tuple<bool, bool, GroupPtr, std::string, std::vector<GroupPtr>>;
-  auto [moves, may_remember, reduction, op, sharing] =
+  using Answer =
+      std::tuple<bool, bool, std::vector<GroupPtr>, bool, std::string, std::vector<GroupPtr>>;
+  auto [moves, may_remember, reducing, is_all_reduce, op, sharing] =
       hooks().route_of(py::handle(placed)).cast<Answer>();
   if (!moves && !sums) return nullptr;
   auto route = std::make_unique<Step::Route>(Step::Route{
       py::reinterpret_borrow<py::object>(fields[1]), py::reinterpret_borrow<py::object>(fields[2]),
-      moves, may_remember, std::move(reduction), op_named(op)});
+      moves, may_remember, std::move(reducing), is_all_reduce, op_named(op)});
   if (!sums) return route;
   route->sharing = std::move(sharing);
   for (PyObject* m : items_of(fields[3]))
@@ -150,6 +151,24 @@ Step::Placed placed_of(PyObject* placed, const Invocation& call) {
   return {index, may_be_saved, items_of(placed)[4] == Py_True, route_of(placed, operand)};
 }
 
+Tracking tracking_of(py::handle given) {
+  const auto field = [&](size_t i) { return py::handle(items_of(given.ptr())[i]); };
+  const auto name = field(0).cast<std::string>();
+  Tracking tracking{.name = interned(name),
+                    .name_digest = static_cast<uint32_t>(checksum(name.data(), name.size())),
+                    .mesh = field(1).cast<std::shared_ptr<MeshGroups>>(),
+                    .spanned = field(2).cast<MeshDims>(),
+                    .arrays = field(4).cast<Tensors>(),
+                    .keeps_values = field(5).cast<bool>(),
+                    .has_cut = field(6).cast<bool>(),
+                    .is_assignment = field(7).cast<bool>(),
+                    .may_be_alone = field(8).cast<bool>()};
+  for (PyObject* use : items_of(field(3).ptr())) {
+    tracking.uses.push_back(static_cast<Use>(PyLong_AsLong(use)));
+  }
+  return tracking;
+}
+
 StepPtr step_of(const py::tuple& answer, const Invocation& call) {
   const auto fields = items_of(answer[0].ptr());
   auto step = std::make_shared<Step>();
@@ -162,8 +181,9 @@ StepPtr step_of(const py::tuple& answer, const Invocation& call) {
   step->then = null_for_none(fields[6]);
   step->fits_any_lengths = fields[7] == Py_True;
   step->aten_call = aten_call_for(call, *step);
-  step->effect = static_cast<Effect>(answer[1].cast<int>());
-  step->name_digest = answer[2].cast<uint32_t>();
+  if (!answer[1].is_none()) step->tracking = tracking_of(answer[1]);
+  TORCH_CHECK(!step->tracking || step->tracking->uses.size() == call.operands.size(),
+              "a step needs a use for each operand");
   return step;
 }
 
@@ -185,8 +205,9 @@ StepPtr cached_step(const Invocation& call) {
 StepPtr decided_step(const Invocation& call) {
   const py::tuple facts(call.operands.size());
   for (size_t i = 0; i < facts.size(); ++i) facts[i] = facts_of(call.operands[i]);
-  StepPtr step =
-      step_of(hooks().decide(py::handle(call.func), call.args(), call.kwargs(), facts), call);
+  StepPtr step = step_of(
+      hooks().decide(py::handle(call.func), call.args(), call.kwargs(), facts, call.is_cacheable),
+      call);
   if (!call.is_cacheable) return step;
   keep(call, call.key, {}, step);
   if (step->fits_any_lengths) {

@@ -9,15 +9,49 @@
 
 namespace anyshard::dispatch {
 
-enum class Kind : uint8_t { kNew, kView, kWrite, kWhole, kPlain, kConstant, kSame, kComposite };
-enum class Effect : uint8_t { kComputes, kKeepsValues, kUpdates, kOverwrites, kUntracked };
+enum class Kind : uint8_t {
+  kNew,
+  kView,
+  kWrite,
+  kWhole,
+  kPlain,
+  kConstant,
+  kSame,
+  kComposite,
+  kRebind
+};
+
+// These two are in python/anyshard/_sharded/tracking.py.
+enum class Use : uint8_t {
+  kIgnored,
+  kByValue,
+  kShape,
+  kRead,
+  kReplica,
+  kUpdated,
+  kPartlyOverwritten,
+  kOverwritten
+};
+struct Tracking {
+  const std::string* name = nullptr;
+  uint32_t name_digest = 0;
+  std::shared_ptr<const MeshGroups> mesh;
+  MeshDims spanned = 0;
+  std::vector<Use> uses;
+  Tensors arrays;
+  bool keeps_values = false;
+  bool has_cut = false;
+  bool is_assignment = false;
+  bool may_be_alone = false;
+};
 
 struct Step {
   struct Route {
     py::object source, target;
     bool moves = false;
     bool may_remember = false;
-    GroupPtr reduction;  // where the move is one all-reduce, which then needs no Python
+    std::vector<GroupPtr> reducing;  // the groups over which the source has terms
+    bool is_all_reduce = false;      // the move is just that, on one group, and needs no Python
     Op op = Op::Sum;
     std::vector<GroupPtr> sharing;  // the groups over which the gradient is summed
     uint64_t shared_mesh_dims = 0;  // the same, a bit for each
@@ -47,8 +81,7 @@ struct Step {
   py::object then;  // or null
   bool fits_any_lengths = false;
 
-  Effect effect = Effect::kComputes;
-  uint32_t name_digest = 0;
+  std::optional<Tracking> tracking;
   mutable std::vector<Seen> seen;
 };
 

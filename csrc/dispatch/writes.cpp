@@ -2,6 +2,8 @@
 
 #include <unordered_map>
 
+#include "kernels/indices.h"
+
 namespace anyshard::dispatch {
 namespace {
 
@@ -9,6 +11,7 @@ struct Watched {
   // While this is held, no other storage can get the same address.
   c10::weak_intrusive_ptr<c10::StorageImpl> storage;
   int64_t writes = 0;
+  bool is_handed_out = false;
 };
 
 // The GIL guards it.
@@ -25,22 +28,43 @@ void forget_freed_storages() {
   limit = 64 + (2 * watched_storages().size());
 }
 
+Watched& watched(const at::Tensor& piece) {
+  forget_freed_storages();
+  const c10::Storage& storage = piece.storage();
+  return watched_storages()
+      .try_emplace(storage.unsafeGetStorageImpl(), Watched{storage.getWeakStorageImpl()})
+      .first->second;
+}
+
+Watched* if_watched(const at::Tensor& piece) {
+  if (!piece.has_storage()) return nullptr;
+  const auto found = watched_storages().find(piece.storage().unsafeGetStorageImpl());
+  return found == watched_storages().end() ? nullptr : &found->second;
+}
+
 }  // namespace
 
 std::pair<int64_t, int64_t> state_of(const at::Tensor& piece) {
-  forget_freed_storages();
-  const c10::Storage& storage = piece.storage();
-  const auto found =
-      watched_storages()
-          .try_emplace(storage.unsafeGetStorageImpl(), Watched{storage.getWeakStorageImpl()})
-          .first;
-  return {found->second.writes, piece.is_inference() ? 0 : piece._version()};
+  return {watched(piece).writes, piece.is_inference() ? 0 : piece._version()};
+}
+
+uint64_t content_of(const at::Tensor& piece) {
+  static uint64_t unread = 0;  // the host does not wait for a device, whose piece may be anything
+  if (!is_handed_out(piece) || piece.is_meta()) return 0;
+  return piece.is_cpu() ? checksum_of(piece, 0) | 1 : ++unread;
 }
 
 void count_write(const at::Tensor& piece) {
-  if (!piece.has_storage()) return;
-  const auto found = watched_storages().find(piece.storage().unsafeGetStorageImpl());
-  if (found != watched_storages().end()) ++found->second.writes;
+  if (Watched* found = if_watched(piece)) ++found->writes;
+}
+
+void hand_out(const at::Tensor& piece) {
+  if (piece.has_storage()) watched(piece).is_handed_out = true;
+}
+
+bool is_handed_out(const at::Tensor& piece) {
+  const Watched* found = if_watched(piece);
+  return found != nullptr && found->is_handed_out;
 }
 
 }  // namespace anyshard::dispatch

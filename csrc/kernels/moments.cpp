@@ -52,8 +52,14 @@ void row_moments_cpu(const at::Tensor& x, double* means, double* variances) {
     for (int64_t done = 0; done < length; done += kMomentBlock) {
       const T* block = all + offset + done;
       const int64_t count = std::min(kMomentBlock, length - done);
-      const T mean = sum_in_lanes(block, count, [](T v) { return v; }) / static_cast<T>(count);
-      const T squares = sum_in_lanes(block, count, [mean](T v) { return (v - mean) * (v - mean); });
+      // A second pass mends the first one's rounding, which would swamp a small spread.
+      const T rough = sum_in_lanes(block, count, [](T v) { return v; }) / static_cast<T>(count);
+      const double rest = sum_in_lanes(block, count, [rough](T v) { return v - rough; });
+      const T rough_squares =
+          sum_in_lanes(block, count, [rough](T v) { return (v - rough) * (v - rough); });
+      const double off = std::isfinite(rest) ? rest / static_cast<double>(count) : 0;
+      const double mean = rough + off;
+      const double squares = std::max(rough_squares - (rest * off), 0.0);
       const double share = static_cast<double>(count) / (counts[row] += static_cast<double>(count));
       const double gap = mean - means[row];
       means[row] += gap * share;

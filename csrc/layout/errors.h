@@ -12,10 +12,8 @@ struct MismatchError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// The ranks hold pieces of different ShardedTensors. To Python it is a MismatchError like any
-// other.
-struct OriginMismatch : MismatchError {
-  using MismatchError::MismatchError;
+struct NoRuleError : std::runtime_error {
+  using std::runtime_error::runtime_error;
 };
 
 struct PeerError : std::runtime_error {

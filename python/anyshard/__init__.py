@@ -20,6 +20,7 @@ from anyshard._sharded import (
     full_state_dict,
     local_map,
     register_rule,
+    saving_pieces,
     shard_module,
 )
 from anyshard._version import __version__ as __version__
@@ -45,6 +46,7 @@ __all__ = [
     "ops",
     "plot",
     "register_rule",
+    "saving_pieces",
     "sequence",
     "shard_module",
     "spawn",

@@ -42,7 +42,8 @@ def tensors(mesh):
 
 def on_rank(folder):
     state = tensors(dist.init_device_mesh("cpu", (2,), mesh_dim_names=("tp",)))
-    torch.save(state, folder / f"piece-{dist.get_rank()}.pt")
+    with anyshard.saving_pieces():
+        torch.save(state, folder / f"piece-{dist.get_rank()}.pt")
     del state["partial"]
     dcp.save(state, checkpoint_id=folder / "checkpoint")
 

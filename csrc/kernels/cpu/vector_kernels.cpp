@@ -4,6 +4,7 @@
 #include "kernels/cpu/divergence_cpu.h"
 #include "kernels/cpu/gather_line_cpu.h"
 #include "kernels/cpu/loss_rows_cpu.h"
+#include "kernels/cpu/projection_cpu.h"
 #include "kernels/cpu/reduce_cpu.h"
 #include "kernels/cpu/top_indices_cpu.h"
 
@@ -11,8 +12,8 @@ namespace anyshard::cpu::CPU_CAPABILITY {
 
 VectorKernels vector_kernels() {
   return {
-      C10_STRINGIZE(CPU_CAPABILITY), reduce_kernel, row_stats,    row_gradient, divergence_stats,
-      divergence_gradients,          top_indices,   gather_line<>};
+      C10_STRINGIZE(CPU_CAPABILITY), reduce_kernel, row_stats,     row_gradient, divergence_stats,
+      divergence_gradients,          top_indices,   gather_line<>, project};
 }
 
 }  // namespace anyshard::cpu::CPU_CAPABILITY

@@ -4,6 +4,10 @@
 
 #include <c10/core/ScalarType.h>
 
+#include <algorithm>
+#include <array>
+
+#include "kernels/checksum.h"
 #include "kernels/reduction.h"
 #include "kernels/row_options.h"
 
@@ -48,6 +52,30 @@ struct ShardLine {
 using GatherLine = bool (*)(std::byte* to, uintptr_t from, const int64_t* index, int64_t count,
                             const ShardLine& line);
 
+// Of a block of floats: weighted sums of them, and the sum of their squares, after they have been
+// divided by 2 to the `exponent`. Special values are left out, and hashed with their places.
+struct Projection {
+  static constexpr int64_t kLanes = 8;
+  static constexpr int64_t kBlock = 1024;
+
+  std::array<double, kLanes> lanes{};
+  double squares = 0;
+  int exponent = 0;
+  uint32_t specials = 0;
+
+  // Of either sign, and from 0.5 to 1.5. With signs alone, small whole numbers would often cancel.
+  static double weight(uint64_t index) {
+    const uint64_t bits = mixed(mixed(index, 1), 2);
+    return (0.5 + (static_cast<double>(bits >> 44) * 0x1p-20)) * ((bits & 0x100) != 0 ? 1 : -1);
+  }
+
+  // Whether no square has overflowed or underflowed, and their sum is below `most`.
+  [[nodiscard]] bool is_in_range(double most) const {
+    if (squares == 0) return std::ranges::all_of(lanes, [](double lane) { return lane == 0; });
+    return squares > 1e-30 && squares < std::min(most, 1e30);
+  }
+};
+
 struct VectorKernels {
   const char* name;
   // Null where the op is not defined for the dtype.
@@ -63,6 +91,8 @@ struct VectorKernels {
                       int64_t* out);
   // `within_row` promises a step of 0 and a stride of one element.
   GatherLine (*gather_line)(int64_t item_size, bool within_row);
+  // Of at most kBlock elements. `table` is 0 or 1, and picks their weights.
+  Projection (*project)(c10::ScalarType dtype, const void* block, int64_t count, int64_t table);
 };
 
 namespace DEFAULT {

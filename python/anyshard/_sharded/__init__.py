@@ -10,6 +10,7 @@ from anyshard._sharded.modules import shard_module
 from anyshard._sharded.placing import distribute, from_local, local_map
 from anyshard._sharded.registry import register_rule
 from anyshard._sharded.state import full_state_dict
+from anyshard._sharded.storage import saving_pieces
 from anyshard._sharded.tensor import ShardedTensor
 
 __all__ = [
@@ -20,5 +21,6 @@ __all__ = [
     "full_state_dict",
     "local_map",
     "register_rule",
+    "saving_pieces",
     "shard_module",
 ]

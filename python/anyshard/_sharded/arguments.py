@@ -1,12 +1,107 @@
-"""A call's arguments by name, for rules that a row of the table describes."""
+"""Binds a call's arguments as torch has, so that a rule meets each call in one form.
+
+In that form the required arguments are given by position, and the others by position or under
+torch's own names. Torch's Python functions pass theirs on in one form already.
+"""
 
 import ast
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
 
 from anyshard._sharded.caches import cached
+from anyshard._sharded.step import Function
+from anyshard._torch.dispatching import Parameter, overloads_of
 
 # Torch's native functions also take NumPy's names.
-_ALIASES = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input", "self": "input"}
+_NUMPY_NAMES = {
+    "axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input", "x1": "input", "x2": "other",
+}  # fmt: skip
+
+# The deprecated overloads have by position a factor that the others take by name. For a number of
+# positional arguments, these are the places of those factors.
+_FACTORS: dict[str, dict[int, dict[str, int]]] = {
+    **{name: {3: {"alpha": 1}} for name in ("add", "sub")},
+    **{name: {4: {"value": 1}} for name in ("addcmul", "addcdiv")},
+    **{
+        name: {4: {"beta": 0}, 5: {"beta": 0, "alpha": 2}}
+        for name in ("addmm", "addmv", "addr", "addbmm", "baddbmm")
+    },
+}
+
+
+class Binding(NamedTuple):
+    """`order` lists a call's values, positional ones first. The last of them get the `names`."""
+
+    order: tuple[int, ...]
+    names: tuple[str, ...]
+
+
+def binding_of(func: Function, args: Sequence[Any], keywords: tuple[str, ...]) -> Binding | None:
+    """None for a call that is in its form already."""
+    count = len(args)
+    has_dtype_last = count > 3 and isinstance(args[-1], torch.dtype)  # `out_dtype` is no factor
+    return _binding(func, count, keywords, has_dtype_last) if keywords or count > 2 else None
+
+
+@cached
+def _binding(
+    func: Function, count: int, keywords: tuple[str, ...], has_dtype_last: bool
+) -> Binding | None:
+    if not (overloads := overloads_of(func)):
+        return None
+    given = Binding(tuple(range(count + len(keywords))), keywords)
+    fitting = filter(None, (_fitted(overload, count, keywords) for overload in overloads))
+    # Torch has checked the call. A name that no overload has is one that its Python layer adds.
+    renamed = Binding(given.order, tuple(_NUMPY_NAMES.get(key, key) for key in keywords))
+    found = min(fitting, key=lambda each: each[0], default=(0, renamed))[1]
+    if not has_dtype_last:
+        found = _with_factors_by_name(func, found)
+    return None if found == given else found
+
+
+def _fitted(
+    parameters: Sequence[Parameter], count: int, keywords: tuple[str, ...]
+) -> tuple[int, Binding] | None:
+    """How many of the keywords this overload lacks, and the binding by it."""
+    names = [each.name for each in parameters]
+    known = [key if key in names else _NUMPY_NAMES.get(key, key) for key in keywords]
+    if "input" in names and "self" not in names:  # as an operator calls its first parameter
+        known = ["input" if key == "self" else key for key in known]
+    places = {key: at for at, key in enumerate(known, count)}
+    required = [each for each in parameters[count:] if each.is_required]
+    if set(places) & set(names[:count]) or any(each.name not in places for each in required):
+        return None
+    order = list(range(count))
+    for each in parameters[count:]:
+        if each.is_keyword_only or not each.is_required:
+            break
+        order.append(places.pop(each.name))
+    lacking = sum(key not in names for key in places)
+    return lacking, Binding((*order, *places.values()), tuple(places))
+
+
+def _with_factors_by_name(func: Function, binding: Binding) -> Binding:
+    positional = len(binding.order) - len(binding.names)
+    factors = dict(_FACTORS.get(func.__name__.removesuffix("_"), {}).get(positional, {}))
+    if "beta" in factors and hasattr(func, "__objclass__"):  # a method has its tensor first
+        factors["beta"] = 1
+    rest = [
+        value for at, value in enumerate(binding.order[:positional]) if at not in factors.values()
+    ]
+    moved = [binding.order[at] for at in factors.values()]
+    return Binding((*rest, *moved, *binding.order[positional:]), (*factors, *binding.names))
+
+
+def rebound(
+    func: Function, args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[Sequence[Any], dict[str, Any]]:
+    if (binding := binding_of(func, args, tuple(kwargs))) is None:
+        return args, kwargs
+    given = *args, *kwargs.values()
+    values, positional = [given[at] for at in binding.order], len(given) - len(binding.names)
+    return values[:positional], dict(zip(binding.names, values[positional:], strict=True))
 
 
 @cached
@@ -15,8 +110,21 @@ def _parsed(parameters: str) -> dict[str, Any]:
     return {name: ast.literal_eval(default or "None") for name, default in pairs}
 
 
-def bound(parameters: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """`parameters` is as in "input dim=-1 keepdim=False". One with no default may be None."""
+def peeked(parameters: str, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Some of the arguments, for a rule that passes all of them on to torch.
+
+    `parameters` is as in "input dim=-1 keepdim=False". One with no default may be None.
+    """
     defaults = _parsed(parameters)
-    named = {key if key in defaults else _ALIASES.get(key, key): kwargs[key] for key in kwargs}
+    named = {name: kwargs[name] for name in defaults if name in kwargs}
     return defaults | dict(zip(defaults, args, strict=False)) | named
+
+
+def bound(parameters: str, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The same, for a rule that serves each argument itself. It refuses any that it does not know."""
+    known = _parsed(parameters)
+    if unknown := [*map(repr, kwargs.keys() - known.keys()), *map(repr, args[len(known) :])]:
+        raise TypeError(
+            f"on a ShardedTensor this call takes {', '.join(known)}, and not {unknown[0]}"
+        )
+    return peeked(parameters, args, kwargs)

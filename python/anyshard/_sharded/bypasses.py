@@ -39,7 +39,10 @@ COLLECTIVES = " ".join([*(f"distributed.{n}" for n in _NAMES.split()), releases.
 def _all_whole(*values: Any) -> bool:
     operands = sharded_in(values)
     copies.refresh(*operands)
-    return all(x._spec.replicated for x in operands)
+    if is_whole := all(x._spec.replicated for x in operands):
+        for x in operands:
+            _C.hand_out(x)
+    return is_whole
 
 
 def _refusal(name: str, way_out: str = _USE_THE_WHOLE) -> Callable[..., Any]:
@@ -137,6 +140,8 @@ def _intercept_all() -> None:
         intercept(method, _refusal(f"ProcessGroup.{name}", _FOR_COLLECTIVES))
     hooks.before_seeding_backward(gradients.plain_seeds)
     hooks.stage_for_checkpoints(ShardedTensor, storage.staged)
+    hooks.before_checkpointing(storage.before_checkpointing)
+    hooks.zero_inputs_of_shape_inference()
     hooks.before_writing_safetensors(storage.check_one_chunk_each)
     hooks.before_gathering_state(state.gathered)
 

@@ -12,6 +12,9 @@ from anyshard._sharded.step import Step
 from anyshard._sharded.tensor import ShardedTensor, alias, label
 from anyshard._torch.tensors import as_pieces
 
+# A write to the base that torch's version counters have missed, and one that they have seen.
+_UNSEEN, _SEEN = 1, 2
+
 
 class Copy:
     """The memory of such a result, which it and all its views share as their `_copy`."""
@@ -20,12 +23,25 @@ class Copy:
         self._step, self._grad_mode = step, torch.is_grad_enabled()
         # An alias, because a view does not follow `base.t_()` or an assignment to `base.data`.
         self._base, self._base_copy = alias(base) if self._grad_mode else base.detach(), base._copy
-        self._state = _C.state_of(base)
+        self._state, self._content = _C.state_of(base), _C.content_of(base)
+        moves = step.communicates or any(
+            (each.source.shape, each.source.parts) != (each.target.shape, each.target.parts)
+            for each in step.placed
+        )
+        pairs = zip(base._spec.mesh.groups, base._spec.parts, strict=True)
+        self._groups = [group for group, part in pairs if part and moves]
         piece = self._make()
         if piece.untyped_storage() is base.untyped_storage():
             # It is a real view on this rank, but must behave as it does on the others.
             piece = piece.clone(memory_format=torch.contiguous_format)
         self.piece = _C.without_base(piece.contiguous())
+        self._is_handed_out = bool(self._greatest(bool(self._content)))
+
+    def _greatest(self, flag: int) -> int:
+        """Among the ranks that make it together."""
+        for group in self._groups:
+            flag = _C.greatest_flag(group, flag, "the use of a view that is a copy")
+        return flag
 
     def _make(self) -> Tensor:
         step, piece = self._step, self._base
@@ -33,18 +49,29 @@ class Copy:
             piece = pieces.redistribute(piece, placed.source, placed.target)
         return step.call(piece, *step.arguments or ()) if step.call else piece
 
-    def refresh(self) -> None:
+    def refresh(self, is_alone: bool = False) -> None:
+        """A write through a piece may have changed only another rank's. So if any has been handed
+        out, the ranks ask each other, unless this one may be alone."""
         with as_pieces():
             if self._base_copy:
-                self._base_copy.refresh()
-            if (state := _C.state_of(self._base)) == self._state:
+                self._base_copy.refresh(is_alone)
+            state, content = _C.state_of(self._base), _C.content_of(self._base)
+            change = _SEEN if state != self._state else _UNSEEN * (content != self._content)
+            if change or (not is_alone and (self._is_handed_out or content)):
+                change = self._greatest(change)
+            if not change:
                 return
-            inference = self.piece.is_inference()
-            with torch.inference_mode(inference), torch.set_grad_enabled(self._grad_mode):
-                # In place, so that its views follow, with their values and their history.
-                self.piece.detach_().copy_(self._make())
-            _C.count_write(self.piece)
-            self._state = state
+            with torch.inference_mode(self.piece.is_inference()):
+                if change == _SEEN:
+                    with torch.set_grad_enabled(self._grad_mode):
+                        # In place, so that its views follow, with their values and their history.
+                        self.piece.detach_().copy_(self._make())
+                    _C.count_write(self.piece)
+                else:  # autograd would not have noticed this write to a view either
+                    with torch.no_grad():
+                        self.piece.data.copy_(self._make())
+                    _C.hand_out(self.piece)
+            self._state, self._content = state, content
 
 
 def copy_of(step: Step, base: ShardedTensor) -> ShardedTensor:
@@ -53,10 +80,11 @@ def copy_of(step: Step, base: ShardedTensor) -> ShardedTensor:
         copy = Copy(step, base)
         result = label(alias(copy.piece), step.result)
     result._copy = copy
+    _C.share_origin(result, base)
     return result
 
 
-def refresh(*tensors: object) -> None:
+def refresh(*tensors: object, is_alone: bool = False) -> None:
     for x in tensors:
         if type(x) is ShardedTensor and x._copy:
-            x._copy.refresh()
+            x._copy.refresh(is_alone)

@@ -2,7 +2,7 @@
 
 `Function.apply` bypasses `__torch_function__`, so its backward would get bare pieces, and then
 `g - g.mean()` would be silently wrong. After a call that took or gave a ShardedTensor, that call's
-`ctx` becomes a `_Labelling` one. No other call or context, and no Function's class, is changed.
+`ctx` becomes a `Labelling` one. No other call or context, and no Function's class, is changed.
 """
 
 import inspect
@@ -35,7 +35,7 @@ def _relabelled(x: Any, spec: Spec | None) -> Any:
         return x if spec is None or type(x) is ShardedTensor else label(alias(x), spec)
 
 
-class _Labelling:
+class Labelling:
     """Comes before the context's own class. The engine calls `apply` or `apply_boxed`."""
 
     __slots__ = ()
@@ -61,6 +61,15 @@ class _Labelling:
 
         return super().register_hook(labelled_hook)  # type: ignore[misc]
 
+    def register_prehook(self: Any, hook: Any) -> Any:
+        outs = self._output_specs
+
+        def labelled_hook(grad_outputs: Any) -> Any:
+            result = hook(_each(labelled, grad_outputs, outs))
+            return result and _each(piece_of, result, outs)
+
+        return super().register_prehook(labelled_hook)  # type: ignore[misc]
+
 
 @never_compile
 def _after_apply(function: Any, args: tuple[Any, ...], kwargs: Any, result: Any) -> None:
@@ -81,7 +90,7 @@ def _after_apply(function: Any, args: tuple[Any, ...], kwargs: Any, result: Any)
     ctx._tensor_specs = [spec_or_none(x) for x in args if isinstance(x, Tensor)]
     ctx._output_specs = [spec_or_none(y) for y in outputs]
     if "_labelling" not in vars(kind):
-        kind._labelling = type(kind.__name__, (_Labelling, kind), {})
+        kind._labelling = type(kind.__name__, (Labelling, kind), {})
     ctx.__class__ = kind._labelling
 
 

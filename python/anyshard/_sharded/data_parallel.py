@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from anyshard import _C
 from anyshard._ranks.groups import native
+from anyshard._sharded import origins
 from anyshard._sharded.bypasses import intercept
 from anyshard._sharded.mesh import on_first_mesh
 from anyshard._sharded.tensor import ShardedTensor, sharded_in
@@ -44,6 +45,8 @@ def _require_same_pieces(*args: Any, **kwargs: Any) -> Any:
                 "and give DDP the other's group as process_group. For a Trainer, use "
                 "anyshard.models.Trainer."
             )
+    for x in tensors:
+        origins.mark_data_parallel(x, ranks)
     return NotImplemented
 
 

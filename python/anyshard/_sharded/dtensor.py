@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from anyshard._layouts.layout import dtensor_placement
-from anyshard._sharded import placing
+from anyshard._sharded import origins, placing
 from anyshard._sharded.mesh import mesh_of
 from anyshard._sharded.rules.moves import reduced
-from anyshard._sharded.tensor import ShardedTensor, alias, label
+from anyshard._sharded.tensor import ShardedTensor, alias
 from anyshard._torch.compiler import never_compile
 
 if TYPE_CHECKING:
@@ -41,7 +41,8 @@ def from_dtensor(dtensor: DTensor) -> ShardedTensor:
             f"it holds {tuple(piece.shape)}. For ragged pieces use anyshard.from_local."
         )
     spec = spec.viewed(spec.shape, spec.parts, dtensor.stride())
-    return label(alias(piece.contiguous() if spec.strides is None else piece), spec)
+    piece = alias(piece.contiguous() if spec.strides is None else piece)
+    return origins.adopted(piece, spec, "from_dtensor")
 
 
 def to_dtensor(x: ShardedTensor) -> DTensor:
@@ -51,6 +52,8 @@ def to_dtensor(x: ShardedTensor) -> DTensor:
     spec = x._spec
     if x.requires_grad and spec.of_gradient().partial:  # DTensor takes any partial's for a sum's
         return to_dtensor(reduced(x))
+    origin = origins.of(x)  # DTensor's own collectives will compare nothing
+    origins.compare(origin, spec.mesh, origin.open_values, "to_dtensor")
     return DTensor.from_local(
         x.to_local(grad="local"),
         x.device_mesh,

@@ -2,10 +2,8 @@
 for a call, and for work that is too rare to be native."""
 
 import contextvars
-import enum
 import functools
 import inspect
-import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,51 +14,22 @@ from torch import Tensor
 from anyshard import _C
 from anyshard._errors import ViewError
 from anyshard._sharded import copies, pieces, replicas
-from anyshard._sharded.caches import cached
+from anyshard._sharded.arguments import binding_of
 from anyshard._sharded.mesh import on_first_mesh
 from anyshard._sharded.registry import (
     RULES,
     functions_of,
-    is_in_place,
     is_property,
     name_of,
     no_rule,
 )
-from anyshard._sharded.rules import fallback, gathering, random
+from anyshard._sharded.rules import fallback, gathering, halves, random
 from anyshard._sharded.spec import Spec, mesh_of_specs
 from anyshard._sharded.step import Function, Kind, Operand, Placed, Step, composite
 from anyshard._sharded.tensor import ShardedTensor
+from anyshard._sharded.tracking import Tracking, tracking_of
 from anyshard._torch import tensors
 from anyshard._torch.compiler import never_compile
-
-
-class _Effect(enum.IntEnum):
-    """What an operation does to origins. csrc/dispatch/steps.h has the same list."""
-
-    COMPUTES = 0
-    KEEPS_VALUES = 1  # so that one rank may read a clone where another reads the tensor, or move it
-    UPDATES = 2
-    OVERWRITES = 3
-    UNTRACKED = 4
-
-
-_UPDATES_OF_OPTIMIZERS = f"{tensors.FUSED_OPTIMIZERS} {tensors.UNSCALE}".replace("torch.", "")
-_EFFECTS = {
-    name: effect
-    for effect, names in {
-        _Effect.KEEPS_VALUES: "clone contiguous to cpu cuda type_as full_tensor _redistributed",
-        _Effect.OVERWRITES: "copy_ fill_ zero_ __setitem__",
-        _Effect.UNTRACKED: f"detach data {_UPDATES_OF_OPTIMIZERS}",
-    }.items()
-    for name in names.split()
-}
-
-
-@cached
-def _traits(func: Function, inplace: bool) -> tuple[int, int]:
-    name = name_of(func)
-    usual = _Effect.UPDATES if inplace or is_in_place(name) else _Effect.COMPUTES
-    return _EFFECTS.get(name, usual), zlib.crc32(name.encode())
 
 
 def step_for(
@@ -78,15 +47,20 @@ def step_for(
     step: Step = rule.function(func, *args, **kwargs) if rule else composite(gathering.gathered)
     if step.call is gathering.gathered and all(x.spec.replicated for x in operands):
         return random.on_replicas(func, *args, **kwargs)  # only random rules are asked about those
-    return step
+    return halves.for_gradients(step, operands, not rule or rule.narrows)
 
 
 @never_compile
-def _decide(func: Function, args: Any, kwargs: Any, facts: Any) -> tuple[Step, int, int]:
+def _decide(
+    func: Function, args: Any, kwargs: Any, facts: Any, is_cacheable: bool
+) -> tuple[Step, Tracking | None]:
+    if binding := binding_of(func, args, tuple(kwargs)):
+        return Step(Kind.REBIND, binding.names, None, binding.order, fits_any_lengths=True), None
     mesh = mesh_of_specs([each[1] for each in facts])
     operands = [Operand(index, mesh, *each) for index, each in enumerate(facts)]
+    args, kwargs = _C.substituted((args, kwargs), operands)
     try:
-        step = step_for(func, *_C.substituted((args, kwargs), operands), operands)
+        step = step_for(func, args, kwargs, operands)
     except Exception as error:
         if any(x.reader for x in operands):
             step = composite(functools.partial(_with_values, [x.reader for x in operands]))
@@ -97,7 +71,9 @@ def _decide(func: Function, args: Any, kwargs: Any, facts: Any) -> tuple[Step, i
     if step.kind is Kind.COPY:
         make = functools.partial(copies.copy_of, step)
         step = Step(Kind.COMPOSITE, None, make, (), then=step.then)
-    return step, *_traits(func, bool(kwargs.get("inplace")))
+    if step.kind in (Kind.CONSTANT, Kind.SAME):
+        return step, None
+    return step, tracking_of(func, args, kwargs, operands, is_cacheable)
 
 
 # Set while a model runs whose plan was derived. Its user cannot change its code to call reshape.
@@ -145,7 +121,11 @@ def _route_of(placed: Placed) -> tuple[Any, ...]:
     moves = (source.shape, source.parts) != (target.shape, target.parts)
     reduces = moves and source.shape == target.shape and source.reduced().parts == target.parts
     terms = [(source.mesh.groups[m], op) for m, op in enumerate(source.parts) if type(op) is str]
-    reduction = terms[0] if reduces and len(terms) == 1 else (None, "sum")
+    reduction = (
+        [group for group, _ in terms],
+        reduces and len(terms) == 1,
+        terms[0][1] if terms else "sum",
+    )
     sharing = [source.mesh.groups[m] for m in shared]
     return moves, not is_fresh and (reduces or not moves), *reduction, sharing
 

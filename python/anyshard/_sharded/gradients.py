@@ -1,5 +1,7 @@
 """Autograd sees only pieces. This labels each gradient that reaches a user's code, and back."""
 
+import contextlib
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,12 +10,12 @@ import torch
 from torch import Tensor
 
 from anyshard import _C
-from anyshard._sharded import copies, pieces, replicas
+from anyshard._sharded import copies, origins, pieces, replicas
 from anyshard._sharded.registry import no_rule
-from anyshard._sharded.rules.moves import reduced
+from anyshard._sharded.rules.moves import reduced, to_spec
 from anyshard._sharded.spec import Spec
 from anyshard._sharded.step import Function
-from anyshard._sharded.tensor import ShardedTensor, alias, label, spec_in, spec_or_none
+from anyshard._sharded.tensor import ShardedTensor, alias, label, sharded_in, spec_in, spec_or_none
 from anyshard._torch import tensors
 from anyshard._torch.tensors import as_pieces
 
@@ -30,25 +32,23 @@ def labelled(grad: Any, spec: Spec | None) -> Any:
             grad = pieces.AdjointPair.apply(
                 grad, Tensor.clone, Tensor.clone if first else torch.zeros_like
             )
-        return label(alias(grad if grad.is_sparse else grad.contiguous()), spec.of_gradient())
+        result = label(alias(grad if grad.is_sparse else grad.contiguous()), spec.of_gradient())
+    _C.set_origin(result, _C.origin_of_backward(spec.mesh.native))
+    return result
 
 
-def _with_origin(x: Any, grad: Any) -> Any:
-    """Gives the gradient of `x` an origin that follows from that of `x`, and differs from it."""
-    if type(grad) is ShardedTensor:
-        grad._origin = x._origin ^ 0xFFFFFFFF
-    return grad
+def _digest_of_gradient(x: ShardedTensor) -> _C.Origin:
+    """It follows from that of `x`, and differs from it."""
+    return origins.new(x._spec.mesh, origins.of(x).digest ^ 0xFFFFFFFF)
 
 
 def _sums(spec: Spec | None) -> list[int]:
     return [m for m, part in enumerate(spec.parts) if part == "sum"] if spec else []
 
 
-def piece_of(grad: Any, spec: Spec | None) -> Any:
-    """A user's gradient for a tensor with `spec`, as autograd needs it."""
-    if not isinstance(grad, Tensor) or (spec is None and type(grad) is not ShardedTensor):
-        return grad
-    given = grad._spec if spec is None else spec_in(grad, spec.mesh)  # type: ignore[attr-defined]
+def _placed(grad: Any, spec: Spec | None) -> ShardedTensor:
+    """A user's gradient, in the layout that it has for a tensor with `spec`, or for a plain one."""
+    given = grad._spec if spec is None else spec_in(grad, spec.mesh)
     wanted = given.with_parts(given.mesh.whole) if spec is None else spec.of_gradient()
     if given.shape != wanted.shape:
         raise RuntimeError(
@@ -57,8 +57,29 @@ def piece_of(grad: Any, spec: Spec | None) -> Any:
     copies.refresh(grad)
     if _C.checks_every_call():
         replicas.compare("backward", [grad], given.mesh)
+    if type(grad) is not ShardedTensor and wanted.replicated:
+        return origins.adopted(alias(grad), wanted, "a gradient")
+    return to_spec(grad, wanted)  # type: ignore[no-any-return]
+
+
+def _bare(placed: ShardedTensor, spec: Spec | None) -> Tensor:
     with as_pieces():
-        return alias(pieces.sum_grad(pieces.redistribute(grad, given, wanted), wanted, _sums(spec)))
+        return alias(pieces.sum_grad(placed, placed._spec, _sums(spec)))
+
+
+def _with_digest(origin: _C.Origin) -> _C.Origin:
+    return origin.with_digest("backward", origin.shared_dims)
+
+
+def piece_of(grad: Any, spec: Spec | None) -> Any:
+    """A user's gradient for a tensor with `spec`, as autograd needs it. Within a backward, its
+    origin enters the pass."""
+    if not isinstance(grad, Tensor) or (spec is None and type(grad) is not ShardedTensor):
+        return grad
+    placed = _placed(grad, spec)
+    running = _C.origin_of_backward(placed._spec.mesh.native)
+    _with_digest(origins.of(placed).joined([running])).enter_backward()
+    return _bare(placed, spec)
 
 
 def plain_seeds(grads: Sequence[Any]) -> list[Any]:
@@ -69,33 +90,69 @@ def plain_seeds(grads: Sequence[Any]) -> list[Any]:
 def get_grad(func: Function, x: ShardedTensor) -> Any:
     with as_pieces():
         grad = func(x)
-        if grad is None or type(grad) is ShardedTensor:
-            return grad
+    if grad is None:
+        return None
+    if type(grad) is not ShardedTensor:
         # An optimizer writes to the gradient, so that itself is labelled, and not an alias. It has
         # the strides of x.
         spec = x._spec.of_gradient()
-        return _with_origin(
-            x, label(grad, spec.viewed(spec.shape, spec.parts, x._spec.global_strides()))
-        )
+        label(grad, spec.viewed(spec.shape, spec.parts, x._spec.global_strides()))
+        _C.set_origin(grad, _digest_of_gradient(x))
+    _C.link_gradient(x, grad, x._spec.mesh.native)
+    return grad
 
 
 def set_grad(func: Function, x: Any, *given: Any) -> None:
     """Or, with nothing given, deletes it."""
     spec, grad = spec_or_none(x), given[0] if given else None
-    if spec is None or spec_or_none(grad) is not spec.of_gradient():
-        grad = piece_of(grad, spec)
+    if spec is None:
+        grad = piece_of(grad, None)
+    elif isinstance(grad, Tensor) and spec_or_none(grad) is not spec.of_gradient():
+        placed = _placed(grad, spec)
+        _C.share_origin(grad := label(_bare(placed, spec), placed._spec), placed)
     with as_pieces():
         func(x, *[grad][: len(given)])
+    if spec is not None:
+        _C.unlink_gradient(x)
+        if grad is not None:
+            _C.link_gradient(x, grad, spec.mesh.native)
+
+
+def retain_grad(func: Function, x: ShardedTensor) -> None:
+    with as_pieces():
+        is_new = not (x.is_leaf or x.retains_grad)
+        func(x)
+    if is_new:
+        _C.follow_gradient(x, x._spec.mesh.native)
+
+
+def with_labels(hook: Callable[[Any], Any], spec: Spec) -> Callable[[Any], Any]:
+    return lambda grad: piece_of(hook(labelled(grad, spec)), spec)
 
 
 def register_hook(func: Function, x: ShardedTensor, hook: Callable[[Any], Any]) -> Any:
-    spec = x._spec
     with as_pieces():
-        return func(x, lambda grad: piece_of(hook(labelled(grad, spec)), spec))
+        return func(x, with_labels(hook, x._spec))
 
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:
     return tuple(value) if isinstance(value, Sequence) else (value,)
+
+
+def _start(y: ShardedTensor, grad: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """The piece that the engine is to start from, and its gradient. The origins of both enter."""
+    origin = origins.of(y)
+    if grad is not None:
+        placed = _placed(grad, y._spec)
+        of_seed, grad = origins.of(placed), _bare(placed, y._spec)
+        origin = origin.joined([of_seed.with_digest("backward", origin.shared_dims)])
+    if origin.spanned and not y._spec.spanned:  # so that one rank may then log the loss alone
+        origins.compare(origin, y._spec.mesh, origin.open_values, "backward")
+    with as_pieces(), torch.enable_grad():
+        root = alias(y)
+    if root.requires_grad:
+        _with_digest(origin).watch_gradient(root, 0, "backward", None)
+    return root, grad
 
 
 def _backward(
@@ -109,12 +166,11 @@ def _backward(
     ):
         if type(y) is ShardedTensor and y._spec.of_gradient().partial:
             y = reduced(y)  # how its terms share the gradient depends on their values
-        if grad is None:
-            if math.prod(y.shape) != 1 or not y.is_floating_point():
-                raise RuntimeError("grad can be implicitly created only for real scalar outputs")
-            grad = torch.ones(y.shape, dtype=y.dtype, device=y.device)
-        roots.append(y)
-        seeds.append(piece_of(grad, spec_or_none(y)))
+        if grad is None and (math.prod(y.shape) != 1 or not y.is_floating_point()):
+            raise RuntimeError("grad can be implicitly created only for real scalar outputs")
+        root, seed = _start(y, grad) if type(y) is ShardedTensor else (y, piece_of(grad, None))
+        roots.append(root)
+        seeds.append(torch.ones_like(root) if seed is None else seed)
     keep_graph = options["create_graph"] if retain_graph is None else retain_graph
     inputs = () if inputs is None else _as_tuple(inputs)
     return tensors.run_backward(roots, seeds, inputs, keep_graph=keep_graph, **options)
@@ -126,20 +182,38 @@ def backward(
 ) -> None:  # fmt: skip
     grads = grad_tensors if gradient is None else gradient
     options = {"create_graph": create_graph, "allow_unreachable": True, "accumulate_grad": True}
+    for x in sharded_in(inputs):
+        if x.requires_grad:
+            x.retain_grad()  # the engine would, and no origin would follow
     _backward(outputs, grads, inputs, retain_graph, **options)
 
 
 def grad(func: Function, outputs: Any, inputs: Any, **given: Any) -> tuple[Any, ...]:
     if given["is_grads_batched"]:
         no_rule(func, "for batched gradients", "Ask for one gradient at a time.")
-    grads = _backward(
-        outputs, given["grad_outputs"], inputs, given["retain_graph"],
-        create_graph=given["create_graph"], allow_unreachable=given["allow_unused"],
-        accumulate_grad=False,
-    )  # fmt: skip
-    return tuple(
-        torch.zeros_like(x, requires_grad=given["create_graph"])
-        if grad is None and given["materialize_grads"]
-        else _with_origin(x, labelled(grad, spec_or_none(x)))
-        for grad, x in zip(grads, inputs, strict=True)
-    )
+    if not all(isinstance(x, Tensor) for x in inputs):
+        no_rule(func, "for a GradientEdge, whose layout is not known", "Pass the tensor itself.")
+    found: dict[int, _C.Origin] = {}
+
+    def note_origin(x: ShardedTensor, _: Tensor) -> None:
+        found[id(x)] = _C.origin_of_backward(x._spec.mesh.native)
+
+    with contextlib.ExitStack() as hooks:
+        with as_pieces():
+            for x in (x for x in sharded_in(inputs) if x.requires_grad):
+                hooks.enter_context(x.register_hook(functools.partial(note_origin, x)))
+        grads = _backward(
+            outputs, given["grad_outputs"], inputs, given["retain_graph"],
+            create_graph=given["create_graph"], allow_unreachable=given["allow_unused"],
+            accumulate_grad=False,
+        )  # fmt: skip
+
+    def result(grad: Any, x: Any) -> Any:
+        if grad is None and given["materialize_grads"]:
+            return torch.zeros_like(x, requires_grad=given["create_graph"])
+        if grad is not None and type(x) is ShardedTensor:
+            grad = labelled(grad, x._spec)
+            _C.set_origin(grad, _digest_of_gradient(x).joined([found[id(x)]]))
+        return grad
+
+    return tuple(map(result, grads, inputs))

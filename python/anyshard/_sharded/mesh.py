@@ -37,6 +37,8 @@ class Mesh:
         self.ascending = list(self.ranks) == sorted(self.ranks)
         self.process_groups = device_mesh.get_all_groups()
         self.groups = [native(group) for group in self.process_groups]
+        lines = [min(dist.get_process_group_ranks(group)) for group in self.process_groups]
+        self.native = _C.MeshGroups(self.groups, lines)
         self.world = weakref.ref(dist.group.WORLD)
         self._made = 0
         self._used = set(self.groups)
@@ -51,7 +53,7 @@ class Mesh:
         """True for a GPU, and for the CPU under ANYSHARD_TRANSPORT=backend."""
         return any(group.backend_carries(device) for group in self.groups)
 
-    def new_origin(self) -> int:
+    def new_digest(self) -> int:
         """For a tensor that all the ranks have just made together, so that their counts agree."""
         self._made += 1
         return self._made % 2**32
@@ -68,7 +70,12 @@ class Mesh:
         positions = sorted(range(len(self.ranks)), key=self.ranks.__getitem__)
         group = native(self._group_of_all())
         self._used.add(group)
+        self.native.set_everyone(group)
         return group, positions
+
+    def group_along(self, dims: int) -> _C.Group:
+        """One that spans the mesh dimensions whose bits are set."""
+        return self.groups[dims.bit_length() - 1] if dims.bit_count() == 1 else self.everyone[0]
 
     def links(self, mesh_dims: Sequence[int], caller: str, settings: str = "") -> list[Any]:
         """For a native call that reduces along each of these mesh dimensions."""

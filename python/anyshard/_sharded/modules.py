@@ -10,12 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from anyshard import _C
 from anyshard._layouts.placements import Replicate
-from anyshard._sharded import placing
+from anyshard._sharded import gradients, origins, placing
 from anyshard._sharded.mesh import Mesh, mesh_of
 from anyshard._sharded.rules.moves import to_spec
-from anyshard._sharded.tensor import ShardedTensor
+from anyshard._sharded.tensor import ShardedTensor, label
 from anyshard._torch.compiler import never_compile
+from anyshard._torch.tensors import as_pieces, change_hooks, is_view, mark_as_parameter
 
 _M = TypeVar("_M", bound=nn.Module)
 _Plan = Mapping[str, Sequence[Any]]
@@ -27,12 +29,13 @@ def shard_module(
     """Shards the parameters and buffers that `plan` names, in place, and returns the module.
 
     A key is a name or a glob; a name wins, then the first glob. `outputs` places submodules'
-    results in the same way. Tied weights stay tied. What the plan leaves out stays a plain tensor,
-    which counts as replicated. All take the values of the mesh's first rank.
+    results in the same way. Each tensor stays the same object, with its hooks and its gradient, so
+    tied weights stay tied and an optimizer keeps its parameters. What the plan leaves out stays a
+    plain tensor. All take the values of the mesh's first rank.
     """
     mesh = mesh_of(device_mesh)
-    tensors = dict(module.named_parameters(remove_duplicate=False))
-    tensors |= dict(module.named_buffers(remove_duplicate=False))  # type: ignore[arg-type]
+    tensors = dict[str, torch.Tensor](module.named_parameters(remove_duplicate=False))
+    tensors |= dict(module.named_buffers(remove_duplicate=False))
     submodules = dict(module.named_modules(remove_duplicate=False))
     placed = _matches(outputs or {}, submodules, "outputs", "submodule")
 
@@ -49,12 +52,23 @@ def shard_module(
         if ours.parts != tied.parts:
             raise ValueError(f"{name} is tied to {other}, but has {placements} and not {theirs}")
 
-    replaced: dict[int, Tensor] = {}
+    # A buffer that is a view, or has a history, cannot become a piece. Another takes its place.
+    distinct = {
+        id(x): x.detach() if id(x) in chosen and (is_view(x) or not x.is_leaf) else x
+        for x in tensors.values()
+    }
+    with_gradients = _first_ranks_flags(
+        [x.is_leaf and x.grad is not None for x in distinct.values()], mesh
+    )
+    for (key, tensor), has_gradient in zip(distinct.items(), with_gradients, strict=True):
+        if type(tensor) is not ShardedTensor:
+            with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+                _shard(tensor, mesh, chosen.get(key, ("", None))[1], has_gradient)
     for name, tensor in tensors.items():
-        if id(tensor) not in replaced:
-            replaced[id(tensor)] = _sharded(tensor, mesh, chosen.get(id(tensor), ("", None))[1])
-        owner, _, attribute = name.rpartition(".")
-        setattr(submodules[owner], attribute, replaced[id(tensor)])
+        if distinct[id(tensor)] is not tensor:
+            owner, _, attribute = name.rpartition(".")
+            setattr(submodules[owner], attribute, distinct[id(tensor)])
+    origins.named_modules.add(module)
     for name, placements in placed.items():
         submodules[name].register_forward_hook(functools.partial(_place_output, mesh, placements))
     return module
@@ -81,17 +95,37 @@ def _matches(plan: _Plan, names: Iterable[str], what: str, kind: str) -> dict[st
     return found
 
 
-@torch.no_grad()
-def _sharded(tensor: Tensor, mesh: Mesh, placements: Sequence[Any] | None) -> Tensor:
+def _first_ranks_flags(flags: list[bool], mesh: Mesh) -> list[bool]:
+    group, positions = mesh.everyone
+    rows = _C.share(group, flags, "shard_module", f"({len(flags)} parameters and buffers)")
+    return list(map(bool, rows[positions.index(0)]))
+
+
+def _shard(x: Tensor, mesh: Mesh, placements: Sequence[Any] | None, has_gradient: bool) -> None:
+    def as_on_first_rank(values: Tensor) -> ShardedTensor:
+        whole = [Replicate()] * len(mesh.shape)
+        dense = values.detach().to_dense()
+        return placing.distribute(dense, mesh.device_mesh, placements or whole)
+
+    if placements is None and x.is_meta:
+        return
+    values, grad = as_on_first_rank(x), None
+    if has_gradient:
+        grad = as_on_first_rank(torch.zeros_like(x) if x.grad is None else x.grad)
     if placements is None:
-        if not (isinstance(tensor, ShardedTensor) or tensor.is_meta):
-            whole = [Replicate()] * len(mesh.shape)
-            tensor.copy_(placing.distribute(tensor.detach(), mesh.device_mesh, whole).to_local())
-        return tensor
-    result = placing.distribute(tensor.detach(), mesh.device_mesh, placements)
-    return (
-        nn.Parameter(result, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else result
-    )
+        x.copy_(values.to_local())
+        if x.is_leaf:
+            x.grad = None if grad is None else grad.to_local().to(x.device)
+        return
+    x.grad = None
+    if isinstance(x, nn.Parameter):
+        mark_as_parameter(x)
+    with as_pieces():
+        x.data = values
+    _C.forget_accumulator(x)  # an older graph may keep it alive, and it knows the whole shape
+    _C.share_origin(label(x, values._spec), values)
+    change_hooks(x, functools.partial(gradients.with_labels, spec=values._spec))
+    x.grad = grad
 
 
 @never_compile

@@ -14,13 +14,13 @@ from anyshard._errors import MismatchError
 from anyshard._layouts.discovery import discover, discover_along, only_dim
 from anyshard._layouts.layout import Cut, Layout, Part
 from anyshard._layouts.placements import Shard
-from anyshard._sharded import copies, pieces, replicas
+from anyshard._sharded import copies, node_hooks, origins, pieces, replicas
 from anyshard._sharded.caches import cached
 from anyshard._sharded.mesh import Mesh, mesh_of
-from anyshard._sharded.registry import name_of
+from anyshard._sharded.registry import name_of, operation
 from anyshard._sharded.rules.moves import to_spec
 from anyshard._sharded.spec import Ints, Spec, spec_of
-from anyshard._sharded.step import Function, Kind, Operand, Step, at
+from anyshard._sharded.step import Kind, Operand, Step, at
 from anyshard._sharded.tensor import (
     Grad,
     ShardedTensor,
@@ -63,13 +63,17 @@ def distribute(
         raise
     if not full.is_meta and full.device.type != device_mesh.device_type:
         full = full.to(device_mesh.device_type)
-    whole, origin = target.with_parts(mesh.whole), 0
+    whole, origin = target.with_parts(mesh.whole), origins.new(mesh)
+    if src_data_rank is None:
+        _C.refuse_tracers()
+        origin = origin.with_values(full, "distribute", mesh.native.dims)
     if src_data_rank is None and _C.checks_every_call():
         replicas.compare("distribute", [full], mesh)
     with as_pieces():
         if src_data_rank is not None and not full.is_meta:
             # Backward treats `full` as replicated, so only the forward values come from elsewhere.
-            piece, origin = _from_owner(full.detach(), owner, target), mesh.new_origin()
+            piece = _from_owner(full.detach(), owner, target)
+            origin = origins.new(mesh, mesh.new_digest())
             if full.requires_grad:
                 piece = _C.with_gradient_of(piece, pieces.redistribute(full, whole, target))
         else:
@@ -77,7 +81,7 @@ def distribute(
             if piece.is_meta or piece.untyped_storage() is full.untyped_storage():
                 piece = piece.clone(memory_format=torch.contiguous_format)
         result = label(_C.without_base(piece.contiguous()), target)
-    result._origin = origin
+    _C.set_origin(result, origin)
     return result
 
 
@@ -115,8 +119,8 @@ def from_local(local: Tensor, device_mesh: DeviceMesh, placements: Sequence[Any]
     spec = spec_of(mesh, *found) if found else _discovered(mesh, placements, shapes)
     if not wants and max(rows)[0]:  # every rank must build the same graph
         local = local.detach().requires_grad_()
-    result = label(local.view_as(local) if local.is_contiguous() else local.contiguous(), spec)
-    result._origin = mesh.new_origin()
+    piece = local.view_as(local) if local.is_contiguous() else local.contiguous()
+    result = origins.adopted(piece, spec, "from_local", mesh.new_digest())
     if _C.checks_every_call():
         replicas.compare("from_local", [result])
     return result
@@ -148,23 +152,55 @@ def redistribute(x: ShardedTensor, device_mesh: Any, placements: Any) -> Sharded
 
 
 def to_local(x: ShardedTensor, grad: Grad) -> Tensor:
-    copies.refresh(x)
+    copies.refresh(x, is_alone=True)
     with as_pieces():
-        return _as_plain(x, x._spec, grad, "to_local")
+        piece = alias(x)
+        if not _C.is_within_operation():
+            _C.refuse_tracers()
+            _C.hand_out(x)
+            if piece.requires_grad:
+                origin = origins.of(x)
+                compared = origin.shared_dims & ~x._spec.spanned if grad == "local" else 0
+                origin.watch_gradient(piece, compared, "to_local", None)
+        return _with_gradient(piece, x._spec, grad, "to_local")
 
 
-def full_tensor(func: Function, x: Operand, grad: Grad) -> Step:
+def full_tensor(x: ShardedTensor, grad: Grad) -> Tensor:
+    if _C.is_within_operation():
+        return _gathered(x, grad)  # type: ignore[no-any-return]
+    origins.before_reading(x, "full_tensor")
+    whole: Tensor = _gathered(x, grad)
+    if not (whole.requires_grad and torch.is_grad_enabled()):
+        if x._spec.replicated:
+            _C.hand_out(whole)
+        return whole
+    # It must be no view: after a write to one, the gradient would pass the hook by.
+    whole = whole.clone() if x._spec.replicated else _C.without_base(whole)
+    origin = origins.of(x)
+    compared = origin.shared_dims if grad == "local" else 0
+    # Ranks that have met to make it also meet in backward, before any `grad` is added to.
+    group = x._spec.mesh.group_along(compared) if compared and origin.spanned else None
+    origin.watch_gradient(whole, compared, "full_tensor", group)
+    node_hooks.mark_as_gathered(whole.grad_fn)
+    return whole
+
+
+@operation
+def _gathered(x: Operand, grad: Grad) -> Step:
     whole = x.spec.with_parts(x.mesh.whole)
-    placed = [at(x, whole, is_fresh=True)]
-    return Step(Kind.PLAIN, None, _as_plain, (whole, grad, "full_tensor"), placed)
+
+    def as_plain(piece: Tensor) -> Tensor:
+        piece = alias(piece) if type(piece) is ShardedTensor else piece
+        if not _C.may_read(piece):  # item() and tolist() come here too
+            whole.mesh.await_reviews()
+        return _with_gradient(piece, whole, grad, "full_tensor")
+
+    return Step(Kind.PLAIN, None, as_plain, (), [at(x, whole, is_fresh=True)])
 
 
-def _as_plain(piece: Tensor, spec: Spec, grad: Grad, name: str) -> Tensor:
-    piece = alias(piece) if type(piece) is ShardedTensor else piece
+def _with_gradient(piece: Tensor, spec: Spec, grad: Grad, name: str) -> Tensor:
     if grad not in (None, "sum", "local"):
         raise ValueError(f'grad must be "sum", "local" or None, not {grad!r}')
-    if name == "full_tensor" and not _C.may_read(piece):  # item() and tolist() come here too
-        spec.mesh.await_reviews()
     if grad == "local" or not (piece.requires_grad and torch.is_grad_enabled()):
         return piece
     repeated = [m for m, part in enumerate(spec.parts) if part is None and spec.mesh.shape[m] > 1]
@@ -212,6 +248,12 @@ def local_map(fn: Callable[..., Any], out_placements: Sequence[Any] | None) -> C
         parts: list[tuple[Part, ...]] = [spec_in(x, mesh).parts for x in operands]
         varies = [m for m, along in enumerate(zip(*parts, strict=True)) if any(along)]
 
+        sources = [origins.of(x) for x in operands if x._spec.mesh is mesh] + [
+            origins.new(mesh).with_values(x, f"local_map({name_of(fn)})", mesh.native.dims)
+            for x in _C.tensors_in((args, kwargs))
+            if type(x) is not ShardedTensor
+        ]
+
         def piece_of(x: Tensor) -> Tensor:
             repeated = [m for m in varies if spec_in(x, mesh).parts[m] is None]
             return _summing(to_local(x, "local") if type(x) is ShardedTensor else x, mesh, repeated)
@@ -222,10 +264,12 @@ def local_map(fn: Callable[..., Any], out_placements: Sequence[Any] | None) -> C
             result = from_local(y, mesh.device_mesh, placements)
             # A replicated result has its whole gradient on every rank, but is to be counted once.
             count = math.prod(mesh.shape[m] for m in varies if result._spec.parts[m] is None)
-            if count == 1 or not result.requires_grad:
-                return result
-            with as_pieces():
-                return label(_C.with_gradient_of(result, result / count), result._spec)
+            origin = origins.of(result).joined(sources)
+            if count > 1 and result.requires_grad:
+                with as_pieces():
+                    result = label(_C.with_gradient_of(result, result / count), result._spec)
+            _C.set_origin(result, origin)
+            return result
 
         given = args, kwargs
         args, kwargs = _C.substituted(given, list(map(piece_of, _C.tensors_in(given))))

@@ -32,6 +32,8 @@ class Rule(NamedTuple):
     always: bool = False
     # If not, the first operand may be a buffer that is not filled yet, and differ between ranks.
     reads_first: bool = True
+    # Whether its results have its operands' precision, and not float32 or more: see halves.py.
+    narrows: bool = True
 
 
 RULES: dict[Function, Rule] = {}
@@ -57,15 +59,18 @@ def functions_of(name: str) -> list[Function]:
     return found
 
 
-def operation(rule: Callable[..., Step]) -> Function:
+def operation(rule: Callable[..., Step], *, narrows: bool = True) -> Function:
     """Makes an operation of anyshard's own from its rule, for composites to call."""
 
     @functools.wraps(rule)
     def function(*args: Any) -> Any:
         return _C.dispatch(function, *args)
 
-    RULES[function] = Rule(Way.STEP, lambda _, *args: rule(*args), always=True)
+    RULES[function] = Rule(Way.STEP, lambda _, *args: rule(*args), always=True, narrows=narrows)
     return function
+
+
+wide_operation = functools.partial(operation, narrows=False)
 
 
 def _as_torch_knows(func: Any) -> Any:

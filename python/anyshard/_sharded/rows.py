@@ -1,7 +1,8 @@
 """The kinds of row that table.py is written in."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from anyshard._sharded.arguments import rebound
 from anyshard._sharded.registry import Rule, Way
 from anyshard._sharded.rules import batched
 from anyshard._sharded.step import Function
@@ -25,6 +26,16 @@ def composite(names: str, body: Function, **options: bool) -> Row:
 def direct(names: str, body: Function) -> Row:
     """As `composite`, but for replicated operands too, and its operations count one by one."""
     return Row(names, Rule(Way.DIRECT, body))
+
+
+def native(names: str, body: Function) -> Row:
+    """As `direct`, for native functions, whose arguments `body` gets in their one form."""
+
+    def with_bound_arguments(func: Function, /, *args: Any, **kwargs: Any) -> Any:
+        given, named = rebound(func, args, kwargs) if kwargs else (args, kwargs)
+        return body(func, *given, **named)
+
+    return direct(names, with_bound_arguments)
 
 
 def along(names: str, parameters: str, across: Function | None = None, count: int = 1) -> Row:

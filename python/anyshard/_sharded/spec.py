@@ -30,8 +30,8 @@ class Spec:
     """
 
     __slots__ = (
-        "_layout", "copied", "form", "mesh", "partial", "parts", "replicated", "seams", "shape",
-        "strides",
+        "_layout", "copied", "form", "is_cut", "mesh", "partial", "parts", "replicated", "seams",
+        "shape", "spanned", "strides",
     )  # fmt: skip
 
     def __init__(
@@ -39,11 +39,10 @@ class Spec:
     ) -> None:
         self.mesh, self.shape, self.parts = mesh, shape, parts
         self.strides, self.copied, self.seams = strides, copied, seams
-        self.replicated = parts == mesh.whole
-        self.partial = str in map(type, parts)
         # One object for all specs that differ only in their lengths, runs and strides.
         kinds = [part.dim if type(part) is Cut else part for part in parts]
-        self.form = _form(mesh, len(shape), strides is None, copied, *kinds)
+        self.form = form = _form(mesh, len(shape), strides is None, copied, *kinds)
+        self.replicated, self.partial, self.is_cut, self.spanned = form
         self._layout: Layout | None = None
 
     @property
@@ -133,7 +132,17 @@ class Spec:
 
 
 _interned = cached(Spec)
-_form = cached(lambda *facts: facts)
+
+
+@cached
+def _form(
+    mesh: Mesh, ndim: int, is_contiguous: bool, copied: str, *kinds: int | str | None
+) -> tuple[bool, bool, bool, int]:
+    """Whether it is replicated, partial and cut among several ranks, and a bit for each mesh
+    dimension of several ranks along which it is cut or partial."""
+    apart = [m for m, kind in enumerate(kinds) if kind is not None and mesh.shape[m] > 1]
+    is_cut = any(type(kinds[m]) is int for m in apart)
+    return kinds == mesh.whole, str in map(type, kinds), is_cut, sum(1 << m for m in apart)
 
 
 def spec_of(mesh: Mesh, shape: Ints, parts: Parts) -> Spec:

@@ -12,6 +12,7 @@ from torch import Tensor
 from anyshard import _C
 from anyshard._layouts.layout import Cut
 from anyshard._layouts.placements import integer
+from anyshard._sharded import origins
 from anyshard._sharded.rules.moves import to_spec
 from anyshard._sharded.tensor import ShardedTensor
 from anyshard._torch.compiler import never_compile
@@ -35,6 +36,7 @@ def full_state_dict(state: Any, *, group_dst: int | None = None) -> dict[Any, An
     gathering = _Gathering(group_dst, collections.Counter(meshes))
     result: dict[Any, Any] = _map(state, gathering.whole_of)
     gathering.check_destination()
+    origins.before_saving(state, "full_state_dict")
     return result if gathering.is_wanted_here else {}
 
 
@@ -46,6 +48,7 @@ def gathered(state: Any, to_cpu: bool) -> Any:
             return x
         return x.full_tensor().cpu() if to_cpu else x.full_tensor()
 
+    origins.before_saving(state, "get_state_dict")
     return _map(state, whole)
 
 

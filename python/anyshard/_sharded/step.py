@@ -1,7 +1,8 @@
 """What a rule is given, and what it decides. Neither holds a tensor.
 
-A rule is called as `rule(func, *args, **kwargs)`, with an Operand in place of each tensor. It may
-also read grad mode and whether autocast is on. csrc/dispatch caches its Step, and runs it.
+A rule is called as `rule(func, *args, **kwargs)`, with the arguments bound by arguments.py and an
+Operand in place of each tensor. It may also read grad mode and whether autocast is on. csrc/dispatch
+caches its Step, and runs it.
 """
 
 import enum
@@ -94,7 +95,8 @@ class Kind(enum.IntEnum):
     CONSTANT = 5  # there is no call, and `result` is the answer
     SAME = 6  # there is no call, and the first operand is the result
     COMPOSITE = 7  # the call gets the ShardedTensors themselves, and is made of other operations
-    COPY = 8  # torch gives a view, but it has to be a copy here: see copies.py
+    REBIND = 8  # the same call again, in the form that arguments.py gives it
+    COPY = 9  # torch gives a view, but it has to be a copy here: see copies.py
 
 
 class Step(NamedTuple):
@@ -110,6 +112,7 @@ class Step(NamedTuple):
     # Whether the step also serves operands that differ from these only in their lengths: those of
     # the same `Spec.form`. Nothing may move then. A `result` of None is the first operand's spec.
     fits_any_lengths: bool = False
+    communicates: bool = False  # of a COPY: whether its call does
 
 
 def composite(body: Function) -> Step:

@@ -1,10 +1,12 @@
 """Copies, pickles and `torch.distributed.checkpoint`. There is no file format of anyshard's own."""
 
 import collections
+import contextlib
+import contextvars
 import copy
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,14 +15,27 @@ from torch import Tensor
 
 from anyshard import _C
 from anyshard._layouts.layout import Cut
-from anyshard._sharded import copies
+from anyshard._sharded import copies, origins
 from anyshard._sharded.caches import cached
 from anyshard._sharded.mesh import live_meshes, mesh_of
 from anyshard._sharded.spec import Ints, Spec, spec_of
 from anyshard._sharded.tensor import ShardedTensor, label
 from anyshard._torch.tensors import as_pieces
 
+# A snapshot for a checkpoint has this attribute, and a pickle this one with its origin.
+_STAGED, _ORIGIN = "_anyshard_staged", "_anyshard_origin"
 _OURS = "_label", "_copy"
+_is_saving_pieces = contextvars.ContextVar("is_saving_pieces", default=False)
+
+
+@contextlib.contextmanager
+def saving_pieces() -> Iterator[None]:
+    """Within it, a cut or partial tensor can be pickled. The result is only this rank's piece."""
+    before = _is_saving_pieces.set(True)
+    try:
+        yield
+    finally:
+        _is_saving_pieces.reset(before)
 
 
 def _attributes(x: ShardedTensor) -> dict[str, Any]:
@@ -38,13 +53,29 @@ def deep_copy(x: ShardedTensor, memo: dict[int, Any]) -> ShardedTensor:
     return result  # type: ignore[no-any-return]
 
 
+def shallow_copy(x: ShardedTensor) -> ShardedTensor:
+    result: Any = x.detach().requires_grad_(x.requires_grad)
+    vars(result).update(_attributes(x))
+    return result  # type: ignore[no-any-return]
+
+
 def _groups(mesh: dist.DeviceMesh) -> list[str]:
     return [group.group_name for group in mesh.get_all_groups()]
 
 
 def pickled(x: ShardedTensor) -> tuple[Any, ...]:
-    copies.refresh(x)
-    mesh = x.device_mesh
+    if not (x._spec.replicated or _is_saving_pieces.get() or _STAGED in vars(x)):
+        raise RuntimeError(
+            f"to pickle this ShardedTensor of shape {tuple(x.shape)} would keep only rank "
+            f"{dist.get_rank()}'s piece. For whole tensors, call anyshard.full_state_dict(state) on "
+            "every rank and save that. To resume training, use distributed checkpoints "
+            "(torch.distributed.checkpoint). To give each rank a file of its own pieces, save "
+            "within `with anyshard.saving_pieces():`."
+        )
+    copies.refresh(x, is_alone=True)
+    mesh, origin = x.device_mesh, origins.of(x)
+    # One rank may save alone, so what is not compared yet waits for the piece to be loaded.
+    attributes = _attributes(x) | {_ORIGIN: (origin.digest, origin.stored_claims())}
     parts = [(p.dim, p.runs.sizes(), p.runs.repeat) if type(p) is Cut else p for p in x._spec.parts]
     place = (
         dist.get_rank(),
@@ -55,7 +86,7 @@ def pickled(x: ShardedTensor) -> tuple[Any, ...]:
     )
     with as_pieces():
         piece = x.detach().contiguous().requires_grad_(x.requires_grad)
-    return rebuild, (piece, x._spec.shape, parts, place, _attributes(x))
+    return rebuild, (piece, x._spec.shape, parts, place, attributes)
 
 
 def rebuild(
@@ -77,7 +108,9 @@ def rebuild(
         Cut(part[0], _C.Runs(part[1], part[2], n)) if isinstance(part, tuple) else part
         for part, n in zip(parts, mesh.shape, strict=True)
     ]
-    result = label(piece, spec_of(mesh, shape, tuple(resolved)))
+    digest, claims = attributes.pop(_ORIGIN, (0, []))
+    result = origins.adopted(piece, spec_of(mesh, shape, tuple(resolved)), "torch.load", digest)
+    _C.set_origin(result, origins.of(result).with_stored(claims))
     vars(result).update(attributes)
     return result
 
@@ -104,7 +137,13 @@ def _chunks(spec: Spec) -> dict[Ints, tuple[slice, ...]]:
     return {tuple(a for a, _ in box): tuple(s for _, s in box) for box in itertools.product(*axes)}
 
 
-def chunk_list(x: ShardedTensor) -> list[Any]:
+def chunks_to_load(x: ShardedTensor) -> list[Any]:
+    """A checkpoint asks for these before it overwrites the piece, which mends a mismatch too."""
+    _C.set_origin(x, origins.of(x).restricted(0))
+    return _chunk_list(x)
+
+
+def _chunk_list(x: ShardedTensor) -> list[Any]:
     from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 
     return [
@@ -126,7 +165,7 @@ def write_items(x: ShardedTensor, name: str) -> list[Any]:
             WriteItemType.SHARD,
             tensor_data=TensorWriteData(chunk, properties, x.shape),
         )
-        for chunk in chunk_list(x)
+        for chunk in _chunk_list(x)
     ]
 
 
@@ -139,7 +178,15 @@ def staged(x: ShardedTensor, stage: Callable[[Tensor], Tensor]) -> ShardedTensor
     """The snapshot that `async_save` takes. `stage` copies a plain tensor to the CPU."""
     copies.refresh(x)
     with as_pieces():
-        return label(stage(x.detach().contiguous()), x._spec.dense())
+        snapshot = label(stage(x.detach().contiguous()), x._spec.dense())
+    vars(snapshot)[_STAGED] = True
+    return snapshot
+
+
+def before_checkpointing(state: Any, ranks: Sequence[int]) -> None:
+    """A snapshot is written on another thread, and its state has been compared already."""
+    if not any(_STAGED in vars(x) for _, x in origins.entries_of(state)):
+        origins.before_saving(state, "a distributed checkpoint", ranks)
 
 
 def check_one_chunk_each(names: Sequence[str]) -> None:

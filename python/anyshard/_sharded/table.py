@@ -5,9 +5,9 @@ A name is the `torch` function, the method and the `F` function, where each exis
 
 import torch
 
-from anyshard._sharded import bypasses, dtensor, gradients, memory, placing, storage
+from anyshard._sharded import bypasses, dtensor, gradients, memory, node_hooks, placing, storage
 from anyshard._sharded.registry import OPERATORS, RULES, Rule, Way, functions_of
-from anyshard._sharded.rows import Row, along, batch, composite, direct, matrices, step
+from anyshard._sharded.rows import Row, along, batch, composite, direct, matrices, native, step
 from anyshard._sharded.rules import (
     attention,
     autocast,
@@ -92,7 +92,7 @@ _CASTS = "to type type_as cpu cuda float double half bfloat16 long int short cha
 _CASTS += " cdouble chalf pin_memory xpu mtia"
 _AS_THE_PIECE = f"""
     dtype device layout ndim dim ndimension itemsize element_size requires_grad requires_grad_
-    is_leaf grad_fn retain_grad retains_grad output_nr is_cpu is_cuda is_meta is_xpu is_mps is_xla
+    is_leaf retains_grad output_nr is_cpu is_cuda is_meta is_xpu is_mps is_xla
     is_sparse is_sparse_csr is_quantized is_nested is_mkldnn is_floating_point is_complex is_signed
     is_conj is_neg is_inference is_pinned is_shared get_device storage_offset record_stream
     is_distributed is_ipu is_maia is_mtia is_vulkan Tensor.name storage_type
@@ -249,6 +249,8 @@ TABLE = [
     composite("linalg.norm", norms.linalg_norm),
     composite("linalg.matrix_norm", linalg.matrix_norm),
     composite("var std", norms.var_or_std),
+    composite("norm_except_dim", norms.norm_except_dim),
+    composite(tensors.WEIGHT_NORM, norms.weight_norm),
     composite("dist", statistics.dist),
     composite("pairwise_distance", statistics.pairwise_distance),
     composite("renorm", statistics.renorm),
@@ -336,7 +338,7 @@ TABLE = [
     step("squeeze_ unsqueeze_ transpose_ t_ swapaxes_ swapdims_", views.in_place, **_PASSES),
     step("Tensor.expand broadcast_to", views.expand, **_PASSES),
     composite("broadcast_tensors", views.broadcast_tensors, **_PASSES),
-    direct(_methods("view_as reshape_as expand_as"), views.like_other),
+    native(_methods("view_as reshape_as expand_as"), views.like_other),
     composite(f"atleast_1d atleast_2d atleast_3d {tensors.AT_LEAST}", rewrites.at_least, **_PASSES),
     composite(f"meshgrid {tensors.MESHGRID}", rewrites.meshgrid),
     step("real imag conj view_as_real", strided.of_each_element, **_PASSES),
@@ -367,7 +369,7 @@ TABLE = [
     step("empty_like zeros_like ones_like full_like", casts.like, **_PASSES),
     step("new_empty new_zeros new_ones new_full", casts.new, **_PASSES),
     composite("new_empty_strided", casts.new_empty_strided, **_PASSES),
-    direct("new_tensor", casts.new_tensor),
+    native("new_tensor", casts.new_tensor),
     # Sparse tensors
     step("to_dense", sparse.as_it_lies),
     step("coalesce", sparse.coalesce),
@@ -393,7 +395,7 @@ TABLE = [
         always=True,
     ),
     direct("F.dropout", random.dropout),
-    direct(
+    native(
         _in_place_too(
             _each("torch.{}", "dropout alpha_dropout feature_dropout feature_alpha_dropout")
         ),
@@ -410,13 +412,13 @@ TABLE = [
     step("Tensor.is_contiguous", metadata.is_contiguous, **_FACT),
     step("dim_order", metadata.dim_order, **_FACT),
     step("is_same_size", metadata.is_same_size, **_FACT),
-    direct("item tolist is_nonzero", metadata.value),
+    native("item tolist is_nonzero", metadata.value),
     direct(_methods("bool int float complex index", "__{}__"), metadata.value),
     direct("Tensor.__format__", metadata.as_text),
     composite("equal", metadata.equal),
     composite("allclose", metadata.allclose),
     # Optimizers
-    direct(tensors.FOREACH, optimizers.foreach),
+    native(tensors.FOREACH, optimizers.foreach),
     step(tensors.FUSED_OPTIMIZERS, optimizers.fused, always=True),
     step(tensors.UNSCALE, optimizers.unscale),
     # A sharded vocabulary
@@ -434,18 +436,23 @@ _OTHERS = [
     direct("Tensor.register_hook", gradients.register_hook),
     direct("Tensor.backward autograd.backward", gradients.backward),
     direct("autograd.grad", gradients.grad),
-    direct(f"data_ptr untyped_storage Tensor.storage {releases.CONST_DATA_PTR}", memory.address),
+    direct("Tensor.retain_grad", gradients.retain_grad),
+    direct("Tensor.grad_fn", node_hooks.grad_fn),
+    direct(f"data_ptr {releases.CONST_DATA_PTR}", memory.address),
+    direct("untyped_storage Tensor.storage", memory.storage),
     direct(_methods("numpy __array__ __dlpack__ __dlpack_device__"), memory.export),
     direct("Tensor.data=", memory.assign_data),
     direct(bypasses.COLLECTIVES, bypasses.collective),
-    step("ShardedTensor.full_tensor", placing.full_tensor, always=True, **_PASSES),
+    _own_method("full_tensor", placing.full_tensor),
+    _own_method("set_", memory.set_),
     _own_method("to_local", placing.to_local),
     _own_method("redistribute", placing.redistribute),
     _own_method("to_dtensor", dtensor.to_dtensor),
     _own_method("__deepcopy__", storage.deep_copy),
+    _own_method("__copy__", storage.shallow_copy),
     _own_method("__reduce_ex__", storage.pickled),
     _own_method("__create_write_items__", storage.write_items),
-    _own_method("__create_chunk_list__", storage.chunk_list),
+    _own_method("__create_chunk_list__", storage.chunks_to_load),
     _own_method("__get_tensor_shard__", storage.chunk_at),
 ]
 

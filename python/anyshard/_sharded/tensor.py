@@ -41,7 +41,6 @@ class ShardedTensor(Tensor):
 
     # csrc/dispatch/labels.h keeps these.
     _spec: Spec
-    _origin: int  # a digest of the operations that made it
     _copy: Any  # a copies.Copy, where it is not the view that it looks like
 
     __torch_function__ = _C.torch_function
@@ -93,6 +92,9 @@ class ShardedTensor(Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> ShardedTensor:
         return _C.dispatch(ShardedTensor.__deepcopy__, self, memo)
 
+    def __copy__(self) -> ShardedTensor:
+        return _C.dispatch(ShardedTensor.__copy__, self)
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _C.dispatch(ShardedTensor.__reduce_ex__, self)
 
@@ -105,8 +107,10 @@ class ShardedTensor(Tensor):
     def __get_tensor_shard__(self, index: Any) -> Tensor:
         return _C.dispatch(ShardedTensor.__get_tensor_shard__, self, index.offset)
 
-    def set_(self, *args: Any, **kwargs: Any) -> Any:
-        raise RuntimeError("set_ would replace only the local piece. Use copy_, or assign to .data")
+    def set_(self, source: Any = None, *geometry: Any, **named: Any) -> Any:
+        if geometry or named:
+            raise RuntimeError("set_ on a ShardedTensor takes no offset, size or stride")
+        return _C.dispatch(ShardedTensor.set_, self, source)
 
 
 # Turns a tensor that nobody else has into a ShardedTensor, at no cost to autograd.

@@ -1,7 +1,10 @@
-"""Sees a program as the ATen operators that it calls."""
+"""ATen's operators: their schemas, and a program as the calls of them that it makes."""
 
-from typing import Any
+import types
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
@@ -22,3 +25,48 @@ def arguments_by_name(func: Any, args: Any, kwargs: Any) -> dict[str, Any]:
 
 def writes_first(func: Any) -> bool:
     return bool(func._schema.arguments[0].is_write)
+
+
+def written_arguments(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """Those that an operator's schema says it writes to. For any other function, none."""
+    schemas = _schemas_of_operator(func)
+    if len(schemas) != 1:
+        return []
+    given = {**dict(zip((x.name for x in schemas[0].arguments), args, strict=False)), **kwargs}
+    return [given.get(each.name) for each in schemas[0].arguments if each.is_write]
+
+
+def _schemas_of_operator(func: Any) -> list[Any]:
+    if isinstance(func, torch._ops.OpOverloadPacket):
+        return list(func._schemas.values())
+    return [func._schema] if isinstance(func, torch._ops.OpOverload) else []
+
+
+class Parameter(NamedTuple):
+    name: str
+    is_required: bool
+    is_keyword_only: bool
+
+
+def overloads_of(func: Any) -> list[list[Parameter]]:
+    """Of a native function, method or operator, with the names that Python's callers use. A method's
+    own tensor comes first. Those that torch binds by hand may have none."""
+    is_method = isinstance(func, types.MethodDescriptorType)
+    is_function = isinstance(func, types.BuiltinFunctionType)
+    schemas = _schemas_of_operator(func)
+    if is_method or is_function:
+        schemas = torch._C._jit_get_schemas_for_operator(f"aten::{func.__name__}")
+    overloads = []
+    # TorchScript adds overloads for numbers and lists, whose parameters are called `a` and `b`.
+    for schema in (s for s in schemas if any("Tensor" in str(x.type) for x in s.arguments)):
+        arguments = sorted(schema.arguments, key=lambda x: not (is_method and x.name == "self"))
+        parameters = [
+            Parameter(
+                "input" if is_function and (x.name, str(x.type)) == ("self", "Tensor") else x.name,
+                not x.has_default_value() and not x.is_out,
+                x.kwarg_only,
+            )
+            for x in arguments
+        ]
+        overloads.append(parameters)
+    return overloads

@@ -5,6 +5,7 @@ The tests marked `internals` drive each through the public feature that it belon
 
 import functools
 import importlib
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -80,7 +81,59 @@ def before_seeding_backward(convert: Callable[[Sequence[Any]], Sequence[Any]]) -
     torch.autograd._make_grads = inline_only(converted)
 
 
-STAGERS = "torch.distributed._state_dict_utils"  # where BlockingAsyncStager copies a state dict
+# The modules and functions that ask for an address only to compare it: BlockingAsyncStager, the
+# check for aliases among an RNN's weights, and `allow_mutation_on_saved_tensors`.
+COMPARERS_OF_ADDRESSES = {
+    ("torch.distributed._state_dict_utils", "tensor_func"),
+    *(("torch.nn.modules.rnn", name) for name in ("flatten_parameters", "<setcomp>")),
+    *(("torch.autograd.graph", name) for name in ("_get_tid", "_get_sid")),
+}
+
+
+def identity_of_storage(x: Tensor) -> int:
+    return int(x.untyped_storage()._cdata)
+
+
+def before_checkpointing(check: Callable[[Any, Sequence[int]], None]) -> None:
+    """Shows `check` the state and the ranks of each distributed checkpoint that they save together.
+
+    For `async_save` it gets the state itself and not its snapshot, on the caller's thread.
+    """
+    from torch.distributed.checkpoint import state_dict_saver as saver
+
+    latest = threading.local()
+
+    def checking(save: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(save)
+        def checked(*args: Any, **kwargs: Any) -> Any:
+            state = vars(latest).pop("state", None)
+            if torch.distributed.is_initialized() and not kwargs.get("no_dist"):
+                check(state, torch.distributed.get_process_group_ranks(kwargs.get("process_group")))
+            return save(*args, **kwargs)
+
+        return checked
+
+    collect = saver._stateful_to_state_dict
+
+    @functools.wraps(collect)
+    def remembered(*args: Any, **kwargs: Any) -> Any:
+        latest.state = collect(*args, **kwargs)
+        return latest.state
+
+    saver._stateful_to_state_dict = remembered
+    saver._save_state_dict = checking(saver._save_state_dict)
+    for kind in (
+        saver._ThreadBasedAsyncCheckpointExecutor,
+        saver._ProcessBasedAsyncCheckpointExecutor,
+    ):
+        kind.execute_save = checking(kind.execute_save)  # type: ignore[method-assign]
+
+
+def zero_inputs_of_shape_inference() -> None:
+    """A PipelineStage infers its shapes from a forward on new tensors, which it leaves unfilled."""
+    module: Any = importlib.import_module("torch.distributed.pipelining._utils")
+    if make := getattr(module, "_make_tensor_from_meta", None):  # older releases fill them
+        module._make_tensor_from_meta = lambda *args, **kwargs: make(*args, **kwargs).zero_()
 
 
 def stage_for_checkpoints(kind: type, staged: Callable[..., Tensor]) -> None:

@@ -30,6 +30,7 @@ SOFTMAX_BACKWARD = "_softmax_backward_data _log_softmax_backward_data"
 ANTIALIASED = "_C._nn._upsample_bilinear2d_aa ops.aten._upsample_bilinear2d_aa"
 ANY_OR_ALL = "_is_any_true _is_all_true"
 LEGIT_BATCH_NORM = "_native_batch_norm_legit"
+WEIGHT_NORM = "torch._weight_norm"
 GROUPED_MM = "torch._grouped_mm"  # F.grouped_mm calls it
 # What GradScaler calls on a list of gradients.
 UNSCALE = "torch._amp_foreach_non_finite_check_and_unscale_"
@@ -65,6 +66,26 @@ FUSED_OPTIMIZERS = _names_starting("_fused_adam", "_fused_sgd", "_fused_adagrad"
 FUNCTION_APPLY: Callable[..., Any] = vars(torch._C._FunctionBase)["apply"]
 TO_SAVE = vars(torch._C._FunctionBase)["to_save"]
 DIRTY_TENSORS = vars(torch._C._FunctionBase)["dirty_tensors"]
+
+
+# The class of the node that adds to a leaf's `grad`.
+LEAF_NODE: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+
+
+def count_results(node: Any) -> int:
+    """Of the forward call that an autograd node undoes."""
+    return len(node._input_metadata)
+
+
+def change_hooks(x: Tensor, change: Callable[[Any], Any]) -> None:
+    """Replaces each hook that `register_hook` has added. Their handles still remove them."""
+    hooks = x._backward_hooks or {}
+    hooks.update({key: change(hook) for key, hook in hooks.items()})
+
+
+def mark_as_parameter(x: Tensor) -> None:
+    """A tensor of another class is then an instance of `nn.Parameter` too."""
+    x._is_param = True
 
 
 def context_class(function: Any) -> Any:

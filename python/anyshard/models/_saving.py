@@ -12,7 +12,7 @@ from typing import Any
 import transformers
 from torch import Tensor
 
-from anyshard._sharded import ShardedTensor
+from anyshard._sharded import ShardedTensor, origins
 from anyshard._sharded.mesh import Mesh, mesh_of
 from anyshard.models import _private
 from anyshard.models._agreement import together
@@ -38,6 +38,7 @@ def save_with(model: Any, folder: _Folder, **options: Any) -> None:
         import peft
 
         state = model.state_dict()
+        origins.before_saving(state, NAME)
         adapters = (
             peft.get_peft_model_state_dict(model, state, each) for each in model.peft_config
         )
@@ -69,6 +70,7 @@ def save_pretrained(
             raise ValueError(
                 f"a sharded model is saved without {key}. Save a folder, and upload that."
             )
+    origins.before_saving(model.state_dict() if state_dict is None else state_dict, NAME)
     with _staged(Path(save_directory), mesh) as staging:
         has_adapters = _private.saves_adapters(model)
         with together(mesh, NAME):

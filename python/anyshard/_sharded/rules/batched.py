@@ -15,7 +15,7 @@ from torch import Tensor
 
 from anyshard import _C
 from anyshard._layouts.layout import Cut
-from anyshard._sharded.arguments import bound
+from anyshard._sharded.arguments import peeked
 from anyshard._sharded.rules import gathering, roles
 from anyshard._sharded.rules.fallback import call_again
 from anyshard._sharded.rules.moves import to_spec
@@ -125,7 +125,7 @@ def by_notation(notation: str, parameters: str, **options: bool) -> Function:
     """
 
     def rule(func: Function, *args: Any, **kwargs: Any) -> Step:
-        given = bound(parameters, args, kwargs)
+        given = peeked(parameters, args, kwargs)
         return notated(func, notation, list(given.values()), (args, kwargs), **options)
 
     return rule
@@ -195,7 +195,7 @@ def along(parameters: str, across: Function | None = None, *, count: int = 1) ->
     """
 
     def rule(func: Function, *args: Any, **kwargs: Any) -> Step:
-        given = bound(parameters, args, kwargs)
+        given = peeked(parameters, args, kwargs)
         main = list(given.values())[:count]
         if not all(type(x) is Operand for x in main):
             return composite(gathering.gathered)

@@ -69,16 +69,14 @@ def like(func: Function, input: Operand, *args: Any, **kwargs: Any) -> Step:
 
 def new(func: Function, x: Operand, *args: Any, **kwargs: Any) -> Step:
     """A tensor of x's own shape is sharded as x is, and any other is replicated."""
-    in_one = func is Tensor.new_full or not args or isinstance(args[0], list | tuple)
-    count = 0 if "size" in kwargs else 1 if in_one else len(args)
-    size = kwargs.get("size", args[:count])
+    count = 1 if func is Tensor.new_full or isinstance(args[0], list | tuple) else len(args)
     size = tuple(
-        map(operator.index, size[0] if size and isinstance(size[0], list | tuple) else size)
+        map(operator.index, args[0] if isinstance(args[0], list | tuple) else args[:count])
     )
     spec = x.spec.reduced() if size == x.shape else spec_of(x.mesh, size, x.mesh.whole)
     local_shape = spec.local_shape() if size == x.shape else size
 
-    def call(piece: Tensor, *args: Any, size: Any = None, **kwargs: Any) -> Any:
+    def call(piece: Tensor, *args: Any, **kwargs: Any) -> Any:
         return func(piece, local_shape, *args[count:], **kwargs)
 
     return Step(Kind.NEW, spec, call)

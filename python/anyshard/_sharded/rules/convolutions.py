@@ -9,7 +9,7 @@ from anyshard import _C
 from anyshard._sharded.arguments import bound
 from anyshard._sharded.halos import Halo
 from anyshard._sharded.registry import name_of
-from anyshard._sharded.rules import gathering, products, roles
+from anyshard._sharded.rules import gathering, halves, roles
 from anyshard._sharded.rules.grouping import merged, regrouped
 from anyshard._sharded.rules.windows import (
     PADDED,
@@ -73,7 +73,7 @@ def convolution(func: Function, *args: Any, **kwargs: Any) -> Step:
         return cropped(y, shape)
 
     placed = [at(*each) for each in zip(operands, targets, decision.shared, strict=True)]
-    return products.widened(call, Step(Kind.NEW, result, call, (), placed), operands)
+    return halves.for_product(Step(Kind.NEW, result, call, (), placed), operands)
 
 
 def _windows(

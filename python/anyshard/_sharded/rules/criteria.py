@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from anyshard._sharded.arguments import bound
+from anyshard._sharded.arguments import peeked
 from anyshard._sharded.registry import name_of
 from anyshard._sharded.rules import batched, gathering, pointwise
 from anyshard._sharded.rules.indices import check_index
@@ -50,7 +50,8 @@ def by_element(func: Function, input: Any, target: Any, *args: Any, **kwargs: An
 
 
 def by_row(notation: str, parameters: str, across: Function | None = None) -> Function:
-    """`across` gives the rows' losses where the input's last dimension is sharded."""
+    """`across` gives the rows' losses where the input's last dimension is sharded. It is called
+    with `reduction="none"`."""
     unreduced = batched.by_notation(notation, parameters)
 
     def rule(func: Function, input: Operand, *args: Any, **kwargs: Any) -> Step:
@@ -77,7 +78,15 @@ def distance(func: Function, input: Tensor, target: Tensor, **options: Any) -> A
 
 
 def cosine_embedding(
-    func: Function, x: Tensor, y: Tensor, target: Tensor, margin: float = 0, **_: Any
+    func: Function,
+    x: Tensor,
+    y: Tensor,
+    target: Tensor,
+    *,
+    margin: float,
+    size_average: None,
+    reduce: None,
+    reduction: str,
 ) -> Any:
     squares = (x.square().sum(-1) + 1e-12) * (y.square().sum(-1) + 1e-12)
     cosine = (x * y).sum(-1) / squares.sqrt()
@@ -86,7 +95,16 @@ def cosine_embedding(
 
 
 def multi_margin(
-    func: Function, input: Tensor, target: Tensor, p: int, margin: float, weight: Any, **_: Any
+    func: Function,
+    input: Tensor,
+    target: Tensor,
+    p: int,
+    margin: float,
+    weight: Any,
+    *,
+    size_average: None,
+    reduce: None,
+    reduction: str,
 ) -> Any:
     if p not in (1, 2):
         raise ValueError("only p == 1 and p == 2 supported")
@@ -106,11 +124,11 @@ def triplet_margin(func: Function, *triplet: Tensor, p: float, eps: float, **opt
 
 
 def ctc(func: Function, *args: Any, **kwargs: Any) -> Step:
-    given = bound("log_probs targets input_lengths target_lengths", args, kwargs)
+    given = peeked("log_probs targets input_lengths target_lengths", args, kwargs)
     log_probs, targets, *lengths = list(given.values())[:4]
     if log_probs.ndim != 3 or targets.ndim != 2:
         return composite(gathering.gathered)
-    if given["reduction"] != "none" or not all(type(each) is Operand for each in lengths):
+    if kwargs["reduction"] != "none" or not all(type(each) is Operand for each in lengths):
         return composite(_ctc_by_row)
     return batched.notated(func, "_ b _, b _, b, b -> b", list(given.values()), (args, kwargs))
 

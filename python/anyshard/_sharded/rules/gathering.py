@@ -71,11 +71,15 @@ def gathered(func: Function, /, *args: Any, **kwargs: Any) -> Any:
         lambda *a, **k: call_again(func, a, k), scalar_on(mesh), given[0].device, maybe=True
     )
     result = call(*args, **kwargs)
-    for key, (state, history) in before.items():
-        x, whole = apart[key], wholes[key]
-        if any(x is y for y in updated) or _state(whole) != state:
-            with torch.set_grad_enabled(torch.is_grad_enabled() and whole.grad_fn is not history):
-                _write_back(func, x, whole)
+    # One write goes to the base of the other copies too, which would then be made again.
+    written = [
+        (apart[key], whole.clone(), whole.grad_fn is not before[key][1])
+        for key, whole in wholes.items()
+        if any(apart[key] is y for y in updated) or _state(whole) != before[key][0]
+    ]
+    for x, values, has_history in written:
+        with torch.set_grad_enabled(torch.is_grad_enabled() and has_history):
+            _write_back(func, x, values)
     originals = {id(whole): apart[key] for key, whole in wholes.items()}
     return _C.substituted(result, [originals.get(id(y), y) for y in _C.tensors_in(result)])
 

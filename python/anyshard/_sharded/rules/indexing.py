@@ -19,6 +19,7 @@ from anyshard._sharded.step import (
     Operand,
     Step,
     operands_in,
+    operands_within,
     view,
     write,
 )
@@ -95,6 +96,26 @@ def is_basic(item: Any) -> bool:
     return (
         hasattr(item, "__index__") and not isinstance(item, bool) and not getattr(item, "ndim", 0)
     )
+
+
+def is_literal(index: Any) -> bool:
+    """Whether a whole index has only such items, and no tensor."""
+    items = index if isinstance(index, tuple) else (index,)
+    parts = [(x.start, x.stop, x.step) if isinstance(x, slice) else x for x in items]
+    return all(map(is_basic, items)) and not operands_within(parts)
+
+
+def is_held_alone(spec: Spec, index: Any) -> bool:
+    """Whether this rank holds all that a literal index picks, and no other rank any of it."""
+    if spec.partial or spec.spanned != spec.mesh.native.dims or not spec.is_cut:
+        return False
+    try:
+        items = [item for item in spelled_out(spec.shape, index) if item is not None]
+    except (IndexError, ValueError):  # the rule raises it again, for every rank
+        return False
+    for dim, item in enumerate(items):
+        spec = _slice_of(spec, dim, range(item, item + 1) if isinstance(item, int) else item)[0]
+    return tuple(spec.local_shape()) == spec.shape
 
 
 def spelled_out(shape: Sequence[int], index: Any) -> list[Any]:
@@ -197,7 +218,7 @@ def split(func: Function, input: Operand, *args: Any, **kwargs: Any) -> Step:
     sizes = [part.shape[dim] for part in func(input.probe(), *args, **kwargs)]
     starts = [0, *itertools.accumulate(sizes)]
     if starts[-1] != input.shape[dim]:  # tensor_split at indices that do not rise: parts overlap
-        indices = args[0] if args else next(x for key, x in kwargs.items() if key != "dim")
+        indices = args[0]
         starts = [0, *(range(input.shape[dim])[index:].start for index in indices)]
     spans = [(start, start + size) for start, size in zip(starts, sizes, strict=False)]
     return Step(Kind.COMPOSITE, None, lambda x: tuple(_sliced(x, dim, *s) for s in spans), ())

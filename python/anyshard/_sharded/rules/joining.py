@@ -46,10 +46,10 @@ def _joined(specs: list[Spec], dim: int, linear: bool) -> tuple[list[Spec], Spec
     return placed, spec_of(first.mesh, shape, output)
 
 
-def cat(func: Function, tensors: Sequence[Operand], dim: int = 0, *, axis: Any = None) -> Step:
+def cat(func: Function, tensors: Sequence[Operand], dim: int = 0) -> Step:
     dtype = functools.reduce(torch.promote_types, (x.dtype for x in tensors))
     ndim = next((x.ndim for x in tensors if x.ndim != 1), 1)
-    dim = wrap_dim(dim if axis is None else axis, ndim)
+    dim = wrap_dim(dim, ndim)
     # An empty vector joins tensors of any shape, and the result needs a gradient if it does.
     kept = [x for x in tensors if x.shape != (0,) or ndim == 1]
     if any(x.requires_grad and x not in kept for x in tensors):

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyshard._sharded.arguments import bound
+from anyshard._sharded.arguments import peeked
 from anyshard._sharded.registry import name_of
 from anyshard._sharded.rules import batched, gathering
 from anyshard._sharded.rules.moves import as_new
@@ -20,9 +20,9 @@ def fractional_max_pool(func: Function, input: Operand, *args: Any, **kwargs: An
     return batched.notated(func, notation, (input, samples), arguments, random=samples is None)
 
 
-def recurrent(func: Function, input: Operand, *args: Any, **kwargs: Any) -> Step:
+def recurrent(func: Function, input: Operand, *args: Any) -> Step:
     """lstm, gru and the plain RNNs. A packed sequence has no batch dimension."""
-    if input.ndim != 3 or kwargs:
+    if input.ndim != 3:
         return composite(gathering.gathered)
     states, _, _, _, dropout, training, _, batch_first = args
     sequence, states = "b _ _" if batch_first else "_ b _", operands_within(states)
@@ -40,13 +40,13 @@ def cell(func: Function, input: Operand, hx: Any, *args: Any, **kwargs: Any) -> 
 
 def fft_over_several(func: Function, *args: Any, **kwargs: Any) -> Step:
     """fftn and its like. Without `dim`, `s` tells how many of the last dimensions they take."""
-    x, lengths, dim = list(bound("input s dim", args, kwargs).values())[:3]
+    x, lengths, dim = list(peeked("input s dim", args, kwargs).values())[:3]
     dim = tuple(range(-len(lengths), 0)) if dim is None and lengths else dim
     return batched.along_dims(func, [x], dims_of(dim, x.ndim), True, ())
 
 
 def quantile(func: Function, *args: Any, **kwargs: Any) -> Step:
-    x, q, dim, keepdim = list(bound("input q dim keepdim=False", args, kwargs).values())[:4]
+    x, q, dim, keepdim = list(peeked("input q dim keepdim=False", args, kwargs).values())[:4]
     leading = q.ndim if type(q) is Operand else 0
     return batched.along_dims(func, [x], dims_of(dim, x.ndim), keepdim, q, leading=leading)
 

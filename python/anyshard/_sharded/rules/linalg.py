@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyshard._sharded.arguments import bound
 from anyshard._sharded.registry import name_of
 from anyshard._sharded.rules import batched, gathering
 from anyshard._sharded.rules.moves import as_new, to_spec
@@ -142,11 +141,11 @@ def multi_dot(func: Function, tensors: Sequence[Tensor]) -> Tensor:
     return functools.reduce(torch.matmul, tensors)
 
 
-def added_product(func: Function, *args: Any, beta: Any = 1, alpha: Any = 1, **kwargs: Any) -> Any:
+def added_product(
+    func: Function, input: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1
+) -> Any:
     """addmv, addr and addbmm."""
     name = name_of(func)
-    terms = {"addmv": "mat vec", "addr": "vec1 vec2", "addbmm": "batch1 batch2"}[name]
-    input, a, b = bound(f"input {terms}", args, kwargs).values()
     product = (
         torch.bmm(a, b).sum(0) if name == "addbmm" else a.mv(b) if name == "addmv" else a.outer(b)
     )

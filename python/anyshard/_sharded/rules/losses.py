@@ -27,7 +27,9 @@ def _normalizer(x: Tensor) -> tuple[Tensor, Tensor]:
     return top.unsqueeze(-1), with_gradient_of(log_sum, lse).unsqueeze(-1)
 
 
-def softmax(func: Function, input: Operand, dim: Any = None, dtype: Any = None, **_: Any) -> Step:
+def softmax(
+    func: Function, input: Operand, dim: Any = None, dtype: Any = None, *, _stacklevel: int = 3
+) -> Step:
     if dim is None:
         dim = 0 if input.ndim in (0, 1, 3) else 1  # torch's deprecated choice
     check_floating(torch.empty(0, dtype=dtype or input.dtype, device="meta"), "input")

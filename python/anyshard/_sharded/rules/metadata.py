@@ -56,8 +56,10 @@ def value(func: Function, x: ShardedTensor) -> Any:
 
 
 def as_text(func: Function, x: ShardedTensor, spec: str) -> str:
-    is_number = x.dim() == 0 and not x.is_meta and (spec or x._spec.replicated)
-    return format(x.item() if is_number else repr(x), spec)
+    """Without a format it communicates no more than `repr` does."""
+    if x.dim() > 0 or x.is_meta or not (spec or x._spec.replicated):
+        return format(repr(x), spec)
+    return format((x if spec else x.to_local()).item(), spec)
 
 
 def equal(func: Function, input: Tensor, other: Tensor) -> bool:

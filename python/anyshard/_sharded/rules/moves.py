@@ -1,5 +1,6 @@
 """Operations of anyshard's own that change a tensor's layout or history, but not its values."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -42,6 +43,12 @@ def reduced(x: Any) -> Any:
 def wide_total(x: Tensor) -> Any:
     """Reduced if it is a Partial, and in float32 or wider."""
     return reduced(x).to(torch.promote_types(x.dtype, torch.float32))
+
+
+def exact_mean(x: Tensor, dims: Sequence[int]) -> Any:
+    """To take off `x`. In float32 the terms' rounding would leave a spread where there is none."""
+    wide = torch.promote_types(x.dtype, torch.float64)
+    return reduced(x.mean(tuple(dims), True, dtype=wide)).to(x.dtype) if dims else x
 
 
 def whole_of(x: Any) -> Any:

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from anyshard import _C
 from anyshard._sharded.arguments import bound
-from anyshard._sharded.registry import name_of, operation
+from anyshard._sharded.registry import name_of, wide_operation
 from anyshard._sharded.rules import batched, roles
-from anyshard._sharded.rules.moves import reduced, wide_total
+from anyshard._sharded.rules.moves import exact_mean, reduced, wide_total
 from anyshard._sharded.step import (
     Function,
     Kind,
@@ -25,7 +25,7 @@ from anyshard._sharded.step import (
 )
 from anyshard._sharded.tensor import spec_or_none
 
-_PARAMETERS = "input weight bias running_mean running_var training momentum eps"
+_PARAMETERS = "input weight bias running_mean running_var training momentum eps cudnn_enabled"
 
 
 def _check_by_channel(vector: Tensor, like: Tensor) -> None:
@@ -57,7 +57,7 @@ def _check(x: Tensor, *parameters: Tensor | None) -> None:
         raise RuntimeError(f"cannot normalise an input of {x.dtype} with parameters of {names}")
 
 
-@operation
+@wide_operation
 def _standardized(
     x: Operand, weight: Any, bias: Any, first: int, last: int, pooled: int, eps: float
 ) -> Step:
@@ -86,14 +86,10 @@ def _standardized(
     return Step(Kind.NEW, (spec, kept, kept), call, (), step.placed)
 
 
-def _mean(x: Tensor, dims: Sequence[int]) -> Any:
-    return reduced(x.mean(tuple(dims), True)) if dims else x
-
-
 def batch_norm(func: Function, *args: Any, **kwargs: Any) -> Step:
     """And instance_norm, which has the same parameters."""
     given, name = bound(_PARAMETERS, args, kwargs), name_of(func)
-    training = given.get("use_input_stats", given["training"])
+    training = given["training"]
     x, running = given["input"], operands_within((given["running_mean"], given["running_var"]))
     dims = [d for d in range(x.ndim) if d > 1 or (d == 0 and name != "instance_norm")]
     if name == "native_batch_norm" or (training and (running or x.spec.cutting(*dims))):
@@ -107,7 +103,7 @@ def batch_norm(func: Function, *args: Any, **kwargs: Any) -> Step:
 def _normalize_channels(func: Function, *args: Any, **kwargs: Any) -> Any:
     given, name = bound(_PARAMETERS, args, kwargs), name_of(func)
     input, weight, bias, *running, training, momentum, eps = list(given.values())[:8]
-    if not given.get("use_input_stats", training):
+    if not training:
         result = F.batch_norm(input, running[0], running[1], weight, bias, False, momentum, eps)
         return result, input.new_empty(0), input.new_empty(0)
     _check(input, weight, bias, *running)
@@ -115,6 +111,7 @@ def _normalize_channels(func: Function, *args: Any, **kwargs: Any) -> Any:
         _check_by_channel(vector, input)
     x, first = input, int(name != "instance_norm")
     result, mean, variance = _standardized(x, weight, bias, first, 2, 1, eps)
+    result = result.to(x.dtype)
     count = math.prod(x.shape[:first] + x.shape[2:])
     others = [d for d in range(x.dim()) if d != 1]
     with torch.no_grad():
@@ -132,7 +129,7 @@ def _normalize_channels(func: Function, *args: Any, **kwargs: Any) -> Any:
 
 
 def group_norm(func: Function, *args: Any, **kwargs: Any) -> Step:
-    given = bound("input num_groups weight bias eps=1e-5", args, kwargs)
+    given = bound("input num_groups weight bias eps=1e-5 cudnn_enabled", args, kwargs)
     x: Operand = given["input"]
     if x.ndim < 2 or given["num_groups"] < 1 or x.shape[1] % given["num_groups"]:
         raise RuntimeError(
@@ -144,7 +141,7 @@ def group_norm(func: Function, *args: Any, **kwargs: Any) -> Step:
 
 
 def _normalize_groups(func: Function, *args: Any, **kwargs: Any) -> Any:
-    given = bound("input num_groups weight bias eps=1e-5", args, kwargs)
+    given = bound("input num_groups weight bias eps=1e-5 cudnn_enabled", args, kwargs)
     input, groups, weight, bias, eps = list(given.values())[:5]
     _check(input, weight, bias)
     parameters = [y for y in (weight, bias) if y is not None]
@@ -152,14 +149,16 @@ def _normalize_groups(func: Function, *args: Any, **kwargs: Any) -> Any:
         _check_by_channel(vector, input)
     specs = [(spec_or_none(y), int(y is input)) for y in (input, *parameters)]
     if input.shape[1] and not any(spec and spec.cutting(channel) for spec, channel in specs):
-        return _standardized(input, weight, bias, 0, 2, input.shape[1] // groups, eps)[0]
+        return _standardized(input, weight, bias, 0, 2, input.shape[1] // groups, eps)[0].to(
+            input.dtype
+        )
     x = wide_total(input)
 
     def mean_of_group(y: Tensor) -> Tensor:
         """For each channel. Nothing moves where each group is on one rank."""
-        means = _mean(y, range(2, y.dim()))
+        means = exact_mean(y, range(2, y.dim()))
         grouped = means.reshape(len(y), groups, y.shape[1] // groups)
-        return _mean(grouped, [2]).expand(grouped.shape).reshape(means.shape)  # type: ignore[no-any-return]
+        return exact_mean(grouped, [2]).expand(grouped.shape).reshape(means.shape)  # type: ignore[no-any-return]
 
     centred = x - mean_of_group(x)
     scale = (mean_of_group(centred.square()) + eps).rsqrt()
@@ -169,7 +168,7 @@ def _normalize_groups(func: Function, *args: Any, **kwargs: Any) -> Any:
 def layer_norm(func: Function, *args: Any, **kwargs: Any) -> Step:
     """And rms_norm. A shard of a single dimension of features is gathered, as the next layer would
     do. A shard of space stays: there several dimensions are normalised, or there is no weight."""
-    last = "eps" if "rms" in name_of(func) else "bias eps=1e-5"
+    last = "eps" if "rms" in name_of(func) else "bias eps=1e-5 cudnn_enable"
     given = bound(f"input normalized_shape weight {last}", args, kwargs)
     x, shape = given["input"], given["normalized_shape"]
     shape = tuple(shape) if isinstance(shape, Sequence) else (shape,)
@@ -191,14 +190,13 @@ def _normalize_space(first: int, last: str, func: Function, /, *args: Any, **kwa
         y = _standardized(x, None, None, 0, first, 1, eps)[0]
     else:
         eps = torch.finfo(x.dtype).eps if eps is None else eps
-        y = x * (_mean(x.square(), range(first, x.dim())) + eps).rsqrt()
+        y = x * (reduced(x.square().mean(tuple(range(first, x.dim())), True)) + eps).rsqrt()
     y = y if weight is None else y * weight
     return (y if bias is None else y + bias).to(input.dtype)
 
 
-def native_layer_norm(func: Function, *args: Any, **kwargs: Any) -> Step:
-    x, shape = list(bound("input normalized_shape", args, kwargs).values())[:2]
-    return batched.notated(func, f"...{' _' * len(shape)} -> ...", [x], (args, kwargs))
+def native_layer_norm(func: Function, x: Operand, shape: Any, *args: Any, **kwargs: Any) -> Step:
+    return batched.notated(func, f"...{' _' * len(shape)} -> ...", [x], (x, args, kwargs))
 
 
 def legit_batch_norm(func: Function, input: Tensor, weight: Any, bias: Any, *rest: Any) -> Any:

@@ -10,9 +10,9 @@ from torch import Tensor
 from anyshard import _C
 from anyshard._sharded.registry import name_of
 from anyshard._sharded.rules import batched
-from anyshard._sharded.rules.moves import reduced
+from anyshard._sharded.rules.moves import exact_mean, reduced
 from anyshard._sharded.rules.reductions import Dims, dims_of, reducing
-from anyshard._sharded.spec import Ints
+from anyshard._sharded.spec import Ints, wrap_dim
 from anyshard._sharded.step import Function, Kind, Operand, Step
 
 
@@ -109,7 +109,7 @@ def var_or_std(
     if not (x.dtype.is_floating_point or x.dtype.is_complex):
         raise RuntimeError("std and var only support floating point and complex dtypes")
     centred = x.to(torch.promote_types(x.dtype, torch.float32))
-    centred = centred - centred.mean(dims, True)
+    centred = centred - exact_mean(centred, dims)
     count = math.prod(x.shape[d] for d in dims) - (unbiased if correction is None else correction)
     if name_of(func) == "std":
         result = torch.linalg.vector_norm(centred, 2, dims, keepdim) / math.sqrt(max(count, 0))
@@ -117,3 +117,14 @@ def var_or_std(
         squares = (centred.abs() if x.is_complex() else centred).square()
         result = squares.sum(dims, keepdim) / max(count, 0)
     return result.to(x.dtype.to_real())  # type: ignore[no-any-return]
+
+
+def norm_except_dim(func: Function, v: Tensor, pow: int = 2, dim: int = 0) -> Any:
+    if dim == -1:
+        return torch.linalg.vector_norm(v, pow)
+    others = [d + 1 for d in range(v.dim()) if d != wrap_dim(dim, v.dim())]
+    return torch.linalg.vector_norm(v[None], pow, [0, *others], True).squeeze(0).clone()
+
+
+def weight_norm(func: Function, v: Tensor, g: Tensor, dim: int = 0) -> Any:
+    return v * (g / norm_except_dim(func, v, 2, dim))

@@ -1,5 +1,6 @@
 """The functions on lists of tensors that optimizers and gradient clipping call."""
 
+import itertools
 from typing import Any
 
 import torch
@@ -7,7 +8,8 @@ from torch import Tensor
 
 from anyshard import _C
 from anyshard._sharded.registry import name_of, no_rule
-from anyshard._sharded.step import Function, Kind, Operand, Step, check_writable
+from anyshard._sharded.step import Function, Kind, Operand, Step, check_writable, composite
+from anyshard._sharded.tensor import spec_or_none
 from anyshard._torch.tensors import FOREACH_PREFIX
 
 _OTHER_NAMES = {"maximum_": "clamp_min_", "minimum_": "clamp_max_"}
@@ -49,7 +51,16 @@ def fused(func: Function, params: list[Operand], *args: Any, **kwargs: Any) -> S
                     func, "for a Partial, or for state that is not sharded as its parameter is",
                     "Redistribute those, or pass fused=False.",
                 )  # fmt: skip
+    if len({x.own_spec.mesh for x in params if x.own_spec}) > 1:
+        return composite(_one_mesh_at_a_time)  # an origin is of one mesh
     return Step(Kind.PLAIN, written=tuple(x.index for x in params))
+
+
+def _one_mesh_at_a_time(func: Function, *lists: Any, **options: Any) -> None:
+    meshes = [spec and spec.mesh for spec in map(spec_or_none, lists[0])]
+    for mesh in dict.fromkeys(meshes):
+        chosen = [each is mesh for each in meshes]
+        func(*(list(itertools.compress(values, chosen)) for values in lists), **options)
 
 
 def unscale(func: Function, grads: list[Operand], found_inf: Operand, *_: Any) -> Step:

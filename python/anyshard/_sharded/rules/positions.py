@@ -19,8 +19,8 @@ from anyshard._sharded.spec import moved_dims, spec_of, wrap_dim
 from anyshard._sharded.step import Function, Kind, Operand, Step, at, composite
 
 
-def flip(func: Function, input: Operand, *args: Any, **kwargs: Any) -> Step:
-    asked, spec = ints_of(args, kwargs), input.spec.dense()
+def flip(func: Function, input: Operand, *args: Any) -> Step:
+    asked, spec = ints_of(args), input.spec.dense()
     dims = dims_of(asked, input.ndim) if asked else ()
     for dim in dims:
         cuts = {m: reversed_runs(runs) for m, runs in spec.cuts_along(dim).items()}
@@ -29,7 +29,7 @@ def flip(func: Function, input: Operand, *args: Any, **kwargs: Any) -> Step:
 
 
 def roll(func: Function, input: Operand, shifts: Any, dims: Any = ()) -> Step:
-    shifts, dims = ints_of([shifts], {}), () if dims is None else ints_of([dims], {})
+    shifts, dims = ints_of([shifts]), () if dims is None else ints_of([dims])
     if len(shifts) != max(len(dims), 1):
         raise RuntimeError(f"shifts and dimensions must align. shifts: {shifts}, dims: {dims}")
     if not dims:
@@ -49,9 +49,9 @@ def roll(func: Function, input: Operand, shifts: Any, dims: Any = ()) -> Step:
     return Step(Kind.COMPOSITE, None, across_ranks, ())
 
 
-def repeat(func: Function, input: Operand, *args: Any, **kwargs: Any) -> Step:
+def repeat(func: Function, input: Operand, *args: Any) -> Step:
     """And tile."""
-    times, spec = ints_of(args, kwargs), input.spec
+    times, spec = ints_of(args), input.spec
     if name_of(func) == "tile":
         times = (1,) * (input.ndim - len(times)) + times
     shape, added = input.probe().repeat(times).shape, len(times) - input.ndim

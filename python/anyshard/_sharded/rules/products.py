@@ -7,27 +7,13 @@ from typing import Any
 import torch
 
 from anyshard import _C
-from anyshard._sharded.rules import gathering, roles, views
+from anyshard._sharded.rules import gathering, halves, roles, views
 from anyshard._sharded.rules.roles import Signature
-from anyshard._sharded.step import Function, Operand, Step, composite, operands_in
+from anyshard._sharded.step import Function, Kind, Operand, Step, composite, operands_in
 
 
-def _product(func: Function, signature: Signature, operands: Sequence[Operand]) -> Step:
-    return widened(func, roles.step(signature, operands), operands)
-
-
-def widened(func: Function, step: Step, operands: Sequence[Operand]) -> Step:
-    """Terms overflow easily in float16, so there they are made in float32. Not on a GPU, where the
-    wider product would take many times as long."""
-    halves = all(x.dtype == torch.float16 and x.device.type == "cpu" for x in operands)
-    if not (step.result.partial and halves) or torch.is_autocast_enabled("cpu"):
-        return step
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        args = _C.substituted((args, kwargs), [x.float() for x in _C.tensors_in((args, kwargs))])
-        return func(*args[0], **args[1])
-
-    return step._replace(call=call, then=lambda terms: terms.half())
+def _product(signature: Signature, operands: Sequence[Operand]) -> Step:
+    return halves.for_product(roles.step(signature, operands), operands)
 
 
 def by_roles(notation: str, parameters: str, added: str | None = None) -> Function:
@@ -37,21 +23,22 @@ def by_roles(notation: str, parameters: str, added: str | None = None) -> Functi
     def rule(func: Function, *args: Any, **kwargs: Any) -> Step:
         operands = operands_in(*args, *(kwargs.get(name) for name in names[len(args) :]))
         signature = roles.parse(notation, roles.ndims(operands), added=added and names.index(added))
-        return _product(func, signature, operands)
+        step = _product(signature, operands)
+        return _with_copied_batches(func, step, *operands[:2]) if "..." in notation else step
 
     return rule
 
 
-def addmm(func: Function, input: Operand, *args: Any, **kwargs: Any) -> Step:
-    named = (kwargs.get(name) for name in ("mat1", "batch1", "mat2", "batch2"))
-    a, b = operands_in(*args, *named)[:2]
+def addmm(
+    func: Function, input: Operand, a: Operand, b: Operand, *args: Any, **kwargs: Any
+) -> Step:
     batch = (-3,) if func in (torch.baddbmm, torch.Tensor.baddbmm) else ()
     output = (*batch, -2, -1)
     if not a.ndim == b.ndim == len(output) >= input.ndim or a.shape[:-2] != b.shape[:-2]:
         raise RuntimeError(f"cannot multiply shapes {a.shape} and {b.shape}, and add {input.shape}")
     input.probe().expand(*a.shape[:-1], b.shape[-1])  # checks it
     inputs = output[len(output) - input.ndim :], (*batch, -2, "i"), (*batch, "i", -1)
-    return _product(func, Signature(inputs, output, added=0), (input, a, b))
+    return _product(Signature(inputs, output, added=0), (input, a, b))
 
 
 def matmul(func: Function, input: Operand, other: Operand) -> Step:
@@ -59,7 +46,30 @@ def matmul(func: Function, input: Operand, other: Operand) -> Step:
     left, rows = ("i", "") if a.ndim == 1 else ("... n i", "n")
     right, columns = ("i", "") if b.ndim == 1 else ("... i o", "o")
     signature = roles.parse(f"{left}, {right} -> ... {rows} {columns}", (a.ndim, b.ndim))
-    return _product(func, signature, (a, b))
+    return _with_copied_batches(func, _product(signature, (a, b)), a, b)
+
+
+def _with_copied_batches(func: Function, step: Step, a: Operand, b: Operand) -> Step:
+    copied = [x.index for x, other in ((a, b), (b, a)) if _would_be_copied(x, other)]
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        pieces = _C.tensors_in((args, kwargs))
+        for index in copied:
+            pieces[index] = pieces[index].clone(memory_format=torch.contiguous_format)
+        args, kwargs = _C.substituted((args, kwargs), pieces)
+        return func(*args, **kwargs)
+
+    return step._replace(call=call) if copied and step.kind is Kind.NEW else step
+
+
+def _would_be_copied(x: Operand, other: Operand) -> bool:
+    """Torch keeps a copy of a batch that it cannot view as one dimension, so a program may write to
+    it before backward. A thin or an empty piece needs no copy, but must allow that too."""
+    if x.ndim < 3 or not (x.spec.strides and other.requires_grad and torch.is_grad_enabled()):
+        return False
+    probe = x.spec.probe()
+    batch = probe.flatten(0, -2 if other.ndim < 3 else -3)
+    return batch.untyped_storage() is not probe.untyped_storage()
 
 
 def grouped_mm(
@@ -101,4 +111,4 @@ def einsum(func: Function, equation: Any, *given: Any) -> Step:
         if diagonals:
             return composite(gathering.gathered)
         return views.permuted(operands[0].spec, tuple(terms[0].index(x) for x in result))
-    return _product(func, Signature(terms, result, diagonals), operands)
+    return _product(Signature(terms, result, diagonals), operands)

@@ -145,11 +145,11 @@ def _each_repeated(x: Operand, dim: int, times: int) -> Step:
 
 
 def repeat_interleave(
-    func: Function, input: Any = None, repeats: Any = None, dim: Any = None, *,
+    func: Function, input: Any, repeats: Any = None, dim: Any = None, *,
     output_size: int | None = None,
 ) -> Any:  # fmt: skip
-    if input is None or repeats is None:  # the form that gives each index as often as its count
-        repeats = input if repeats is None else repeats
+    if repeats is None:  # the form that gives each index as often as its count
+        repeats = input
         input = torch.arange(len(repeats), dtype=repeats.dtype, device=repeats.device)
     x, dim = (input.flatten(), 0) if dim is None else (input, wrap_dim(dim, input.dim()))
     if isinstance(repeats, Tensor):

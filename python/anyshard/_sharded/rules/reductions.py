@@ -45,10 +45,10 @@ def reducing(x: Operand, dims: Ints, keepdim: bool, op: str = "sum", linear: boo
 
 def sum_or_mean(
     func: Function, input: Operand, dim: Dims = None, keepdim: bool = False, *,
-    dtype: torch.dtype | None = None, axis: Dims = None, keepdims: bool = False,
+    dtype: torch.dtype | None = None,
 ) -> Step:  # fmt: skip
     name, own = name_of(func), dtype or input.dtype
-    dims, keepdim = dims_of(dim if axis is None else axis, input.ndim), keepdim or keepdims
+    dims = dims_of(dim, input.ndim)
     exact = own.is_floating_point or own == torch.int64
     step = reducing(input, dims, keepdim, linear=exact and dtype is None and name != "nansum")
     if name == "mean" and not (own.is_floating_point or own.is_complex):
@@ -134,12 +134,10 @@ def _first_winner(input: Tensor, dims: Ints, keepdim: bool, op: str) -> Any:
     return _extreme(torch.where(wins, index, x.numel()), dims, keepdim, "min")
 
 
-def max_or_min(
-    func: Function, input: Any, dim: Any = None, keepdim: bool = False, *, other: Any = None
-) -> Any:
+def max_or_min(func: Function, input: Any, dim: Any = None, keepdim: bool = False) -> Any:
     op = name_of(func)
-    if isinstance(other := dim if other is None else other, Tensor):
-        return getattr(torch, f"{op}imum")(input, other)
+    if isinstance(dim, Tensor):  # the form with two tensors
+        return getattr(torch, f"{op}imum")(input, dim)
     if dim is None:
         return getattr(torch, f"a{op}")(input)
     x = reduced(input)

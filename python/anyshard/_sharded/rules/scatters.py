@@ -47,11 +47,11 @@ def _as_values(value: Any, x: Tensor) -> Tensor:
 
 
 def by_slices(
-    method: str, in_place: bool, x: Tensor, dim: int, index: Tensor, source: Any = None,
-    reduce: str | None = None, *, value: Any = None, **options: Any,
+    method: str, in_place: bool, x: Tensor, dim: int, index: Tensor, source: Any,
+    reduce: str | None = None, **options: Any,
 ) -> Any:  # fmt: skip
     """index_add, index_copy, index_fill and index_reduce."""
-    dim, source = wrap_dim(dim, x.dim()), _as_values(value if source is None else source, x)
+    dim, source = wrap_dim(dim, x.dim()), _as_values(source, x)
     how = method, tuple((options | ({"reduce": reduce} if reduce else {})).items())
     if index.dim() > 1:
         raise IndexError(
@@ -102,11 +102,11 @@ def _scatter(x: Operand, index: Operand, src: Operand, dim: int, how: How, now: 
 
 
 def scatter(
-    method: str, in_place: bool, x: Tensor, dim: int, index: Tensor, src: Any = None,
-    reduce: str | None = None, *, value: Any = None, **options: Any,
+    method: str, in_place: bool, x: Tensor, dim: int, index: Tensor, src: Any,
+    reduce: str | None = None, **options: Any,
 ) -> Any:  # fmt: skip
     """And scatter_reduce."""
-    dim, src = wrap_dim(dim, x.dim()), value if src is None else src
+    dim = wrap_dim(dim, x.dim())
     if method == "scatter_" and reduce not in (None, "add", "multiply"):
         raise RuntimeError(f"scatter's reduce must be either add or multiply, not {reduce}")
     how = method, tuple((options | ({"reduce": reduce} if reduce else {})).items())

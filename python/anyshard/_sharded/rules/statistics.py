@@ -9,19 +9,21 @@ from torch import Tensor
 
 from anyshard import _C
 from anyshard._layouts.layout import Cut
-from anyshard._sharded.arguments import bound
+from anyshard._sharded.arguments import peeked
 from anyshard._sharded.registry import name_of, operation
 from anyshard._sharded.rules import gathering, roles
+from anyshard._sharded.rules.exponents import running_product, times_power_of_two
 from anyshard._sharded.rules.indices import span_of
 from anyshard._sharded.rules.moves import as_new, reduced, to_spec
 from anyshard._sharded.rules.reductions import dims_of, reducing
-from anyshard._sharded.spec import HALVES, Ints, spec_of
+from anyshard._sharded.spec import Ints, spec_of
 from anyshard._sharded.step import Function, Kind, Operand, Step, at, composite
 
 
 @operation
 def _own_products(x: Operand, dims: Ints) -> Step:
-    """Each rank's product, with one new dimension in front for each mesh dimension that parts them."""
+    """Each rank's product, with one new dimension in front for each mesh dimension that parts them.
+    That of floats is a mantissa and an exponent."""
     step, cutting = reducing(x, dims, True), x.spec.cutting(*dims)
     ranks = [x.mesh.shape[m] for m in cutting]
     parts = [
@@ -31,29 +33,38 @@ def _own_products(x: Operand, dims: Ints) -> Step:
         for m, part in enumerate(step.result.parts)
     ]
 
-    def call(piece: Tensor) -> Tensor:
-        for dim in dims:
-            if piece.shape[dim] == 1:  # torch's derivative would have another graph on this rank
-                piece = torch.cat([piece, torch.ones_like(piece)], dim)
-            piece = piece.prod(dim, True, dtype=piece.dtype)
-        return piece[(None,) * len(cutting)]
-
     result = spec_of(x.mesh, (*ranks, *step.result.shape), tuple(parts))
+    shape, last = result.local_shape(), tuple(range(-len(dims), 0))
+
+    def call(piece: Tensor) -> list[Tensor]:
+        rows = piece.movedim(dims, last).flatten(last[0])
+        # Torch's derivative would have another graph on a rank with fewer than two factors.
+        rows = F.pad(rows, (2, 0), value=1)
+        if not (rows.is_floating_point() or rows.is_complex()):
+            return [rows.prod(-1, dtype=rows.dtype).reshape(shape)]
+        return [each[..., -1].reshape(shape) for each in running_product(rows, -1)]
+
     return step._replace(result=result, call=call, arguments=())
 
 
-def prod(func: Function, *args: Any, **kwargs: Any) -> Any:
-    x, dim, keepdim, dtype = bound("input dim keepdim=False dtype", args, kwargs).values()
+def prod(
+    func: Function, x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+) -> Any:
     dtype = torch.empty(0, dtype=x.dtype, device=x.device).prod(dtype=dtype).dtype
-    dims = dims_of(dim, x.dim())
-    own = _own_products(x.to(dtype).to(torch.float32 if dtype in HALVES else dtype), dims)
-    added = range(own.dim() - x.dim())
-    total = to_spec(own, own._spec.without_cuts(*added)).flatten(0, added[-1]).prod(0).to(dtype)
-    return total if keepdim else as_new(total.squeeze(dims))
+    dims, is_inexact = dims_of(dim, x.dim()), dtype.is_floating_point or dtype.is_complex
+    wide = torch.promote_types(dtype, torch.float64) if is_inexact else dtype
+    own = _own_products(x.to(dtype).to(wide), dims)
+    added = range(own[0].dim() - x.dim())
+    factors, *exponents = (
+        to_spec(y, y._spec.without_cuts(*added)).flatten(0, added[-1]) for y in own
+    )
+    total = (
+        times_power_of_two(factors.prod(0), exponents[0].sum(0)) if exponents else factors.prod(0)
+    )
+    return total.to(dtype) if keepdim else as_new(total.to(dtype).squeeze(dims))
 
 
-def aminmax(func: Function, *args: Any, **kwargs: Any) -> Any:
-    x, dim, keepdim = bound("input dim keepdim=False", args, kwargs).values()
+def aminmax(func: Function, x: Tensor, *, dim: Any = None, keepdim: bool = False) -> Any:
     dims = dims_of(dim, x.dim())
     return torch.return_types.aminmax((x.amin(dims, keepdim), x.amax(dims, keepdim)))
 
@@ -62,8 +73,9 @@ def count_nonzero(func: Function, input: Tensor, dim: Any = None) -> Tensor:
     return (input != 0).sum(dim)
 
 
-def nanmean(func: Function, *args: Any, **kwargs: Any) -> Any:
-    x, dim, keepdim, dtype = bound("input dim keepdim=False dtype", args, kwargs).values()
+def nanmean(
+    func: Function, x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+) -> Any:
     x = reduced(x)
     if not (x.is_floating_point() or x.is_complex()):
         raise RuntimeError(f"nanmean(): expected a floating point or complex dtype, not {x.dtype}")
@@ -74,7 +86,7 @@ def nanmean(func: Function, *args: Any, **kwargs: Any) -> Any:
 
 def with_mean(func: Function, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
     """var_mean and std_mean."""
-    given = bound("input dim unbiased keepdim=False", args, kwargs)
+    given = peeked("input dim unbiased keepdim=False", args, kwargs)
     spread = getattr(torch, name_of(func).removesuffix("_mean"))(*args, **kwargs)
     dim = None if isinstance(given["dim"], bool) else given["dim"]
     return spread, given["input"].mean(dim, given["keepdim"])

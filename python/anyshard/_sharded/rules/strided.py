@@ -20,14 +20,11 @@ from anyshard._sharded.tensor import spec_or_none
 from anyshard._torch.tensors import is_view
 
 
-def within_pieces(func: Function, x: Operand, whole: Sequence[int], args: Any, kwargs: Any) -> Step:
+def within_pieces(func: Function, x: Operand, whole: Sequence[int], *args: Any) -> Step:
     """A view that needs the dimensions `whole`, and leaves the others in their places."""
     spec, every = x.spec, tuple(range(x.ndim))
     probe = torch.empty_strided(x.shape, spec.global_strides(), dtype=x.dtype, device="meta")
-    args, kwargs = (
-        (args[1:], kwargs) if args else ((), {k: v for k, v in kwargs.items() if v is not x})
-    )
-    result = func(probe, *args, **kwargs)
+    result = func(probe, *args)
     if spec.cutting(*whole) or "max" in spec.parts or "min" in spec.parts:
         signature = roles.Signature((every,), every, tuple(whole), swaps=True)
         placed = roles.step(signature, [x]).placed
@@ -47,14 +44,13 @@ def _on_a_copy(target: Spec, hint: Any, func: Function, /, *args: Any, **kwargs:
     return call_again(func, *_C.substituted((args, kwargs), [copy]))
 
 
-def of_each_element(func: Function, *args: Any, **kwargs: Any) -> Step:
+def of_each_element(func: Function, x: Operand) -> Step:
     """real, imag, conj and view_as_real."""
-    return within_pieces(func, bound("input", args, kwargs)["input"], (), args, kwargs)
+    return within_pieces(func, x, ())
 
 
-def view_as_complex(func: Function, *args: Any, **kwargs: Any) -> Step:
-    x = bound("input", args, kwargs)["input"]
-    return within_pieces(func, x, range(x.ndim)[-1:], args, kwargs)
+def view_as_complex(func: Function, x: Operand) -> Step:
+    return within_pieces(func, x, range(x.ndim)[-1:])
 
 
 def diagonal(func: Function, *args: Any, **kwargs: Any) -> Any:

@@ -18,9 +18,8 @@ from anyshard._sharded.step import Function, Kind, Operand, Step, at, composite,
 from anyshard._sharded.tensor import alias
 
 
-def ints_of(args: Sequence[Any], kwargs: dict[str, Any]) -> Ints:
-    """The ints of `f(2, 3)`, `f((2, 3))` or `f(size=(2, 3))`."""
-    args = (*args, *kwargs.values())
+def ints_of(args: Sequence[Any]) -> Ints:
+    """The ints of `f(2, 3)` or `f((2, 3))`."""
     args = args[0] if len(args) == 1 and isinstance(args[0], list | tuple) else args
     return tuple([n if type(n) in (int, torch.dtype) else operator.index(n) for n in args])
 
@@ -44,8 +43,8 @@ def _viewed(x: Operand, requested: Ints) -> Step:
     return view(result, Tensor.view, tuple(result.local_shape()))
 
 
-def view_(func: Function, x: Operand, *args: Any, **kwargs: Any) -> Step:
-    shape = ints_of(args, kwargs)
+def view_(func: Function, x: Operand, *args: Any) -> Step:
+    shape = ints_of(args)
     if not (shape and isinstance(dtype := shape[0], torch.dtype)):
         return _viewed(x, shape)
     if x.spec.partial:
@@ -71,8 +70,8 @@ def view_(func: Function, x: Operand, *args: Any, **kwargs: Any) -> Step:
     return view(viewed, Tensor.view, dtype)
 
 
-def reshape(func: Function, input: Operand, *args: Any, **kwargs: Any) -> Step:
-    spec, shape = input.spec, tuple(_C.view_shape(input.shape, ints_of(args, kwargs)))
+def reshape(func: Function, input: Operand, *args: Any) -> Step:
+    spec, shape = input.spec, tuple(_C.view_shape(input.shape, ints_of(args)))
     if not shape:
         return squeeze(func, input)
     try:
@@ -175,9 +174,9 @@ def squeezed(spec: Spec, gone: list[int]) -> tuple[Spec, Spec | None]:
     return result, source if owned else None
 
 
-def squeeze(func: Function, input: Operand, *args: Any, **kwargs: Any) -> Step:
+def squeeze(func: Function, input: Operand, *args: Any) -> Step:
     every = range(input.ndim)
-    asked = [wrap_dim(d, input.ndim) for d in ints_of(args, kwargs)] if args or kwargs else every
+    asked = [wrap_dim(d, input.ndim) for d in ints_of(args)] if args else every
     gone = [d for d in every if d in asked and input.shape[d] == 1]
     result, source = squeezed(input.spec, gone)
     if source is None:
@@ -207,9 +206,9 @@ def _squeeze_in_place(func: Function, x: Tensor, *args: Any, **kwargs: Any) -> T
     return x
 
 
-def expand(func: Function, input: Operand, *args: Any, **kwargs: Any) -> Step:
+def expand(func: Function, input: Operand, *args: Any, implicit: bool = False) -> Step:
     spec = input.spec
-    probe = spec.probe().expand(ints_of(args, kwargs))
+    probe = spec.probe().expand(ints_of(args))
     added, shape = probe.dim() - input.ndim, probe.shape
     if owned := spec.cutting(*(d for d, n in enumerate(spec.shape) if shape[added + d] != n)):
         parts = tuple(None if m in owned else part for m, part in enumerate(spec.parts))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from anyshard import _C
 from anyshard._layouts.layout import Cut, Part
-from anyshard._sharded.registry import name_of, operation
+from anyshard._sharded.registry import name_of, operation, wide_operation
 from anyshard._sharded.rules import roles
 from anyshard._sharded.rules.indices import locator
 from anyshard._sharded.rules.moves import reduced, whole_of
@@ -79,7 +79,7 @@ def _divergences(logits: Operand, target: Operand, scale: float, name: str, sett
     return Step(Kind.NEW, result, lambda x, y: divergences(link, x, y, scale), (), placed)
 
 
-@operation
+@wide_operation
 def _log_probs(
     scores: Sequence[Any], index: Operand, class_weight: Operand | None, options: Options,
     factors: Sequence[Operand], name: str, settings: str, shared: list[Operand],
@@ -170,13 +170,15 @@ def kl_div(func: Function, *logits: Tensor, sizes: Any, group: Any, **options: A
     return losses.kl_div(ShardedVocabulary("vocab.kl_div"), *logits, **options)
 
 
-def embedding(func: Function, index: Tensor, weight: Tensor, padding_idx: Any, **_: Any) -> Any:
+def embedding(
+    func: Function, index: Tensor, weight: Tensor, padding_idx: Any, sizes: Any, group: Any
+) -> Any:
     return reduced(
         F.embedding(index.long() if index.dtype == torch.uint8 else index, weight, padding_idx)
     )
 
 
-def topk(func: Function, logits: Tensor, k: int, **_: Any) -> Any:
+def topk(func: Function, logits: Tensor, k: int, sizes: Any, group: Any) -> Any:
     check_scores(logits, "logits", lambda *_: None)
     lookups.check_k(operator.index(k), logits.shape[-1])
     return best_along(logits, operator.index(k), logits.dim() - 1, True)

@@ -162,7 +162,7 @@ def unfold(func: Function, x: Operand, dimension: int, size: int, step: int) -> 
     """Tensor.unfold. Along a sharded dimension its result is a copy."""
     dim, shape = wrap_dim(dimension, x.ndim), tuple(x.probe().unfold(dimension, size, step).shape)
     if 0 in shape or not x.spec.cutting(dim):
-        return strided.within_pieces(func, x, [dim], (x, dimension, size, step), {})
+        return strided.within_pieces(func, x, [dim], dimension, size, step)
     spec = x.spec.reduced()
     halo = Halo(spec, [_C.Window(PADDED, dim, shape[dim], step, 0, size)], "unfold")
     dense = halo.result.dense(shape)
@@ -172,4 +172,4 @@ def unfold(func: Function, x: Operand, dimension: int, size: int, step: int) -> 
     def call(piece: Tensor) -> Any:
         return halo.apply(lambda joined: joined.unfold(dim, size, step), piece)
 
-    return Step(Kind.COPY, result, call, placed=[at(x, spec)])
+    return Step(Kind.COPY, result, call, placed=[at(x, spec)], communicates=True)

@@ -1,0 +1,52 @@
+#include "autograd/empty_views.h"
+
+#include <ATen/ATen.h>
+#include <torch/csrc/autograd/variable.h>
+
+namespace anyshard {
+namespace {
+
+// Torch's own replay of views would do, but each view keeps a copy of the whole chain that led to
+// it, and the chain knows nothing of a later `transpose_`.
+class NothingOf final : public torch::autograd::ViewFunc {
+ public:
+  explicit NothingOf(const at::Tensor& view)
+      : shape_(view.sizes()), is_complex_(view.is_complex()) {}
+
+  at::Tensor operator()(const at::Tensor& base) const override {
+    at::Tensor nothing = base.unsqueeze(0).narrow(0, 0, 0);
+    if (base.is_complex() && !is_complex_) {
+      nothing = at::view_as_real(base.is_conj() ? nothing.conj() : nothing);
+    } else if (!base.is_complex() && is_complex_) {
+      nothing = at::view_as_complex(nothing.view({0, 2}));
+    }
+    return nothing.view(shape_);
+  }
+
+  [[nodiscard]] std::unique_ptr<ViewFunc> clone_and_set(
+      std::optional<std::vector<c10::SymInt>> /*symints*/,
+      std::optional<std::vector<at::Tensor>> /*tensors*/) const override {
+    return std::make_unique<NothingOf>(*this);
+  }
+
+ private:
+  at::DimVector shape_;
+  bool is_complex_;
+};
+
+}  // namespace
+
+void keep_history_if_empty(const at::Tensor& view) {
+  if (view.numel() != 0 || view.layout() != at::kStrided) return;
+  const auto* meta = torch::autograd::impl::get_view_autograd_meta(view);
+  if (meta == nullptr || !meta->has_bw_view()) return;
+  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): torch has no setter
+  auto& info = const_cast<torch::autograd::ViewInfo&>(meta->get_backward_view());
+  if (info.base_.layout() != at::kStrided) return;
+  info.view_fn_ = std::make_unique<NothingOf>(view);
+  info.rev_view_fn_ = [](const at::Tensor& /*view*/) -> at::Tensor {
+    TORCH_CHECK(false, "an empty piece does not lead back to its base");
+  };
+}
+
+}  // namespace anyshard

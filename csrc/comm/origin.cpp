@@ -1,0 +1,187 @@
+#include "comm/origin.h"
+
+#include <c10/util/flat_hash_map.h>
+
+#include <cmath>
+#include <map>
+#include <mutex>
+#include <set>
+
+#include "kernels/checksum.h"
+
+namespace anyshard {
+namespace {
+
+constexpr int kMostDepth = 128;
+// When claims are added up, this many of the latest stay as they are, so that an error names them.
+constexpr size_t kKept = 32;
+// Rounding errors add up as a random walk does, so a sum's tolerance is the root of its count. Past
+// this count a sum is scaled down instead. It may contain itself many times over, as an optimizer's
+// state does, and would otherwise end up tolerating anything.
+constexpr double kMostCount = 16384;
+
+MeshDims open_of(const ClaimsPtr& claims) {
+  return claims ? claims->open.load(std::memory_order_relaxed) : 0;
+}
+
+// Visits once each node that is open along any of `dims`, the oldest first.
+template <class Visit>
+void for_each_open(const ClaimsPtr& root, MeshDims dims, Visit visit) {
+  ska::flat_hash_set<const Claims*> seen;
+  const auto walk = [&](const auto& self, const ClaimsPtr& node) -> void {
+    if ((open_of(node) & dims) == 0 || !seen.insert(node.get()).second) return;
+    for (const ClaimsPtr& part : node->parts) self(self, part);
+    visit(node);
+  };
+  walk(walk, root);
+}
+
+std::vector<ClaimsPtr> leaves_of(const ClaimsPtr& root, MeshDims dims = ~MeshDims{0}) {
+  std::vector<ClaimsPtr> leaves;
+  for_each_open(root, dims, [&](const ClaimsPtr& node) {
+    if (node->claim) leaves.push_back(node);
+  });
+  return leaves;
+}
+
+ClaimsPtr sum_of(c10::ArrayRef<ClaimsPtr> leaves, MeshDims dims) {
+  const Claim& first = *leaves[0]->claim;
+  Claim sum{.kind = Claim::kEarlier,
+            .is_assignment = first.is_assignment,
+            .may_be_alone = true,
+            .count = 0,
+            .operation = first.operation};
+  for (const ClaimsPtr& leaf : leaves) {
+    const Claim& each = *leaf->claim;
+    sum.may_be_alone = sum.may_be_alone && each.may_be_alone;
+    sum.is_of_values = sum.is_of_values || each.is_of_values;
+    sum.key = mixed(sum.key, each.key);
+    sum.values.exact = mixed(sum.values.exact, each.values.exact);
+    if (each.values.tolerance == 0) continue;
+    sum.count += each.count;
+    // Each lane gets a sign of its own, so that differences between the ranks do not cancel.
+    const double unit = std::sqrt(each.count) / each.values.tolerance;
+    for (size_t i = 0; i < sum.values.lanes.size(); ++i) {
+      sum.values.lanes[i] +=
+          each.values.lanes[i] * (((sum.key >> (32 + i)) & 1) != 0 ? unit : -unit);
+    }
+  }
+  if (sum.count > kMostCount) {
+    for (double& lane : sum.values.lanes) lane *= std::sqrt(kMostCount / sum.count);
+    sum.count = kMostCount;
+  }
+  sum.values.tolerance = std::sqrt(sum.count);
+  return claimed(std::move(sum), dims);
+}
+
+// Assignments are added up apart from the rest, since each rank may have its own.
+std::vector<ClaimsPtr> summed_but(const ClaimsPtr& claims, size_t kept) {
+  std::map<std::pair<MeshDims, bool>, std::vector<ClaimsPtr>> kinds;
+  for (const ClaimsPtr& leaf : leaves_of(claims)) {
+    if (leaf->claim->kind != Claim::kReplica) {
+      kinds[{open_of(leaf), leaf->claim->is_assignment}].push_back(leaf);
+    }
+  }
+  std::vector<ClaimsPtr> result;
+  for (const auto& [kind, leaves] : kinds) {
+    const size_t older = leaves.size() - std::min(leaves.size(), kept);
+    if (older > 0) result.push_back(sum_of({leaves.data(), older}, kind.first));
+    result.insert(result.end(), leaves.begin() + static_cast<int64_t>(older), leaves.end());
+  }
+  return result;
+}
+
+}  // namespace
+
+MeshDims MeshGroups::dims_of(const Group& group) const {
+  for (size_t m = 0; m < groups.size(); ++m) {
+    if (groups[m] == &group) return dims & (MeshDims{1} << m);
+  }
+  return everyone == &group ? dims : 0;
+}
+
+const std::string* interned(const std::string& text) {
+  static auto* const all = new std::set<std::string>;
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);
+  return &*all->insert(text).first;
+}
+
+ClaimsPtr claimed(Claim claim, MeshDims dims) {
+  if (dims == 0) return nullptr;
+  auto node = std::make_shared<Claims>();
+  node->open.store(dims, std::memory_order_relaxed);
+  node->claim = std::move(claim);
+  return node;
+}
+
+ClaimsPtr joined(c10::ArrayRef<ClaimsPtr> parts) {
+  const auto is_open = [](const ClaimsPtr& part) { return open_of(part) != 0; };
+  const auto* first = std::ranges::find_if(parts, is_open);
+  if (first == parts.end()) return nullptr;
+  const auto is_another = [&](const ClaimsPtr& part) { return is_open(part) && part != *first; };
+  if (std::ranges::none_of(parts, is_another)) return *first;
+  auto node = std::make_shared<Claims>();
+  MeshDims open = 0;
+  for (const ClaimsPtr& part : parts) {
+    if (!is_open(part)) continue;
+    open |= open_of(part);
+    node->depth = std::max(node->depth, part->depth + 1);
+    node->parts.push_back(part);
+  }
+  node->open.store(open, std::memory_order_relaxed);
+  return node->depth < kMostDepth ? node : joined(summed_but(node, kKept));
+}
+
+ClaimsPtr restricted(const ClaimsPtr& claims, MeshDims dims) {
+  if ((open_of(claims) & ~dims) == 0) return claims;
+  std::vector<ClaimsPtr> leaves = leaves_of(claims, dims);
+  for (ClaimsPtr& leaf : leaves) {
+    if ((open_of(leaf) & ~dims) != 0) leaf = claimed(*leaf->claim, open_of(leaf) & dims);
+  }
+  return joined(leaves);
+}
+
+std::vector<ClaimsPtr> summaries_of(const ClaimsPtr& claims) { return summed_but(claims, 0); }
+
+MeshDims open_values(const ClaimsPtr& claims, MeshDims dims) {
+  MeshDims found = 0;
+  for (const ClaimsPtr& leaf : leaves_of(claims, dims)) {
+    if (leaf->claim->is_of_values) found |= open_of(leaf);
+  }
+  return found & dims;
+}
+
+void Lineage::add(const Lineage& other) {
+  claims = joined({claims, other.claims});
+  spanned |= other.spanned;
+  data_parallel |= other.data_parallel;
+}
+
+MeshDims Origin::shared_dims() const {
+  return (lineage.spanned != 0 ? lineage.spanned : mesh->dims) & mesh->dims &
+         ~lineage.data_parallel;
+}
+
+void OpenClaims::add(const Group& group, const Origin& origin, MeshDims dims) {
+  if (!origin.mesh) return;
+  const MeshDims spanned = origin.mesh->dims_of(group);
+  dims &= spanned;
+  if ((open_of(origin.lineage.claims) & dims) == 0) return;
+  const bool is_one_line = std::has_single_bit(spanned);
+  if (!is_one_line) lines_ = origin.mesh->lines;
+  roots_.push_back(origin.lineage.claims);
+  for_each_open(origin.lineage.claims, dims, [&](const ClaimsPtr& node) {
+    visited_.emplace_back(node.get(), dims);
+    if (!node->claim) return;
+    const Claim& claim = *node->claim;
+    entries_.push_back({&claim, is_one_line ? 1 : open_of(node) & dims});
+    digest_ = checksum(&claim.values, sizeof(claim.values), mixed(digest_, claim.key));
+  });
+}
+
+void OpenClaims::close() const {
+  for (const auto& [node, dims] : visited_) node->open.fetch_and(~dims, std::memory_order_relaxed);
+}
+
+}  // namespace anyshard

@@ -1,0 +1,142 @@
+// Where a ShardedTensor came from, as far as the ranks must agree on it.
+//
+// An origin has a digest of the operations that made the tensor, and **claims**: things that the
+// program takes to be the same on all ranks, such as a plain operand, and that no collective has
+// compared yet. Each collective that serves the tensor compares both. Neither belongs to a group,
+// because one rank may compute something alone.
+#pragma once
+
+#include <c10/util/SmallVector.h>
+
+#include <atomic>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "kernels/fingerprint.h"
+#include "layout/shape.h"
+
+namespace anyshard {
+
+class Group;
+
+// A bit for each mesh dimension.
+using MeshDims = uint32_t;
+
+// A mesh's groups, which are only told apart here, and never used.
+struct MeshGroups {
+  std::vector<const Group*> groups;  // one for each mesh dimension
+  const Group* everyone = nullptr;   // the one of all its ranks, once there is one
+  Sizes lines;        // for each mesh dimension, a number that the ranks of this one's group share
+  MeshDims dims = 0;  // those with several ranks
+
+  [[nodiscard]] MeshDims dims_of(const Group& group) const;
+};
+
+struct Claim {
+  enum Kind : uint8_t {
+    kOperand,    // a plain tensor
+    kParameter,  // one that lasts, so that its rounding errors may add up over a run
+    kGradient,   // of a result that all ranks hold
+    kReplica,    // a replicated ShardedTensor. It counts only if a rank has handed out its piece.
+    kNumbers,    // the floats among an operation's arguments
+    kWrite,      // that an operation wrote to the tensor, and with which numbers
+    kDigest,     // of a tensor that is read, or that a backward starts from
+    kEarlier,    // the sum of many older claims
+  };
+
+  Kind kind = kOperand;
+  bool is_of_values = false;  // of a plain tensor or a gradient, or of a sum that has one
+  bool is_handed_out = false;
+  // Of `x[index] = value`. A rank may do that alone where no other holds any of `x[index]`.
+  bool is_assignment = false;
+  bool may_be_alone = false;
+  uint64_t key = 0;  // the same for the claims that correspond on two ranks
+  Fingerprint values;
+  double count = 1;      // of the claims that it stands for
+  uint64_t subject = 0;  // tells this rank's parameters apart
+
+  // For the error's message.
+  const std::string* operation = nullptr;
+  int operand = 0;  // counted from 1, or 0 where that means nothing
+  const void* data = nullptr;
+  c10::SmallVector<int64_t, 4> shape;
+};
+
+// A text that lasts as long as the process.
+const std::string* interned(const std::string& text);
+
+// One claim, or several joined. Tensors share these, so a comparison counts for all that have it.
+struct Claims;
+using ClaimsPtr = std::shared_ptr<const Claims>;
+struct Claims {
+  // The mesh dimensions along which something here has yet to be compared.
+  mutable std::atomic<MeshDims> open = 0;
+  int depth = 0;
+  c10::SmallVector<ClaimsPtr, 4> parts;
+  std::optional<Claim> claim;
+};
+
+ClaimsPtr claimed(Claim claim, MeshDims dims);
+
+// It takes constant time as a rule. Past some hundred operations with no collective, the older
+// claims are added up, which bounds their memory.
+ClaimsPtr joined(c10::ArrayRef<ClaimsPtr> parts);
+
+// The same claims, along `dims` alone.
+ClaimsPtr restricted(const ClaimsPtr& claims, MeshDims dims);
+
+// All as one for each set of mesh dimensions, without those of replicas.
+std::vector<ClaimsPtr> summaries_of(const ClaimsPtr& claims);
+
+// Along which of `dims` a tensor's values have yet to be compared, and not only numbers or writes.
+MeshDims open_values(const ClaimsPtr& claims, MeshDims dims);
+
+// What an origin says of a tensor's values. A tensor and its views have one between them.
+struct Lineage {
+  ClaimsPtr claims;
+  MeshDims spanned = 0;        // along which it, or anything that went into it, was cut or partial
+  MeshDims data_parallel = 0;  // along which DDP keeps a parameter that went into it
+
+  void add(const Lineage& other);
+};
+
+struct Origin {
+  std::shared_ptr<const MeshGroups> mesh;
+  uint32_t digest = 0;  // 0 for a call that serves no ShardedTensor
+  Lineage lineage;
+
+  // Where ranks must hold the same values, or pieces of them. Along the other mesh dimensions lie
+  // copies of the program, which may each have a batch of their own.
+  [[nodiscard]] MeshDims shared_dims() const;
+};
+
+// The claims that one collective compares.
+class OpenClaims {
+ public:
+  struct Entry {
+    const Claim* claim;
+    MeshDims dims;  // just 1, where the group is that of a single mesh dimension
+  };
+
+  // Adds what is open along those of `dims` that `group` spans.
+  void add(const Group& group, const Origin& origin, MeshDims dims = ~MeshDims{0});
+
+  [[nodiscard]] const std::vector<Entry>& entries() const { return entries_; }
+  // Those of the mesh, where the group spans several of its dimensions. Otherwise none.
+  [[nodiscard]] const Sizes& lines() const { return lines_; }
+  // Of the claims' bits, or 0 for none. Ranks that agree on it need compare no further.
+  [[nodiscard]] uint64_t digest() const { return digest_; }
+
+  // Once the ranks have agreed.
+  void close() const;
+
+ private:
+  std::vector<ClaimsPtr> roots_;
+  std::vector<std::pair<const Claims*, MeshDims>> visited_;
+  std::vector<Entry> entries_;
+  Sizes lines_;
+  uint64_t digest_ = 0;
+};
+
+}  // namespace anyshard
