@@ -80,7 +80,7 @@ def _alone(contender: Contender, threads: int) -> Contender:
     return run
 
 
-def _step(model: Any, batch: Tensor, by_hand: bool) -> Contender:
+def step(model: Any, batch: Tensor, by_hand: bool) -> Contender:
     parameters = list(model.parameters())
     optimizer = torch.optim.AdamW(parameters, lr=2e-5, fused=True)
     head, target = model.lm_head.weight, batch[:, 1:].flatten()
@@ -90,7 +90,7 @@ def _step(model: Any, batch: Tensor, by_hand: bool) -> Contender:
         whole = nn.utils.get_total_norm([p.grad for p in parameters if p.dim() == 1])
         return (comm.all_reduce(own.square()) + whole.square()).sqrt()
 
-    def step() -> Any:
+    def once() -> Any:
         hidden = model.base_model(batch[:, :-1], use_cache=False)[0].flatten(0, 1)
         if by_hand:
             loss = vocab.linear_cross_entropy(hidden, head, target, sizes=model.sizes)
@@ -104,8 +104,8 @@ def _step(model: Any, batch: Tensor, by_hand: bool) -> Contender:
         optimizer.zero_grad()
         return loss.detach()
 
-    step()  # so that the loss that is compared depends on the gradients too
-    return step
+    once()  # so that the loss that is compared depends on the gradients too
+    return once
 
 
 def beside_hand_placed() -> Iterator[Row]:
@@ -123,8 +123,8 @@ def beside_hand_placed() -> Iterator[Row]:
     yield from per_token(
         compare("SmolLM2, a token of generate", generate(ours, prompt), peers, targets)
     )
-    theirs = _step(_by_hand(ours, training=True), batch, by_hand=True)
+    theirs = step(_by_hand(ours, training=True), batch, by_hand=True)
     yield from compare(
         f"SmolLM2, a step on {example.BATCH} x {example.LENGTH} tokens",
-        _step(ours, batch, by_hand=False), {BY_HAND: theirs}, {BY_HAND: 0.95}, tolerance=1e-4,
+        step(ours, batch, by_hand=False), {BY_HAND: theirs}, {BY_HAND: 0.95}, tolerance=1e-4,
     )  # fmt: skip

@@ -53,7 +53,7 @@ def _pretrained() -> Any:
     return transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
 
 
-def _resnet(side: int, *, sharded: bool, training: bool = True, **layout: Any) -> Contender:
+def resnet(side: int, *, sharded: bool, training: bool = True, **layout: Any) -> Contender:
     model = copy.deepcopy(_pretrained()).train(training).to(**layout or {"device": "cpu"})
     pixels = torch.randn(1, 3, side, side, generator=torch.Generator().manual_seed(0))
     pixels = anyshard.distribute(pixels, _mesh(), [Shard(2)]) if sharded else pixels.clone(**layout)
@@ -68,7 +68,7 @@ def _resnet(side: int, *, sharded: bool, training: bool = True, **layout: Any) -
 
 def resnet_time() -> Iterator[Row]:
     for training in (True, False):
-        make = functools.partial(_resnet, SIDE, training=training)
+        make = functools.partial(resnet, SIDE, training=training)
         ours, plain = make(sharded=True), make(sharded=False)
         # In training, float32 rounding alone moves the first layer's gradient by about 1%.
         _check(ours, plain, 0.05 if training else 0.005)
@@ -170,9 +170,9 @@ def _memory(work: str, ours: Contender, plain: Callable[[], Contender], most: fl
 
 
 def _memories(side: int, tokens: int, most: tuple[float | None, float | None]) -> Iterator[Row]:
-    plain_resnet = functools.partial(_resnet, side, sharded=False)
+    plain_resnet = functools.partial(resnet, side, sharded=False)
     yield _memory(
-        f"ResNet-50, {side:,} x {side:,}", _resnet(side, sharded=True), plain_resnet, most[0]
+        f"ResNet-50, {side:,} x {side:,}", resnet(side, sharded=True), plain_resnet, most[0]
     )
     ours = _attention(tokens, _zigzag(tokens), _causal)
     work = f"causal attention, {tokens:,} tokens"

@@ -31,6 +31,7 @@ import lookups
 import loss
 import model
 import open_mpi
+import released
 import sampling
 import sharded
 import tp_plan
@@ -59,6 +60,7 @@ SUITES = {
     "sharded": Suite([sharded.extra_costs, sharded.beside_dtensor]),
     "sampling": Suite([sampling.along_the_vocabulary, sampling.kl_div]),
     "llama": Suite([llama.beside_hand_placed]),
+    "released": Suite([released.beside_the_release]),
     "tp-plan": Suite([tp_plan.speed]),
     "tp-plan-memory": Suite([tp_plan.memory], environment={"MALLOC_MMAP_THRESHOLD_": "131072"}),
     "model": Suite([model.beside_dtensor]),
@@ -147,6 +149,8 @@ def measure(name: str) -> list[Row]:
             return beside_open_mpi(name)
         if name == "two-hosts":
             return on_two_hosts(name)
+        if name == "released":  # it starts ranks of its own
+            return [row for part in SUITES[name].parts for row in part()]
         return anyshard.spawn(on_rank, SUITES[name].ranks, SUITES[name])[0]
     finally:
         os.environ.clear()

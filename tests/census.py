@@ -21,6 +21,7 @@ import jobs
 import pool
 from anyshard import _C, GatherWarning, NoRuleError, Shard, ViewError
 from sharding import random_placements, sharded, whole
+from spellings import Respelled
 
 jobs.preload("torch.testing._internal.common_methods_invocations")
 
@@ -33,8 +34,12 @@ NO_VALUES = """
 """.split()
 
 
+# A lenient call gives a value where torch raises.
+KINDS = ["right", "lenient", "refused", "wrong"]
+
+
 class Verdict(NamedTuple):
-    kind: str  # "right", "refused" or "wrong"
+    kind: str  # one of KINDS
     detail: str = ""
     gathers: bool = False
     communicates_needlessly: bool = False
@@ -119,7 +124,47 @@ def expected_of(function, sample, highest=1):
     return None
 
 
-def judge(op, function, sample, expected, place, refusals=(NoRuleError, ViewError), roughly=False):
+def error_of(function, sample, place=lambda x, _: x.clone()):
+    try:
+        outcome(function, sample, place, 0)
+    except Exception as error:
+        return error
+    return None
+
+
+def judge_error(function, sample, place):
+    """For a sample that torch refuses. A program may catch torch's kind of error."""
+    expected, actual = error_of(function, sample), error_of(function, sample, place)
+    if isinstance(actual, type(expected)):
+        return Verdict("right")
+    kind = "wrong" if actual else "lenient"
+    return Verdict(kind, f"torch raises {expected!r:.150}, and this gave {actual!r:.150}")
+
+
+def assert_rounded_as_well(actual, theirs, exact, epsilon):
+    """Our error against float64 is at most 8 times torch's own, or 8 roundings.
+
+    Each rank rounds its own term of a sum, where torch rounds only the total.
+    """
+    is_float = lambda x: x.is_floating_point() or x.is_complex()  # noqa: E731
+    ours, theirs, exact = map(_C.tensors_in, (actual, theirs, exact))
+    for x, y, z in zip(ours, theirs, exact, strict=True):
+        assert (x.shape, x.dtype) == (y.shape, y.dtype), f"{x.dtype} {x.shape}"
+        if not is_float(y) or y.shape != z.shape:
+            assert torch.equal(x, y) or torch.equal(x, z), f"{x} is not {y}"
+            continue
+        x, y = x.to(torch.complex128), y.to(torch.complex128)
+        finite = y.isfinite() & z.isfinite()
+        same = [torch.isclose(x, each.to(x), equal_nan=True) for each in (y, z)]
+        assert (finite | same[0] | same[1] | z.isfinite() & x.isfinite()).all(), f"{x} is not {y}"
+        if finite.any():
+            error, own, size = (v[finite].abs().max().item() for v in (x - z, y - z, z))
+            assert error <= 8 * max(own, epsilon / 2 * size), (
+                f"the error is {error}, and torch's {own}"
+            )
+
+
+def judge(op, function, sample, expected, place, refusals=(NoRuleError, ViewError), close=None):
     values, order = expected
     with warnings.catch_warnings(record=True, action="always") as caught:
         try:
@@ -128,9 +173,9 @@ def judge(op, function, sample, expected, place, refusals=(NoRuleError, ViewErro
             return Verdict("refused" if isinstance(error, refusals) else "wrong", repr(error)[:300])
     if op.name.rpartition(".")[2] in NO_VALUES or sample[2].get("dropout_p"):
         actual, values = ([y.to("meta") for y in _C.tensors_in(v[0])] for v in (actual, values))
-        calls = []  # they have to agree on a seed
+        calls, close = [], None  # they have to agree on a seed
     try:
-        assert_close(actual, values, equal_nan=True, **{"rtol": 0.1, "atol": 1} if roughly else {})
+        close(actual, values) if close else assert_close(actual, values, equal_nan=True)
     except Exception as error:
         return Verdict("wrong", " ".join(str(error).split())[:300])
     return Verdict("right", "", any(w.category is GatherWarning for w in caught), bool(calls))
@@ -213,6 +258,58 @@ def in_any_layouts(group, name, count, seed=0, order=1):
     return verdicts
 
 
+def by_name(group, name, count):
+    """With the arguments under torch's names and under NumPy's, as a function and as a method."""
+    op, mesh, rng, verdicts = operations()[name], pool.mesh_of(group), random.Random(name), []
+    for sample in samples_of(op, count, rng):
+        for function in filter(None, (op, op.method_variant)):
+            for mode in (Respelled(numpy=False), Respelled(numpy=True)):
+
+                def respelled(*args, function=function, mode=mode, **kwargs):
+                    with mode:
+                        return function(*args, **kwargs)
+
+                expected, first = expected_of(respelled, sample), _C.tensors_in(sample)[0]
+                for dim in range(first.dim() if expected and mode.count else 0):
+
+                    def place(x, i, dim=dim):
+                        return x.clone() if i else sharded(x, mesh, [Shard(dim)])
+
+                    found = judge(op, respelled, sample, expected, place)
+                    where = f"{mode.renamed}, dim {dim} of {summary(sample)}: {found.detail}"
+                    verdicts.append(found._replace(detail=where, communicates_needlessly=False))
+    return verdicts
+
+
+def with_the_result_written(group, name, count):
+    """Backward works after a write to the result, wherever torch's does."""
+    op, mesh, rng, verdicts = operations()[name], pool.mesh_of(group), random.Random(name), []
+
+    def then_written(*args, **kwargs):
+        results = op(*args, **kwargs)
+        for y in _C.tensors_in(results):
+            if y.requires_grad and not any(y is x for x in _C.tensors_in(args)):
+                y.mul_(2)
+        return results
+
+    for sample in samples_of(op, count, rng):
+        expected, first = expected_of(then_written, sample), _C.tensors_in(sample)[0]
+        if not expected or not expected[1] or not any(expected[0][1]):
+            continue
+        results = call(op, sample, [x.clone() for x in _C.tensors_in(sample)])
+        if any(y._is_view() for y in _C.tensors_in(results)):
+            continue  # ours may be a copy, which takes no write
+        for dim in range(first.dim()):
+
+            def place(x, i, dim=dim):
+                return x.clone() if i else sharded(x, mesh, [Shard(dim)]).clone()
+
+            found = judge(op, then_written, sample, expected, place)
+            where = f"dim {dim} of {summary(sample)}: {found.detail}"
+            verdicts.append(found._replace(detail=where, communicates_needlessly=False))
+    return verdicts
+
+
 def after_a_write(group, name, count):
     """A result follows a later write to the input exactly if torch's does."""
     op, mesh, rng, verdicts = operations()[name], pool.mesh_of(group), random.Random(name), []
@@ -240,44 +337,46 @@ def on_bad_input(group, name, count):
     for error in list(op.error_inputs("cpu") if op.error_inputs_func else ())[:count]:
         sample = error.sample_input.input, error.sample_input.args, error.sample_input.kwargs
         given = _C.tensors_in(sample)
-        if not given or not all(map(is_small_and_dense, given)) or expected_of(op, sample, 0):
+        if not given or not all(map(is_small_and_dense, given)) or not error_of(op, sample):
             continue
         for dim in range(given[0].dim() * (given[0].dim() <= 64)):
-            first = sharded(given[0].detach(), mesh, [Shard(dim)])
-            try:
-                call(op, sample, [first, *(x.detach().clone() for x in given[1:])])
-                verdicts.append(
-                    Verdict("wrong", f"dim {dim} of {summary(sample)}: {error.error_regex}")
-                )
-            except Exception:
-                verdicts.append(Verdict("right"))
+
+            def place(x, i, dim=dim):  # some samples are unfilled, and so differ between ranks
+                return x.clone() if i else anyshard.distribute(x, mesh, [Shard(dim)])
+
+            found = judge_error(op, sample, place)
+            verdicts.append(
+                found._replace(detail=f"dim {dim} of {summary(sample)}: {found.detail}")
+            )
     return verdicts
+
+
+def with_dtype(sample, dtype):
+    given = [x.detach() for x in _C.tensors_in(sample)]
+    return _C.substituted(sample, [x.to(dtype) if x.is_floating_point() else x for x in given])
 
 
 def in_another_dtype(group, name, count, dtype, autocast=False):
     """The sample's floats get this dtype. Where torch then raises, so does every rank."""
     op, mesh, verdicts = operations()[name], pool.mesh_of(group), []
     function = torch.autocast("cpu", enabled=autocast)(op)
-    roughly = autocast or dtype.itemsize == 2  # each rank rounds its own terms
+    half = torch.bfloat16 if autocast else dtype if dtype in (torch.half, torch.bfloat16) else None
     for sample in samples_of(op, count, random.Random(name)):
-        given = [x.detach() for x in _C.tensors_in(sample)]
-        sample = _C.substituted(
-            sample, [x.to(dtype) if x.is_floating_point() else x for x in given]
-        )
+        sample, close = with_dtype(sample, dtype), None
         expected = expected_of(function, sample, 0)
-        for dim in range(given[0].dim()):
+        if expected and half:
+            exact = (expected_of(op, with_dtype(sample, torch.float64), 0) or expected)[0]
+            epsilon = torch.finfo(half).eps
+            close = functools.partial(assert_rounded_as_well, exact=exact, epsilon=epsilon)
+        for dim in range(_C.tensors_in(sample)[0].dim()):
 
             def place(x, i, dim=dim):
                 return x.clone() if i else sharded(x, mesh, [Shard(dim)])
 
             if expected:
-                found = judge(op, function, sample, expected, place, roughly=roughly)
+                found = judge(op, function, sample, expected, place, close=close)
             else:
-                try:
-                    outcome(function, sample, place, 0)
-                    found = Verdict("wrong", "torch raises")
-                except Exception:
-                    found = Verdict("right")
+                found = judge_error(function, sample, place)
             where = f"dim {dim} of {summary(sample)}: {found.detail}"
             verdicts.append(found._replace(detail=where, communicates_needlessly=False))
     return verdicts
@@ -312,7 +411,7 @@ def names_of_operations():
 
 
 def worst(verdicts):
-    return max((verdict.kind for verdict in verdicts), key=["right", "refused", "wrong"].index)
+    return max((verdict.kind for verdict in verdicts), key=KINDS.index)
 
 
 def needless(found):
@@ -340,9 +439,15 @@ def main():
     parser.add_argument("--order", type=int, default=1, help="of the derivatives, in those layouts")
     parser.add_argument("--dtype", help="give the samples' floats this one, such as int64")
     parser.add_argument("--autocast", action="store_true", help="with that dtype")
+    checks = {
+        f.__name__: f for f in (by_name, on_bad_input, after_a_write, with_the_result_written)
+    }
+    parser.add_argument("--check", choices=checks, help="take this census instead")
     args = parser.parse_args()
     names = args.names or names_of_operations()
-    if args.dtype:
+    if args.check:
+        found = take(checks[args.check], 3, "shm", names, count=args.samples)
+    elif args.dtype:
         options = {"dtype": getattr(torch, args.dtype), "autocast": args.autocast}
         found = take(in_another_dtype, 3, "shm", names, count=args.samples, **options)
     elif args.layouts:

@@ -6,6 +6,7 @@ make fuzz ARGS="--minutes 30"
 
 import argparse
 import collections
+import functools
 import itertools
 import math
 import re
@@ -22,14 +23,16 @@ import anyshard
 import layers
 import pool
 import programs
-from anyshard import Partial, ViewError, comm
+from anyshard import MismatchError, Partial, ShardedTensor, ViewError, comm
 from sharding import whole
+from spellings import spelled
 
 # What docs/sharded.md says is refused. Any other error is a failure.
 REFUSALS = {
     "a view that would move data": (ViewError, ""),
     "a write to a copy": (RuntimeError, "would not reach its base"),
 }
+MISMATCH = "the ranks differ"
 TOLERANCES = {torch.float64: 1e-6, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
 
 
@@ -39,6 +42,7 @@ class Run:
     def __init__(self, group, program):
         self.group, self.program, self.mesh = group, program, pool.mesh_of(group)
         self.ours = programs.names() | {"spread": self.spread, "here": pool.on_device}
+        self.ours["own"], self.differs = self.own, False
         self.theirs = programs.names()
         self.leaves, self.counts, self.scale = [], collections.Counter(), 1.0
         for i, (shape, placements, requires_grad) in enumerate(program.inputs):
@@ -59,16 +63,48 @@ class Run:
                 x.to_local().add_(1 if self.mesh.get_local_rank(m) else 1 - self.mesh.size(m))
         return x
 
+    def own(self, x, value, limit=None):
+        """Another value on the last rank. On a 2-D mesh each rank has its own, since a collective
+        along one mesh dimension can raise only for the ranks that are in it."""
+        rank, is_number = self.group.rank(), not isinstance(value, torch.Tensor)
+        if not isinstance(x, ShardedTensor) or (is_number and x._spec.replicated):
+            return value  # each rank would rightly get its own result
+        if not is_number and (limit == 1 or not value.numel()):
+            return value
+        self.differs = True
+        shift = rank if self.mesh.ndim > 1 else int(rank == self.group.size() - 1)
+        if limit:
+            return (value + shift.bit_count()) % limit
+        return value + 2 * shift
+
+    def attempt(self, function, *args):
+        """Gives the result. If the ranks differ, all may raise instead, and it then gives None."""
+        try:
+            result = function(*args)
+        except MismatchError:
+            if not self.differs:
+                raise
+            result = None
+            self.counts["errors for ranks that differ"] += 1
+        if self.differs:
+            self.agree(result is None)
+        return result
+
     def agree(self, outcome):
         digest = torch.tensor([zlib.crc32(repr(outcome).encode())])
         digests = comm.all_gather(digest, group=self.group)
         assert digests.eq(digest).all(), f"the ranks parted ways, this one with {outcome!r}"
 
-    def step(self, line):
+    def step(self, line, spelling="position"):
         """Gives the reason, if the line is refused. It then does not run on plain tensors either."""
         refusal = None
         try:
-            exec(line, self.ours)
+            with spelled(spelling):
+                exec(line, self.ours)
+        except MismatchError:
+            if not self.differs:
+                raise
+            refusal = MISMATCH
         except (RuntimeError, IndexError, ValueError) as error:
             fitting = (n for n, (kind, words) in REFUSALS.items() if is_like(error, kind, words))
             if (refusal := next(fitting, None) or self.refusal_by_torch(line)) is None:
@@ -92,7 +128,9 @@ class Run:
 
     def check(self, what, ours, theirs):
         """Rounding errors follow the largest number so far, since sums cancel."""
-        ours = whole(ours).detach().cpu()
+        if (ours := self.attempt(whole, ours)) is None:
+            return
+        ours = ours.detach().cpu()
         assert ours.dtype == self.program.dtype, f"{what} is {ours.dtype}"
         self.scale = max(self.scale, theirs.detach().abs().max().item() if theirs.numel() else 0)
         atol = TOLERANCES[ours.dtype] * self.scale
@@ -131,6 +169,28 @@ class Run:
             results = [(whole(a), b) for a, b in zip(actual, expected, strict=True)]
             results = [pair for pair in results if pair[1].requires_grad]
 
+    def check_own_gradient(self):
+        """One result gets another gradient on some ranks. Each leaf's is right, or all raise."""
+        names = [name for name in self.variables() if self.theirs[name].requires_grad]
+        names = [name for name in names if isinstance(self.ours[name], ShardedTensor)]
+        if not names:
+            return
+        ours, theirs = self.ours[names[-1]], self.theirs[names[-1]]
+        our_leaves, their_leaves = zip(*self.leaves, strict=True)
+        seed = programs.values(theirs.shape, 100)
+        try:
+            expected = torch.autograd.grad(theirs, their_leaves, seed, materialize_grads=True)
+        except RuntimeError as error:
+            assert "modified by an inplace" in str(error), error
+            return
+        if not all(g.isfinite().all() and g.abs().le(1e4).all() for g in expected):
+            return
+        seed = self.own(ours, pool.on_device(seed.to(ours.dtype)))
+        grad = functools.partial(torch.autograd.grad, materialize_grads=True)
+        actual = self.attempt(grad, whole(ours) if len(names) % 2 else ours, our_leaves, seed)
+        for i, pair in enumerate(zip(actual or (), expected, strict=False)):
+            self.check(f"the derivative by leaf {i}", *pair)
+
     def check_aliasing(self):
         """Writes to each variable in turn. Exactly those that share its memory in torch follow."""
         self.scale = 1.0
@@ -161,19 +221,27 @@ def on_rank(group, program):
     with warnings.catch_warnings(action="ignore"):
         run = Run(group, program)
         lost = set()
-        for line in program.lines:
+        for line, spelling in zip(program.lines, program.spellings, strict=True):
             made, used = re.findall(r"^(w\d+) =", line), re.findall(r"\bw\d+", line)
             if lost.intersection(used):
                 lost.update(made)
                 continue
             run.counts["lines"] += 1
-            if refusal := run.step(line):
+            if (refusal := run.step(line, spelling)) == MISMATCH:
+                run.counts["errors for ranks that differ"] += 1
+                break
+            if refusal:
                 run.counts[f"refused: {refusal}"] += 1
                 lost.update(made)
         run.check_variables()
-        run.check_derivatives()
-        run.check_aliasing()
-    return run.counts + collections.Counter(programs=1)
+        if program.habit == "gradient":
+            run.check_own_gradient()
+        if not run.differs:
+            run.check_derivatives()
+            run.check_aliasing()
+    has_raised = run.counts.pop("errors for ranks that differ", 0) > 0
+    outcome = f"own {program.habit}: {'raised' if has_raised else 'changed no value'}"
+    return run.counts + collections.Counter({"programs": 1, outcome: run.differs})
 
 
 def run_many(count, transport, seed=None):
@@ -199,6 +267,7 @@ def main():
     )
     parser.add_argument("--programs", type=int, help="stop after this many")
     parser.add_argument("--seed", type=int, default=secrets.randbits(32), help="of the first batch")
+    parser.add_argument("--no-layers", action="store_true", help="run only the programs")
     args = parser.parse_args()
     minutes = args.minutes or (math.inf if args.programs else 5)
     deadline, counts = time.monotonic() + 60 * minutes, collections.Counter()
@@ -208,7 +277,7 @@ def main():
         transport = {0: "c10d", 5: "backend"}.get(seed % 10, "shm")
         print(f"{counts['programs']} passed; next --seed {seed}, on {transport}", flush=True)
         counts += run_many(250, transport, seed)
-        for kind in layers.KINDS:
+        for kind in () if args.no_layers else layers.KINDS:
             found = layers.run_many(kind, 40, transport, seed)
             counts.update({f"{kind.__name__}, {verdict}": n for verdict, n in found.items()})
     for name, count in sorted(counts.items()):

@@ -201,3 +201,8 @@ def on_ranks(*sizes, transports=TRANSPORTS):
         return pytest.mark.parametrize("ranks", sizes)(test)
 
     return decorate
+
+
+def seed_apart():
+    """As under torchrun, where nothing seeds the ranks. Each test starts with the seed 0."""
+    torch.manual_seed(100 + dist.get_rank())

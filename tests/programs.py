@@ -1,6 +1,7 @@
 """Random programs: a few tensors in any layouts, and 3 to 10 lines of Python that use them.
 
-Each line is tried on plain tensors while the program is drawn, so torch accepts all of it.
+Each line is tried on plain tensors while the program is drawn, so torch accepts all of it. Some
+programs have a bad habit: the ranks differ in an operand, a number or a gradient.
 """
 
 import math
@@ -12,6 +13,7 @@ import torch.nn.functional as F
 from hypothesis import strategies as st
 
 from anyshard import Partial, Replicate, Shard, ShardedTensor
+from spellings import SPELLINGS
 
 MESHES = [(1,), (2,), (2,), (3,), (3,), (2, 2), (2, 2)]
 HALVES = torch.float16, torch.bfloat16
@@ -28,10 +30,13 @@ class Program(NamedTuple):
     dtype: torch.dtype
     inputs: list[Input]  # v0, v1, ...
     lines: list[str]
+    spellings: list[str]  # of each line's arguments
+    habit: str | None  # what the ranks differ in
 
     def __repr__(self):
         inputs = [f"# v{i}: {each}" for i, each in enumerate(self.inputs)]
-        return "\n".join([f"# mesh {self.mesh}, {self.dtype}", *inputs, *self.lines])
+        lines = map("{}  # by {}".format, self.lines, self.spellings)
+        return "\n".join([f"# mesh {self.mesh}, {self.dtype}, own {self.habit}", *inputs, *lines])
 
 
 def values(shape, seed):
@@ -58,6 +63,8 @@ def names():
         "moved": moved,
         "spread": lambda x, _: x,
         "here": lambda x: x,
+        "own": lambda _, value, limit=None: value,
+        "values": values,
         "inf": math.inf,
         **kinds,
     }
@@ -71,8 +78,6 @@ class _Writer:
         self.inputs, self.lines, self.variables = [], [], {}
         # Once a result is rounded, ranks may break its ties otherwise than torch does.
         self.exact = True
-        # Variables that no later line may write to, with their versions.
-        self.frozen = {}
 
     def pick(self, *options):
         return self.rng.choice(options)
@@ -116,28 +121,31 @@ class _Writer:
             exec(line, scope)
         return {name: x for name, x in scope.items() if isinstance(x, torch.Tensor)}
 
-    def add_line(self):
+    def add_line(self, habit=None):
         exact, inputs = self.exact, len(self.inputs)
         # Recent variables come first, so that lines form chains.
         self.x = list(self.variables)[-1 - min(self.number(0, 3), len(self.variables) - 1)]
         self.shape = tuple(self.variables[self.x].shape)
         kind = self.pick("view", "write", "view", "compute", "write", "compute", "reduce")
+        kind = self.pick("compute", "write") if habit else kind
         if kind == "write" and is_expanded(self.variables[self.x]):
             return
+        prefix = f"own_{habit}_{kind}" if habit else f"{kind}_"
         try:
-            text = getattr(self, self.pick(*[m for m in dir(self) if m.startswith(f"{kind}_")]))()
+            text = getattr(self, self.pick(*[m for m in dir(self) if m.startswith(prefix)]))()
             # A rule's result is contiguous, and torch's follows its operands' strides.
             text = f"({text}).contiguous()" if kind in ("compute", "reduce") else text
             line = text if kind == "write" else f"w{len(self.lines)} = {text}"
             variables = self.replay([*self.lines, line])
             most = 48 if self.half else 1e4
             fits = all(x.numel() <= 8**3 and (x.abs() <= most).all() for x in variables.values())
-            fits = fits and all(variables[name]._version == n for name, n in self.frozen.items())
         except (RuntimeError, IndexError, ValueError, ZeroDivisionError):
             fits = False
         if fits:
             self.lines.append(line)
             self.variables = variables
+            # Ranks whose masks differ get other shapes, and then no longer run one program.
+            self.exact = self.exact and not habit
         else:
             self.exact = exact
             del self.inputs[inputs:]
@@ -287,9 +295,6 @@ class _Writer:
     def compute_product(self):
         inner, outer = self.shape[-1], self.pick(2, 3, 1, 4, 0)
         kind = self.pick("matrix", "vector", "linear")
-        # Torch saves a copy of such a batch, and a piece may not: see the limits in docs/sharded.md.
-        if (x := self.variables[self.x]).dim() > 2 and not x.is_contiguous():
-            self.frozen[self.x] = x._version
         if kind == "linear":
             return f"F.linear({self.x}, {self.operand((outer, inner))}, {self.operand((outer,))})"
         return f"{self.x} @ {self.operand((inner, outer) if kind == 'matrix' else (inner,))}"
@@ -450,6 +455,47 @@ class _Writer:
         smoothing = self.pick("", ", label_smoothing=0.25") if kind == "cross_entropy" else ""
         return f"F.{kind}({self.x}, {self.indices(rows, classes, True)}, {reduction}{smoothing})"
 
+    def own(self, shape):
+        """A plain operand of this shape. `own(x, value)` is what differs between the ranks."""
+        return f"own({self.x}, here(values({tuple(shape)}, 7)).to({self.x}.dtype))"
+
+    def own_operand_compute(self):
+        x, own = self.x, self.own(self.shape[self.pick(0, 0, 1) :])
+        return self.pick(
+            f"{x} + {own}", f"{own} * {x}", f"torch.cat([{x}, {self.own(self.shape)}])"
+        )
+
+    def own_operand_compute_product(self):
+        return f"F.linear({self.x}, {self.own((2, self.shape[-1]))})"
+
+    def own_operand_compute_lookup(self):
+        d = self.dim()
+        index = f"own({self.x}, here(torch.tensor([0, -1]) % {self.shape[d]}), {self.shape[d]})"
+        return f"{self.x}.index_select({d}, {index})"
+
+    def own_mask(self):
+        return f"own({self.x}, here(values({self.shape}, 7) > 0).long(), 2).bool()"
+
+    def own_operand_compute_mask(self):
+        return f"{self.x}.masked_fill({self.own_mask()}, 2)"
+
+    def own_operand_write(self):
+        target = f"{self.x}[{self.index()}]"
+        own = self.own(eval(target, dict(self.variables)).shape)
+        by_mask = f"{self.x}[{self.own_mask()}] = 2"
+        return self.pick(
+            f"{target} = {own}", f"{target} += {own}", f"{target}.copy_({own})", by_mask
+        )
+
+    def own_number_compute(self):
+        form = self.pick("{} * {}", "{} + {}", "{0}.add({0}, alpha={1})", "{}.clamp(max={})")
+        return form.format(self.x, f"own({self.x}, {self.pick(2, 0.5)})")
+
+    def own_number_write(self):
+        target = self.pick(f"{self.x}[...]", f"{self.x}[{self.index()}]")
+        form = self.pick("{} *= {}", "{}.fill_({})", "{}.add_({})")
+        return form.format(target, f"own({self.x}, {self.pick(2, 0.5)})")
+
 
 @st.composite
 def programs(draw, salt=None):
@@ -465,7 +511,11 @@ def programs(draw, salt=None):
     )
     writer.variables = writer.replay([])
     wanted = rng.randint(3, 10)
+    habit = rng.choice([None] * 12 + ["operand", "operand", "number", "gradient"])
+    habit = habit if math.prod(mesh) > 1 else None
+    place = rng.randrange(wanted) if habit in ("operand", "number") else None
     with warnings.catch_warnings(action="ignore"):
         while len(writer.lines) < wanted:
-            writer.add_line()
-    return Program(mesh, dtype, writer.inputs, writer.lines)
+            writer.add_line(habit if len(writer.lines) == place else None)
+    spellings = rng.choices(SPELLINGS, [4, 1, 1], k=wanted)
+    return Program(mesh, dtype, writer.inputs, writer.lines, spellings, habit)

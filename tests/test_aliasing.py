@@ -1,7 +1,9 @@
 """Views, writes through them, and what is derived from a tensor that is written later."""
 
 import copy
+import os
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -196,3 +198,68 @@ def test_a_result_is_no_view_and_is_guarded_as_in_torch(group):
     y.mul_(2)
     with pytest.raises(RuntimeError, match="modified by an inplace"):
         y.sum().backward()
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@on_ranks(2)
+def test_a_write_that_no_version_counter_sees(group, mode):
+    with mode():
+        for piece_of in (lambda x: x.to_local().data, lambda x: x.to_local().numpy()):
+            for is_early in (False, True):
+                total = counting(group, (4,), Shard(0)).sum(0, True)
+                base = counting(group, (4, 1), Shard(0))
+                row, pieces = base[0], [piece_of(x) for x in (total, base) if is_early]
+                assert (total.item(), row.item()) == (10, 1)
+                if group.rank() == 0:
+                    for piece in pieces or map(piece_of, (total, base)):
+                        piece += 5
+                assert (total.item(), row.item()) == (15, 6)
+
+
+@pytest.mark.filterwarnings("ignore::anyshard.GatherWarning")
+@on_ranks(2)
+def test_an_operator_without_a_rule_writes_to_two_views(group):
+    @torch.library.custom_op("anyshard_tests::fill_both", mutates_args=("a", "b"))
+    def fill_both(a: torch.Tensor, b: torch.Tensor) -> None:
+        a.fill_(1)
+        b.fill_(2)
+
+    for dim in (0, 1):
+        x = counting(group, (2, 4), Shard(dim))
+        fill_both(x[:, :2], x[:, 2:])
+        assert x.tolist() == [[1, 1, 2, 2]] * 2
+
+
+@on_ranks(3)
+def test_a_view_that_is_transposed_and_written_in_place(group):
+    def written(x):
+        v = (x * 1)[:, None, 0:2:2, None]
+        v.transpose_(0, -1)
+        return v.mul_(v.clone())
+
+    compare(written, [torch.randn(2, 1).double()], mesh_of(group), [[Shard(1, (0, 1, 0))]])
+
+
+@on_ranks(3)
+def test_the_result_of_attention_may_be_written(group):
+    def written(x):
+        y = F.scaled_dot_product_attention(x, x, x)
+        y += 1
+        return y
+
+    compare(written, [torch.randn(4, 6, 3).double()], mesh_of(group), [[Shard(1)]])
+
+
+@pytest.mark.parametrize("view", [lambda x: x[1:], torch.t], ids=["slice", "t"])
+@on_ranks(2, transports=["shm"])
+def test_a_long_chain_of_views_takes_little_memory(group, view):
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+    leaf, plain = counting(group, (4000, 2), Shard(0)).requires_grad_(), torch.ones(4000, 2)
+    x, before = leaf * 1, resident()
+    for _ in range(3000):
+        x, plain = view(x), view(plain)
+    assert resident() - before < 64 << 20
+    x.mul_(2).sum().backward()
+    assert leaf.grad.sum().item() == 2 * plain.numel()

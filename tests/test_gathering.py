@@ -152,7 +152,8 @@ def test_what_names_memory_is_never_answered_by_a_gathered_copy(group):
     x = counting(group, (2, 2), Shard(0)).T
     with warnings.catch_warnings(action="error"):
         assert x.dim_order() == (1, 0)
-        assert getattr(x, "const_data_ptr", x.data_ptr)() == x.to_local().data_ptr()
+        with pytest.raises(RuntimeError, match="the address of this rank's piece"):
+            getattr(x, "const_data_ptr", x.data_ptr)()
         with pytest.raises(NoRuleError, match="__cuda_array_interface__.*to_local"):
             _ = x.__cuda_array_interface__
         x.grad = x.clone()

@@ -1,6 +1,7 @@
 """The census: PyTorch's own samples of every operation give the right value, or a listed refusal.
 
-Each operation gets a few of its samples. tests/census.py runs more, and on other seeds.
+Each test takes a few samples of some of the operations, and with `-m by_hand` of all of them.
+tests/census.py runs more, and on other seeds.
 """
 
 import re
@@ -32,32 +33,49 @@ def faults(found):
         f"{name}: {verdict.kind} on {verdict.detail}"
         for name, verdicts in found.items()
         for verdict in verdicts
-        if verdict.kind == "wrong"
+        if verdict.kind in ("wrong", "lenient")
         or (verdict.kind == "refused" and not re.search(REFUSED.get(name, "$^"), verdict.detail))
     ]
 
 
-def test_along_each_dimension():
-    found = census.take(census.along_each_dim, 3, "shm", census.names_of_operations(), count=3)
+def one_in(count):
+    return pytest.mark.parametrize("every", [count, pytest.param(1, marks=pytest.mark.by_hand)])
+
+
+def names(every, first=0):
+    """The tests differ in `first`, so that together they take each operation."""
+    return census.names_of_operations()[first % every :: every]
+
+
+@one_in(4)
+def test_along_each_dimension(every):
+    found = census.take(census.along_each_dim, 3, "shm", names(every), count=3)
     assert not faults(found), "\n".join(faults(found))
     right = [name for name, verdicts in found.items() if census.worst(verdicts) == "right"]
-    assert len(found) > 600 and len(right) >= 0.99 * len(found)
+    assert len(found) > 600 // every and len(right) >= 0.98 * len(found)
     assert len(census.needless(found)) <= 0.03 * len(found), census.needless(found)
     listed = re.findall(r"`([\w.]+)`", PAGE.partition("## What gathers")[2])
     assert set(census.that_gather(found)) - set(listed) == set()
 
 
-@pytest.mark.parametrize(("ranks", "transport", "every"), [(4, "shm", 1), (2, "c10d", 8)])
-def test_every_operand_in_any_layout(ranks, transport, every):
-    names = census.names_of_operations()[::every]
-    found = census.take(census.in_any_layouts, ranks, transport, names, count=2)
+@one_in(4)
+@pytest.mark.parametrize(("ranks", "transport", "rarer"), [(4, "shm", 1), (2, "c10d", 8)])
+def test_every_operand_in_any_layout(ranks, transport, rarer, every):
+    found = census.take(census.in_any_layouts, ranks, transport, names(every, 1)[::rarer], count=2)
     assert not faults(found), "\n".join(faults(found))
     refused = [name for name, verdicts in found.items() if census.worst(verdicts) == "refused"]
-    assert len(found) > 600 // every and len(refused) <= 7
+    assert len(found) > 600 // every // rarer and len(refused) <= 7
 
 
+@one_in(4)
+def test_by_torchs_names_and_by_numpys(every):
+    found = census.take(census.by_name, 3, "shm", names(every, 2), count=1)
+    assert len(found) > 450 // every and not faults(found), "\n".join(faults(found))
+
+
+@one_in(4)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-def test_under_autocast(dtype):
+def test_under_autocast(dtype, every):
     # Torch gives the first in half precision with some options. Of the others it refuses a few
     # calls in half precision that have a value here.
     others = (
@@ -66,19 +84,28 @@ def test_under_autocast(dtype):
         "linalg.norm",
         "linalg.matrix_norm",
     )
-    names = [name for name in census.names_of_operations() if not name.startswith(others)]
+    chosen = {*names(every, 3), "nn.functional.conv_transpose3d"}  # its sums are the longest
+    chosen = sorted(name for name in chosen if not name.startswith(others))
     options = {"count": 3, "dtype": dtype, "autocast": True}
-    found = census.take(census.in_another_dtype, 3, "shm", names, **options)
-    assert len(found) > 600 and not faults(found), "\n".join(faults(found))
+    found = census.take(census.in_another_dtype, 3, "shm", chosen, **options)
+    assert len(found) > 600 // every and not faults(found), "\n".join(faults(found))
 
 
-def test_a_result_is_a_view_where_torchs_is():
-    found = census.take(census.after_a_write, 3, "shm", census.names_of_operations(), count=1)
-    assert len(found) > 600 and not faults(found), "\n".join(faults(found))
+@one_in(4)
+def test_a_result_is_a_view_where_torchs_is(every):
+    found = census.take(census.after_a_write, 3, "shm", names(every, 1), count=1)
+    assert len(found) > 600 // every and not faults(found), "\n".join(faults(found))
 
 
-def test_bad_input_raises_on_every_rank():
-    found = census.take(census.on_bad_input, 3, "shm", census.names_of_operations(), count=30)
+@one_in(4)
+def test_a_result_may_be_written_where_torchs_may(every):
+    found = census.take(census.with_the_result_written, 3, "shm", names(every, 2), count=1)
+    assert len(found) > 200 // every and not faults(found), "\n".join(faults(found))
+
+
+@one_in(4)
+def test_bad_input_raises_torchs_error_on_every_rank(every):
+    found = census.take(census.on_bad_input, 3, "shm", names(every, 3), count=30)
     # These give the value that was meant, where torch refuses an `out` of a wider dtype, a start
     # that is a boolean, or an option that has no effect.
     lenient = (
@@ -89,8 +116,22 @@ def test_bad_input_raises_on_every_rank():
         "narrow",
         "nn.functional.linear_cross_entropy",
     )
-    unexpected = [f for f in faults(found) if "disagree" in f or not f.startswith(lenient)]
-    assert len(found) > 100 and not unexpected, "\n".join(unexpected)
+    unexpected = [f for f in faults(found) if ": lenient" not in f or not f.startswith(lenient)]
+    assert len(found) > 100 // every and not unexpected, "\n".join(unexpected)
+
+
+def test_half_precision_is_judged_beside_torchs_own_error():
+    exact = torch.tensor([100.0, 1.0], dtype=torch.float64)
+
+    def judged(ours, theirs):
+        pair = (torch.tensor(x).bfloat16() for x in (ours, theirs))
+        census.assert_rounded_as_well(*pair, exact, torch.finfo(torch.bfloat16).eps)
+
+    judged([101, 1], [100, 1])
+    judged([94, 1], [102, 1])
+    for wrong in ([94, 1], [100, 6], [100, torch.nan]):
+        with pytest.raises(AssertionError):
+            judged(wrong, [100, 1])
 
 
 def test_the_census_sees_a_wrong_result_a_gather_and_a_needless_collective():

@@ -105,3 +105,48 @@ def test_half_precision_gradients_are_float64_rounded(kernels, dtype, length):
         seed = torch.randint(100, lookup(tables[0]).shape)
         ours, exact = (torch.autograd.grad(lookup(x), x, seed.to(x.dtype))[0] for x in tables)
         assert_close(ours, exact.to(dtype), rtol=0, atol=0)
+
+
+@on_ranks(2, 3, transports=pool.EVERYWHERE)
+def test_products_and_scans_whose_pieces_overflow(group):
+    assert vector(group, range(60), torch.float32).prod().item() == 0
+    for dtype in (torch.float32, torch.float64):
+        assert vector(group, range(400), dtype).cumprod(0)[-1].item() == 0
+        assert vector(group, range(400), dtype).prod().item() == 0
+        big = torch.finfo(dtype).max
+        swings = [1 / big, 1, 1, 1, big / 2, 4]
+        assert_close(vector(group, swings, dtype).prod().item(), 2.0, rtol=1e-5, atol=0)
+        assert_close(vector(group, swings, dtype).cumprod(0)[-1].item(), 2.0, rtol=1e-5, atol=0)
+        assert vector(group, [-big, 0, 0, 0, big, big], dtype).cumsum(0)[-1].item() == big
+
+
+@on_ranks(2, transports=pool.EVERYWHERE)
+def test_float16_terms_under_autocast_and_in_a_gradient(group):
+    mesh, row = mesh_of(group), torch.tensor([[300.0, 1, -300, 1]])
+    x = anyshard.distribute(row, mesh, [Shard(1)])
+    with torch.autocast(pool.device(), torch.float16):
+        y = x @ on_device(row.abs().T)
+    assert (y.item(), y.dtype) == (2, torch.float16)
+    batch = anyshard.distribute(row.T.half(), mesh, [Shard(0)])
+    for function in (F.linear, torch.matmul, torch.mul):
+        weight = on_device(torch.ones(1, 1).half()).requires_grad_()
+        function(batch, weight).backward(on_device(row.abs().T.half()))
+        if function is not torch.mul:  # there torch's own products overflow
+            assert weight.grad.item() == 2
+
+
+@on_ranks(2, 3)
+def test_logcumsumexp_at_minus_infinity(group):
+    x = vector(group, [1, 2, -torch.inf, 3], torch.float64).requires_grad_()
+    x.logcumsumexp(0)[3].backward()
+    assert_close(x.grad.full_tensor(), x.detach().full_tensor().softmax(0))
+
+
+@on_ranks(2, 3)
+def test_a_norm_of_a_large_constant(group):
+    x = anyshard.distribute(torch.full((2, 3, 50), 1000.1), mesh_of(group), [Shard(2)])
+    for y in (F.layer_norm(x, (50,)), F.layer_norm(x, (3, 50))):
+        assert not y.full_tensor().any()
+    for y in (F.group_norm(x, 1), F.batch_norm(x, None, None, training=True), F.instance_norm(x)):
+        assert y.full_tensor().abs().max() < 1e-3
+    assert not x.var(2).full_tensor().any()

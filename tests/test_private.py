@@ -10,7 +10,7 @@ import torch
 
 from anyshard import Shard
 from anyshard._layouts.placements import read_placement
-from anyshard._torch import compiler, tensors
+from anyshard._torch import compiler, dispatching, tensors
 from anyshard._torch.distributed import strided_shard_class
 
 pytestmark = pytest.mark.internals
@@ -129,6 +129,24 @@ def test_a_python_function_can_be_entered_past_its_dispatch():
     x = torch.ones(1, 1).as_subclass(Marked)
     assert torch.nn.functional.softsign(x) is torch.nn.functional.softsign
     assert tensors.past_dispatch(torch.nn.functional.softmax)(x, 0) is torch.Tensor.softmax
+
+
+def test_a_tensors_hooks_and_a_nodes_results():
+    x = torch.ones(2, requires_grad=True)
+    handle = x.register_hook(lambda grad: grad * 2)
+    tensors.change_hooks(x, lambda hook: lambda grad: hook(grad) + 1)
+    assert torch.autograd.grad(x.sum(), x)[0].tolist() == [3, 3]
+    handle.remove()
+    assert torch.autograd.grad(x.sum(), x)[0].tolist() == [1, 1]
+    assert [tensors.count_results(y.grad_fn) for y in (x.sum(), x.unbind()[0])] == [1, 2]
+    assert isinstance(x.sum().grad_fn.next_functions[0][0], tensors.LEAF_NODE)
+
+
+def test_what_schemas_say_of_arguments():
+    overloads = [[x.name for x in each] for each in dispatching.overloads_of(torch.gather)]
+    assert ["input", "dim", "index", "sparse_grad"] in overloads
+    assert dispatching.overloads_of(torch.nn.functional.softmax) == []
+    assert dispatching.written_arguments(torch.ops.aten.add_.Tensor, ["a", "b"], {}) == ["a"]
 
 
 def test_views_versions_and_the_entries_of_a_sparse_tensor():

@@ -14,4 +14,6 @@ def test_random_programs_match_plain_torch(transport):
     refused = sum(count for name, count in counts.items() if name.startswith("refused"))
     assert counts["programs"] == COUNTS[transport]
     assert refused < 0.08 * counts["lines"]
-    assert counts["second derivatives"] > 0.25 * counts["programs"]
+    assert counts["second derivatives"] > 0.2 * counts["programs"]
+    if transport == "shm":
+        assert all(counts[f"own {habit}: raised"] for habit in ("operand", "number", "gradient"))

@@ -154,6 +154,8 @@ WARPERS = [
 def test_generate_samples_from_the_scores_of_one_process(group):
     model, plain = models(group)
     torch.manual_seed(dist.get_rank())
+    # torch.compile turns this off for good, on the ranks of the pool that have run it.
+    torch.distributions.Distribution.set_default_validate_args(True)
     for options, prompts in itertools.product(WARPERS, (PROMPTS, PROMPTS[:1])):
         options = options | {
             "do_sample": True,

@@ -112,7 +112,9 @@ def test_bad_arguments(group):
     for loss in (vocab.cross_entropy, F.cross_entropy):
         with pytest.raises(IndexError, match="Target 7 is out of bounds for a vocabulary of 7"):
             loss(logits, index + 1)
-        with pytest.raises(MismatchError, match="class weights"):
+        with pytest.raises(
+            MismatchError, match=r"of cross_entropy, a plain tensor of shape \(7,\)|class weights"
+        ):
             loss(logits, index, weight=own)
     with pytest.raises(RuntimeError, match="k is 8, but the vocabulary has only 7"):
         vocab.topk(logits, 8)

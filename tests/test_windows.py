@@ -1,6 +1,7 @@
 """Convolutions, pools, interpolation and norms along sharded dimensions."""
 
 import functools
+import itertools
 import math
 
 import pytest
@@ -186,6 +187,20 @@ def test_special_values_and_dtypes(group):
         lambda x: x.isnan().unfold(2, 4, 2),
     ):
         compare(function, [x], mesh, [[Shard(2)]], gradients=False)
+
+
+@on_ranks(3, transports=SHM)
+def test_nan_spreads_as_far_as_in_torch(group):
+    mesh, x = mesh_of(group), randn(1, 3, 9, 5)
+    x[0, 0, 3, 1] = x[0, 0, 4, 3] = x[0, 0, 3, 2] = x[0, 1, 0, 0] = x[0, 2, 8, 4] = math.nan
+    for size in [(17, 9), (9, 10), (27, 5), (3, 3), (5, 2), (9, 5)]:
+        pool = functools.partial(F.adaptive_max_pool2d, output_size=size, return_indices=True)
+        compare(pool, [x], mesh, [[Shard(2)]])
+        for mode, corners, antialias in itertools.product(
+            ["bilinear", "bicubic"], *[[False, True]] * 2
+        ):
+            how = {"size": size, "mode": mode, "align_corners": corners, "antialias": antialias}
+            compare(functools.partial(F.interpolate, **how), [x], mesh, [[Shard(2)]])
 
 
 @on_ranks(3, transports=SHM)

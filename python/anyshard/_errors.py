@@ -1,4 +1,4 @@
-"""The errors and the warning of the public API."""
+"""The errors and the warning that users get."""
 
 
 class MismatchError(ValueError):
@@ -19,6 +19,10 @@ class ViewError(RuntimeError):
     __module__ = "anyshard"
 
     _boundary: tuple[int, int] | None = None  # the dim and index that forbid it
+
+
+class OutOfRangeError(IndexError, RuntimeError):
+    """For an index or a dimension, where torch raises one of these or the other, by operation."""
 
 
 class NoRuleError(NotImplementedError):

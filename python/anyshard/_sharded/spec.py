@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from anyshard import _C
+from anyshard._errors import OutOfRangeError
 from anyshard._layouts.layout import Cut, Layout, Part
 from anyshard._layouts.segments import Segments
 from anyshard._sharded.caches import cached
@@ -188,7 +189,7 @@ def wrap_dim(dim: int, ndim: int) -> int:
     """As torch does, a scalar has a dim 0 here."""
     dim, size = operator.index(dim), max(ndim, 1)
     if not -size <= dim < size:
-        raise IndexError(
+        raise OutOfRangeError(
             f"Dimension out of range (expected to be in range of [{-size}, {size - 1}], "
             f"but got {dim})"
         )

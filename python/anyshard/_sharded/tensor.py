@@ -107,8 +107,9 @@ class ShardedTensor(Tensor):
     def __get_tensor_shard__(self, index: Any) -> Tensor:
         return _C.dispatch(ShardedTensor.__get_tensor_shard__, self, index.offset)
 
-    def set_(self, source: Any = None, *geometry: Any, **named: Any) -> Any:
-        if geometry or named:
+    def set_(self, *args: Any, **kwargs: Any) -> Any:
+        source, *geometry = (*args, *kwargs.values()) or [None]
+        if geometry:
             raise RuntimeError("set_ on a ShardedTensor takes no offset, size or stride")
         return _C.dispatch(ShardedTensor.set_, self, source)
 

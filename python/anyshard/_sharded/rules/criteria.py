@@ -26,19 +26,23 @@ def reduction_of(options: dict[str, Any]) -> str:
     return "none" if reduces is False else "sum" if average is False else "mean"
 
 
-def _reduce(loss: Tensor, reduction: str) -> Any:
+def _check(reduction: str) -> None:
     if reduction not in ("none", "mean", "sum"):
         raise ValueError(f"{reduction} is not a valid value for reduction")
+
+
+def _reduce(loss: Tensor, reduction: str) -> Any:
+    _check(reduction)
     return loss if reduction == "none" else getattr(loss, reduction)()
 
 
 def _then_reduced(func: Function, /, *args: Any, **kwargs: Any) -> Any:
     reduction = reduction_of(kwargs)
     unreduced = {key: _LEGACY.get(key, x) for key, x in kwargs.items()} | {"reduction": "none"}
-    loss = func(*args, **unreduced)
     if reduction == "batchmean" and func is F.kl_div:
-        return loss.sum() / (len(args[0]) if args[0].dim() else 1)
-    return _reduce(loss, reduction)
+        return func(*args, **unreduced).sum() / (len(args[0]) if args[0].dim() else 1)
+    _check(reduction)  # before the operands, as torch does
+    return _reduce(func(*args, **unreduced), reduction)
 
 
 def by_element(func: Function, input: Any, target: Any, *args: Any, **kwargs: Any) -> Step:

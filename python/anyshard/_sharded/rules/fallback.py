@@ -75,6 +75,8 @@ def call_again(func: Function, args: Any, kwargs: Any) -> Any:
 
 
 def through_out(func: Function, /, *args: Any, out: Any, **kwargs: Any) -> Any:
+    if isinstance(out, Tensor) and not _C.tensors_in((args, kwargs)):  # it computes in out's dtype
+        kwargs["out"] = torch.empty(0, dtype=out.dtype, device=out.device)
     result = call_again(func, args, kwargs)
     if out is None:
         return result

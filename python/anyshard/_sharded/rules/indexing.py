@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anyshard._errors import OutOfRangeError
 from anyshard._layouts.layout import Cut
 from anyshard._sharded.caches import cached
 from anyshard._sharded.registry import operation
@@ -193,7 +194,9 @@ def narrow(func: Function, input: Operand, dim: int, start: int, length: int) ->
     size = input.shape[dim]
     first = start + size if start < 0 else start
     if first < 0 or length < 0 or first + length > size:
-        raise RuntimeError(f"start ({start}) + length ({length}) exceeds dimension size ({size})")
+        raise OutOfRangeError(
+            f"start ({start}) + length ({length}) exceeds dimension size ({size})"
+        )
     return _slicing(input, dim, first, first + length)
 
 

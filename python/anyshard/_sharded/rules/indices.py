@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from anyshard import _C
+from anyshard._errors import OutOfRangeError
 from anyshard._sharded.rules.moves import reduced
 from anyshard._sharded.rules.roles import Labels
 from anyshard._sharded.spec import Spec
@@ -23,7 +24,10 @@ def check_index(index: Any, length: int, together: bool = False) -> None:
         raise RuntimeError(f"Expected dtype int32/int64 for index, but got {index.dtype}")
     if together and type(index) is ShardedTensor and not index._spec.replicated and index.numel():
         index = torch.tensor(span_of(index), device="cpu")
-    _C.check_range(reduced(index).to_local() if type(index) is ShardedTensor else index, length)
+    try:
+        _C.check_range(reduced(index).to_local() if type(index) is ShardedTensor else index, length)
+    except IndexError as error:
+        raise OutOfRangeError(*error.args) from None
 
 
 def span_of(x: Tensor) -> list[Any]:

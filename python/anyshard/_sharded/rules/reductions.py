@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anyshard._errors import OutOfRangeError
 from anyshard._layouts.layout import Cut, Part
 from anyshard._sharded.registry import name_of, operation
 from anyshard._sharded.rules.moves import as_new, reduced, with_gradient_of
@@ -103,7 +104,7 @@ def extreme(func: Function, input: Operand, dim: Dims = None, keepdim: bool = Fa
     """amax, amin, argmax and argmin."""
     name, dims = name_of(func), dims_of(dim, input.ndim)
     if any(input.shape[d] == 0 for d in dims):
-        raise IndexError(f"{name}(): expected the reduced dimensions to have non-zero size")
+        raise OutOfRangeError(f"{name}(): expected the reduced dimensions to have non-zero size")
     if input.dtype.is_complex:
         raise NotImplementedError(f"{name}(): complex numbers have no order")
     if not input.spec.cutting(*dims):

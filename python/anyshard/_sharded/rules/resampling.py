@@ -52,7 +52,8 @@ class _Stage:
         return _C.resample(joined, self.dim, self.length, self.outputs, self.inputs, self.weights)
 
     def greatest(self, piece: Tensor, *indices: Tensor) -> list[Tensor]:
-        """The first of each window's greatest values, and what `indices` have in its place."""
+        """Each window's last NaN, or else the first of its greatest values, as torch picks them. Also
+        what `indices` have in its place."""
         bounds = torch.searchsorted(
             self.outputs, torch.arange(self.length + 1, device=piece.device)
         )
@@ -65,9 +66,10 @@ class _Stage:
             .unflatten(self.dim, table.shape)
             for x in (piece, *indices)
         ]
-        values, best = windows[0].max(self.dim + 1, True)
-        found = [values, *(x.gather(self.dim + 1, best) for x in windows[1:])]
-        return [x.squeeze(self.dim + 1) for x in found]
+        along, values = self.dim + 1, windows[0].detach()
+        has_nan, from_end = values.isnan().flip(along).max(along, True)
+        best = torch.where(has_nan, self.most - 1 - from_end, values.argmax(along, True))
+        return [x.gather(along, best).squeeze(along) for x in windows]
 
 
 def _stages_of(

@@ -41,6 +41,7 @@ def of_interpolation(length: int, ndim: int, dtype: torch.dtype, options: dict[s
 
     `options` have the size or the scale of this dimension alone. A ramp shows about where each
     output reads. Combs whose teeth are further apart than that then show each weight by itself.
+    Teeth of NaN show the weights of zero that torch multiplies by, and through which NaN spreads.
     """
     alone: dict[str, Any] = {
         name: [*[1] * (ndim - 3), options[name]]
@@ -57,10 +58,13 @@ def of_interpolation(length: int, ndim: int, dtype: torch.dtype, options: dict[s
     widening = max(length / len(near), 1) + 1 if options["antialias"] else 1
     reach = math.ceil(REACH[options["mode"]] * widening) + 1 + length // 2**20
     period = min(2 * reach + 1, length)
-    weights = interpolated(index % period == _counting(period)[:, None]).T
+    combs = index % period == _counting(period)[:, None]
     inputs = (near - reach).clamp(0, length - period)[:, None] + _counting(period)
-    weights = weights.gather(1, inputs % period)
-    outputs, columns = weights.nonzero(as_tuple=True)
+    weights, spread = (
+        interpolated(teeth).T.gather(1, inputs % period)
+        for teeth in (combs, torch.where(combs, math.nan, 0) if dtype.is_floating_point else combs)
+    )
+    outputs, columns = spread.nonzero(as_tuple=True)
     centres = _centres(length, len(near))
     return Taps(outputs, inputs[outputs, columns], weights[outputs, columns], centres)
 
