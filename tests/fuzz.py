@@ -67,8 +67,8 @@ class Run:
         """Another value on the last rank. On a 2-D mesh each rank has its own, since a collective
         along one mesh dimension can raise only for the ranks that are in it."""
         rank, is_number = self.group.rank(), not isinstance(value, torch.Tensor)
-        if not isinstance(x, ShardedTensor) or (is_number and x._spec.replicated):
-            return value  # each rank would rightly get its own result
+        if not isinstance(x, ShardedTensor) or (is_number and not x._spec.is_cut):
+            return value  # each rank may rightly get its own result
         if not is_number and (limit == 1 or not value.numel()):
             return value
         self.differs = True
@@ -236,7 +236,7 @@ def on_rank(group, program):
         run.check_variables()
         if program.habit == "gradient":
             run.check_own_gradient()
-        if not run.differs:
+        elif not run.differs:
             run.check_derivatives()
             run.check_aliasing()
     has_raised = run.counts.pop("errors for ranks that differ", 0) > 0

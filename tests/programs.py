@@ -489,12 +489,12 @@ class _Writer:
 
     def own_number_compute(self):
         form = self.pick("{} * {}", "{} + {}", "{0}.add({0}, alpha={1})", "{}.clamp(max={})")
-        return form.format(self.x, f"own({self.x}, {self.pick(2, 0.5)})")
+        return form.format(self.x, f"own({self.x}, {self.pick(2, 1.5)})")
 
     def own_number_write(self):
         target = self.pick(f"{self.x}[...]", f"{self.x}[{self.index()}]")
         form = self.pick("{} *= {}", "{}.fill_({})", "{}.add_({})")
-        return form.format(target, f"own({self.x}, {self.pick(2, 0.5)})")
+        return form.format(target, f"own({self.x}, {self.pick(2, 1.5)})")
 
 
 @st.composite

@@ -112,6 +112,8 @@ def multi_margin(
 ) -> Any:
     if p not in (1, 2):
         raise ValueError("only p == 1 and p == 2 supported")
+    if weight is not None and weight.dim() != 1:
+        raise ValueError("weight must be one-dimensional")
     x, index = reduced(input), target.reshape(*input.shape[:-1], 1)
     check_index(index, x.shape[-1])
     terms = (margin - x.gather(-1, index) + x).relu().pow(p)

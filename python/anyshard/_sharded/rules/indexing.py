@@ -190,6 +190,8 @@ def get(func: Function, x: Operand, index: Any) -> Step:
 
 
 def narrow(func: Function, input: Operand, dim: int, start: int, length: int) -> Step:
+    if type(start) is Operand and start.ndim:
+        raise RuntimeError("start must be a 0-dim integral Tensor")
     dim, start, length = wrap_dim(dim, input.ndim), operator.index(start), operator.index(length)
     size = input.shape[dim]
     first = start + size if start < 0 else start
