@@ -157,6 +157,26 @@ def test_a_second_derivative_through_a_write_to_an_empty_view(group):
     assert x.grad.tolist() == [128, 0]
 
 
+@pytest.mark.parametrize(
+    "take",
+    [
+        lambda y: y[0],
+        lambda y: anyshard.from_local(y.to_local(), y.device_mesh, y.placements),
+        lambda y: y[:, None].t_(),
+    ],
+    ids=["a copy", "a piece", "a view reshaped in place"],
+)
+@on_ranks(2)
+def test_a_second_derivative_after_a_write_to_an_empty_base(group, take):
+    x = counting(group, (1,), Shard(0)).requires_grad_()
+    y = (x + 1) * 1
+    v = take(y)
+    y.mul_(2)
+    (g,) = torch.autograd.grad(v.sum() ** 2, x, create_graph=True)
+    (g * g).sum().backward()
+    assert (g.tolist(), x.grad.tolist()) == ([16], [256])
+
+
 @on_ranks(3)
 def test_adding_a_partial_through_a_view(group):
     def add(x, p):

@@ -11,7 +11,7 @@ namespace {
 class NothingOf final : public torch::autograd::ViewFunc {
  public:
   explicit NothingOf(const at::Tensor& view)
-      : shape_(view.sizes()), is_complex_(view.is_complex()) {}
+      : owner_(view.unsafeGetTensorImpl()), is_complex_(view.is_complex()) {}
 
   at::Tensor operator()(const at::Tensor& base) const override {
     at::Tensor nothing = base.unsqueeze(0).narrow(0, 0, 0);
@@ -20,16 +20,25 @@ class NothingOf final : public torch::autograd::ViewFunc {
     } else if (!base.is_complex() && is_complex_) {
       nothing = at::view_as_complex(nothing.view({0, 2}));
     }
-    return nothing.view(shape_);
+    return nothing.view(shape());
   }
 
   [[nodiscard]] std::unique_ptr<ViewFunc> clone_and_set(
       std::optional<std::vector<c10::SymInt>> /*symints*/,
       std::optional<std::vector<at::Tensor>> /*tensors*/) const override {
-    return std::make_unique<NothingOf>(*this);
+    auto clone = std::make_unique<NothingOf>(*this);
+    clone->shape_ = at::DimVector(shape());
+    clone->owner_ = nullptr;
+    return clone;
   }
 
  private:
+  [[nodiscard]] at::IntArrayRef shape() const {
+    return owner_ != nullptr ? owner_->sizes() : at::IntArrayRef(shape_);
+  }
+
+  // The view's own follows its shape. A clone, which may outlive the view, keeps the shape it saw.
+  const c10::TensorImpl* owner_;
   at::DimVector shape_;
   bool is_complex_;
 };
@@ -47,6 +56,12 @@ void keep_history_if_empty(const at::Tensor& view) {
   info.rev_view_fn_ = [](const at::Tensor& /*view*/) -> at::Tensor {
     TORCH_CHECK(false, "an empty piece does not lead back to its base");
   };
+}
+
+at::Tensor alias_of(const at::Tensor& x) {
+  at::Tensor alias = x.view_as(x);
+  keep_history_if_empty(alias);
+  return alias;
 }
 
 }  // namespace anyshard

@@ -1,3 +1,4 @@
+#include "autograd/empty_views.h"
 #include "autograd/masked_gather.h"
 #include "autograd/node.h"
 #include "bindings/bindings.h"
@@ -38,6 +39,7 @@ void bind_kernels(py::module_& module) {
   module.def("can_draw_by_key", can_draw_by_key);
   module.def("keyed_bernoulli", keyed_bernoulli, WithoutGil());
   module.def("may_read", may_read);
+  module.def("alias_of", alias_of);
   module.def("without_base", without_base);
   module.def("with_gradient_of", with_gradient_of);
   module.def("built_with_cuda", built_with_cuda);

@@ -90,9 +90,7 @@ class Execution {
         label_view(result, result_spec(), call_.operands[0].object);
         break;
       case Kind::kWrite:
-        if (step_.result.is_none()) break;
-        keep_history_if_empty(call_.operands[0].tensor());
-        label(call_.operands[0].object, step_.result);
+        if (!step_.result.is_none()) label(call_.operands[0].object, step_.result);
         break;
       default:
         break;

@@ -119,7 +119,7 @@ def from_local(local: Tensor, device_mesh: DeviceMesh, placements: Sequence[Any]
     spec = spec_of(mesh, *found) if found else _discovered(mesh, placements, shapes)
     if not wants and max(rows)[0]:  # every rank must build the same graph
         local = local.detach().requires_grad_()
-    piece = local.view_as(local) if local.is_contiguous() else local.contiguous()
+    piece = alias(local) if local.is_contiguous() else local.contiguous()
     result = origins.adopted(piece, spec, "from_local", mesh.new_digest())
     if _C.checks_every_call():
         replicas.compare("from_local", [result])

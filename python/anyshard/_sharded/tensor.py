@@ -122,7 +122,7 @@ def alias(x: Tensor) -> Tensor:
     """Another, plain, tensor on the same piece. Call it on pieces."""
     if x.is_sparse:  # it has no views
         return x.clone() if x.requires_grad else x.detach()
-    return x.view_as(x)
+    return _C.alias_of(x)
 
 
 def spec_or_none(x: Any) -> Spec | None:
