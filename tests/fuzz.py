@@ -24,6 +24,7 @@ import layers
 import pool
 import programs
 from anyshard import MismatchError, Partial, ShardedTensor, ViewError, comm
+from anyshard._sharded import origins
 from sharding import whole
 from spellings import spelled
 
@@ -177,16 +178,21 @@ class Run:
             return
         ours, theirs = self.ours[names[-1]], self.theirs[names[-1]]
         our_leaves, their_leaves = zip(*self.leaves, strict=True)
+        grad = functools.partial(torch.autograd.grad, materialize_grads=True, retain_graph=True)
         seed = programs.values(theirs.shape, 100)
         try:
-            expected = torch.autograd.grad(theirs, their_leaves, seed, materialize_grads=True)
+            expected = grad(theirs, their_leaves, seed)
         except RuntimeError as error:
             assert "modified by an inplace" in str(error), error
             return
         if not all(g.isfinite().all() and g.abs().le(1e4).all() for g in expected):
             return
         seed = self.own(ours, pool.on_device(seed.to(ours.dtype)))
-        grad = functools.partial(torch.autograd.grad, materialize_grads=True)
+        if not origins.of(ours).spanned:
+            # Nothing in it was cut, so a rank may be alone, and a plain leaf gets what torch gives.
+            alone = grad(theirs, their_leaves, seed.cpu().double())
+            is_plain = [not isinstance(x, ShardedTensor) for x in our_leaves]
+            expected = [(expected, alone)[plain][i] for i, plain in enumerate(is_plain)]
         actual = self.attempt(grad, whole(ours) if len(names) % 2 else ours, our_leaves, seed)
         for i, pair in enumerate(zip(actual or (), expected, strict=False)):
             self.check(f"the derivative by leaf {i}", *pair)
