@@ -35,7 +35,7 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 add_library(options INTERFACE)
 target_include_directories(options INTERFACE csrc)
 target_compile_options(options INTERFACE
-  $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers>
+  $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wno-missing-field-initializers -fno-plt>
   $<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${ANYSHARD_WERROR}>>:-Werror>)
 target_link_libraries(options INTERFACE Threads::Threads)
 

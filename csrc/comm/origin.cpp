@@ -1,11 +1,10 @@
 #include "comm/origin.h"
 
-#include <c10/util/flat_hash_map.h>
-
 #include <cmath>
 #include <map>
 #include <mutex>
 #include <set>
+#include <unordered_set>
 
 #include "kernels/checksum.h"
 
@@ -27,9 +26,16 @@ MeshDims open_of(const ClaimsPtr& claims) {
 // Visits once each node that is open along any of `dims`, the oldest first.
 template <class Visit>
 void for_each_open(const ClaimsPtr& root, MeshDims dims, Visit visit) {
-  ska::flat_hash_set<const Claims*> seen;
+  // Most collectives have a few, for which a table takes longer to make than a list to search.
+  c10::SmallVector<const Claims*, 48> first;
+  std::unordered_set<const Claims*> rest;
   const auto walk = [&](const auto& self, const ClaimsPtr& node) -> void {
-    if ((open_of(node) & dims) == 0 || !seen.insert(node.get()).second) return;
+    if ((open_of(node) & dims) == 0 || std::ranges::count(first, node.get()) > 0) return;
+    if (first.size() < first.capacity()) {
+      first.push_back(node.get());
+    } else if (!rest.insert(node.get()).second) {
+      return;
+    }
     for (const ClaimsPtr& part : node->parts) self(self, part);
     visit(node);
   };

@@ -6,6 +6,7 @@
 // because one rank may compute something alone.
 #pragma once
 
+#include <c10/util/ArrayRef.h>
 #include <c10/util/SmallVector.h>
 
 #include <atomic>
@@ -122,7 +123,7 @@ class OpenClaims {
   // Adds what is open along those of `dims` that `group` spans.
   void add(const Group& group, const Origin& origin, MeshDims dims = ~MeshDims{0});
 
-  [[nodiscard]] const std::vector<Entry>& entries() const { return entries_; }
+  [[nodiscard]] c10::ArrayRef<Entry> entries() const { return entries_; }
   // Those of the mesh, where the group spans several of its dimensions. Otherwise none.
   [[nodiscard]] const Sizes& lines() const { return lines_; }
   // Of the claims' bits, or 0 for none. Ranks that agree on it need compare no further.
@@ -132,9 +133,9 @@ class OpenClaims {
   void close() const;
 
  private:
-  std::vector<ClaimsPtr> roots_;
-  std::vector<std::pair<const Claims*, MeshDims>> visited_;
-  std::vector<Entry> entries_;
+  c10::SmallVector<ClaimsPtr, 2> roots_;
+  c10::SmallVector<std::pair<const Claims*, MeshDims>, 32> visited_;
+  c10::SmallVector<Entry, 16> entries_;
   Sizes lines_;
   uint64_t digest_ = 0;
 };

@@ -1,6 +1,7 @@
 #include "dispatch/aten_calls.h"
 
 #include <ATen/ATen.h>
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <pybind11/stl.h>
 
 namespace anyshard::dispatch {
@@ -85,6 +86,30 @@ Step::AtenCall as_the_user_called(const std::string& name, const Invocation& cal
   return nullptr;
 }
 
+// Autograd has nothing to record, and no mode, transform or autocast looks on.
+bool is_unobserved(Pieces pieces) {
+  if (at::GradMode::is_enabled()) return false;
+  const c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
+  return keys.included_ == c10::default_included_set &&
+         keys.excluded_ == c10::default_excluded_set &&
+         std::ranges::all_of(pieces, [](const at::Tensor* x) {
+           return !at::isTensorSubclassLike(*x) && x->layout() == at::kStrided &&
+                  !x->_fw_grad(0).defined();
+         });
+}
+
+// Under no_grad each operator still passes through autograd's kernels, and `linear` is five of
+// them. For a call that makes no view, this skips those, as inference mode would.
+Step::AtenCall below_autograd(Step::AtenCall call) {
+  if (!call) return nullptr;
+  return [call = std::move(call)](Pieces x) {
+    // Torch picks the way to multiply other layouts by whether a view of the weight needs grad.
+    if (!is_unobserved(x) || !x[0]->is_contiguous()) return call(x);
+    const at::AutoDispatchBelowADInplaceOrView below;
+    return call(x);
+  };
+}
+
 // A slice of one dimension. The rules write one as full slices, and a slice with three ints.
 Step::AtenCall one_slice(std::span<PyObject*> index) {
   Step::AtenCall found;
@@ -117,7 +142,7 @@ Step::AtenCall aten_call_for(const Invocation& call, const Step& step) {
   }
   const std::string name = aten_name(step.call ? step.call.ptr() : call.func);
   if (name.empty()) return nullptr;
-  if (!step.arguments) return as_the_user_called(name, call);
+  if (!step.arguments) return below_autograd(as_the_user_called(name, call));
   const auto arguments = items_of(step.arguments.ptr());
   return step.kind == Kind::kView && arguments.size() == 1 ? as_the_rule_wrote(name, arguments[0])
                                                            : nullptr;

@@ -37,7 +37,7 @@ struct Tracking {
   uint32_t name_digest = 0;
   std::shared_ptr<const MeshGroups> mesh;
   MeshDims spanned = 0;
-  std::vector<Use> uses;
+  c10::SmallVector<Use, 8> uses;
   Tensors arrays;
   bool keeps_values = false;
   bool has_cut = false;
