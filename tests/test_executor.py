@@ -1,5 +1,6 @@
 """The cached path gives what a first call does, whatever has changed between the two."""
 
+import itertools
 import sys
 
 import cloudpickle
@@ -9,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 import anyshard
 import jobs
@@ -93,10 +95,31 @@ def test_direct_calls_give_what_torchs_functions_do(group, dtype):
         except RuntimeError:  # torch has no such operation on this dtype
             return None
 
-    for placement in (Shard(0), Replicate()):
+    for placement, grad_mode in itertools.product((Shard(0), Replicate()), (True, False)):
         x = counting(group, (4, 3), placement).to(dtype)
-        for line in ATEN_CALLS:
-            assert_close(outcome(line, x), outcome(line, x.full_tensor()), msg=line)
+        with torch.set_grad_enabled(grad_mode):
+            for line in ATEN_CALLS:
+                assert_close(outcome(line, x), outcome(line, x.full_tensor()), msg=line)
+
+
+@on_two
+def test_no_grad_hides_no_direct_call_from_what_looks_on(group):
+    x, weight = counting(group, (4, 3), Shard(0)).float(), torch.ones(2, 3, requires_grad=True)
+    with torch.no_grad():
+        for _ in range(2):
+            row = x[:, 1:]
+            with FlopCounterMode(display=False) as counter:
+                F.linear(x, weight)
+        x.add_(1)
+    assert row._version == x._version and counter.get_total_flops() == 2 * 2 * 3 * 2
+    with torch.autocast("cpu"):  # which keeps the weight's cast for the second call
+        with torch.no_grad():
+            F.linear(x, weight)
+        ours = F.linear(x, weight)
+    with torch.autocast("cpu"):
+        with torch.no_grad():
+            F.linear(x.full_tensor(), weight)
+        assert ours.requires_grad == F.linear(x.full_tensor(), weight).requires_grad
 
 
 @on_two

@@ -86,30 +86,6 @@ Step::AtenCall as_the_user_called(const std::string& name, const Invocation& cal
   return nullptr;
 }
 
-// Autograd has nothing to record, and no mode, transform or autocast looks on.
-bool is_unobserved(Pieces pieces) {
-  if (at::GradMode::is_enabled()) return false;
-  const c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
-  return keys.included_ == c10::default_included_set &&
-         keys.excluded_ == c10::default_excluded_set &&
-         std::ranges::all_of(pieces, [](const at::Tensor* x) {
-           return !at::isTensorSubclassLike(*x) && x->layout() == at::kStrided &&
-                  !x->_fw_grad(0).defined();
-         });
-}
-
-// Under no_grad each operator still passes through autograd's kernels, and `linear` is five of
-// them. For a call that makes no view, this skips those, as inference mode would.
-Step::AtenCall below_autograd(Step::AtenCall call) {
-  if (!call) return nullptr;
-  return [call = std::move(call)](Pieces x) {
-    // Torch picks the way to multiply other layouts by whether a view of the weight needs grad.
-    if (!is_unobserved(x) || !x[0]->is_contiguous()) return call(x);
-    const at::AutoDispatchBelowADInplaceOrView below;
-    return call(x);
-  };
-}
-
 // A slice of one dimension. The rules write one as full slices, and a slice with three ints.
 Step::AtenCall one_slice(std::span<PyObject*> index) {
   Step::AtenCall found;
@@ -133,7 +109,28 @@ Step::AtenCall as_the_rule_wrote(const std::string& name, PyObject* argument) {
   return [ints](Pieces x) { return x[0]->permute(ints); };
 }
 
+// Autograd has nothing to record, and no mode, transform or autocast looks on.
+bool is_unobserved(Pieces pieces) {
+  if (at::GradMode::is_enabled()) return false;
+  const c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
+  return keys.included_ == c10::default_included_set &&
+         keys.excluded_ == c10::default_excluded_set &&
+         std::ranges::all_of(pieces, [](const at::Tensor* x) {
+           return !at::isTensorSubclassLike(*x) && !x->_fw_grad(0).defined();
+         });
+}
+
 }  // namespace
+
+at::Tensor run_aten_call(const Step& step, Pieces pieces) {
+  // A view must pass through autograd's kernels. So must `linear` of a strided input, for which
+  // torch picks its method by whether a view of the weight requires grad.
+  const bool may_skip = !step.arguments && is_unobserved(pieces) &&
+                        pieces[0]->layout() == at::kStrided && pieces[0]->is_contiguous();
+  std::optional<at::AutoDispatchBelowADInplaceOrView> below_autograd;
+  if (may_skip) below_autograd.emplace();
+  return step.aten_call(pieces);
+}
 
 Step::AtenCall aten_call_for(const Invocation& call, const Step& step) {
   if (!call.is_cacheable ||
@@ -142,7 +139,7 @@ Step::AtenCall aten_call_for(const Invocation& call, const Step& step) {
   }
   const std::string name = aten_name(step.call ? step.call.ptr() : call.func);
   if (name.empty()) return nullptr;
-  if (!step.arguments) return below_autograd(as_the_user_called(name, call));
+  if (!step.arguments) return as_the_user_called(name, call);
   const auto arguments = items_of(step.arguments.ptr());
   return step.kind == Kind::kView && arguments.size() == 1 ? as_the_rule_wrote(name, arguments[0])
                                                            : nullptr;

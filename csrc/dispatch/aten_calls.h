@@ -9,4 +9,8 @@ namespace anyshard::dispatch {
 // Null for any other call.
 Step::AtenCall aten_call_for(const Invocation& call, const Step& step);
 
+// Under no_grad each operator still passes through autograd's kernels, and `linear` is five of
+// them. Where nothing can tell, this skips those, as inference mode would.
+at::Tensor run_aten_call(const Step& step, std::span<const at::Tensor* const> pieces);
+
 }  // namespace anyshard::dispatch

@@ -3,6 +3,7 @@
 #include "autograd/empty_views.h"
 #include "autograd/node.h"
 #include "comm/pace.h"
+#include "dispatch/aten_calls.h"
 #include "dispatch/labels.h"
 #include "dispatch/operands.h"
 #include "dispatch/origins.h"
@@ -139,7 +140,7 @@ class Execution {
     {
       std::optional<py::gil_scoped_release> without_gil;
       if (!is_small) without_gil.emplace();
-      result = step_.aten_call(tensors);
+      result = run_aten_call(step_, tensors);
     }
     return owned(THPVariable_Wrap(std::move(result)));
   }

@@ -8,7 +8,6 @@
 import functools
 import itertools
 import zlib
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +15,7 @@ from torch import Tensor
 
 from anyshard import _C
 from anyshard._layouts.layout import Cut, Part
+from anyshard._sharded.caches import cached
 from anyshard._sharded.registry import operation
 from anyshard._sharded.rules import batched, gathering, roles
 from anyshard._sharded.rules.grouping import merged, regrouped
@@ -71,7 +71,7 @@ def _attention(
         ):
             return composite(_with_a_key_for_each_head)
         specs = [_by_group(spec, heads, groups) for spec in specs]
-    signature = _signature(specs)
+    signature = _signature(*[len(spec.shape) for spec in specs])
     decision = home = roles.decide(signature, tuple(specs))
     if len(operands) > 3:
         _check_mask(operands, specs)
@@ -99,8 +99,8 @@ def _attention(
     return step
 
 
-def _signature(specs: Sequence[Spec]) -> roles.Signature:
-    ndims = tuple(len(spec.shape) for spec in specs)
+@cached
+def _signature(*ndims: int) -> roles.Signature:
     parsed = roles.parse("... l e, ... s e, ... s v -> ... l v", ndims[:3])
     rows, columns = 0, 1  # integers, since a mask may broadcast along them
     inputs = [(*parsed.inputs[0][:-2], rows, "e"), *parsed.inputs[1:]]
@@ -112,7 +112,8 @@ def _signature(specs: Sequence[Spec]) -> roles.Signature:
 
 def _check_mask(operands: list[Operand], specs: list[Spec]) -> None:
     """Torch would check only the pieces."""
-    result = roles.decide(_signature(specs[:3]), tuple(specs[:3])).output
+    signature = _signature(*[len(spec.shape) for spec in specs[:3]])
+    result = roles.decide(signature, tuple(specs[:3])).output
     scores, mask = (*result.shape[:-1], operands[1].shape[-2]), specs[3].shape
     pairs = zip(reversed(mask), reversed(scores), strict=False)
     if len(mask) > len(scores) or any(n not in (1, length) for n, length in pairs):

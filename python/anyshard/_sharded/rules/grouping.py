@@ -2,9 +2,11 @@
 
 from anyshard import _C
 from anyshard._layouts.layout import Cut, Part
+from anyshard._sharded.caches import cached
 from anyshard._sharded.spec import Ints, Spec, spec_of
 
 
+@cached
 def regrouped(spec: Spec, first: int, count: int, new: Ints) -> Spec:
     """With `new` in place of `count` dimensions from `first` on. A cut that no such view can have
     gives way to one that deals the first of them, so its tensor has to move."""
