@@ -104,7 +104,7 @@ std::string difference_text(const FalseClaim& found) {
   if (found.theirs == nullptr) {
     return text("was made on rank ", found.rank, ", but not on rank ", found.other);
   }
-  const std::string ranks = text("differs between ranks ", found.rank, " and ", found.other);
+  std::string ranks = text("differs between ranks ", found.rank, " and ", found.other);
   const Fingerprint::Lanes& a = found.own->values.lanes;
   const Fingerprint::Lanes& b = found.theirs->values.lanes;
   const bool has_numbers = found.own->kind == Claim::kNumbers || found.own->kind == Claim::kWrite;

@@ -189,7 +189,7 @@ def get(func: Function, x: Operand, index: Any) -> Step:
     return Step(Kind.COMPOSITE, None, lambda x: _region(x, items).squeeze(picked), ())
 
 
-def narrow(func: Function, input: Operand, dim: int, start: int, length: int) -> Step:
+def narrow(func: Function, input: Operand, dim: int, start: Any, length: int) -> Step:
     if type(start) is Operand and start.ndim:
         raise RuntimeError("start must be a 0-dim integral Tensor")
     dim, start, length = wrap_dim(dim, input.ndim), operator.index(start), operator.index(length)
