@@ -142,13 +142,19 @@ class Run:
             self.check(name, self.ours[name], self.theirs[name])
             assert self.ours[name]._is_view() <= self.theirs[name]._is_view(), f"{name} is a view"
 
+    def has_no_second_oracle(self):
+        """Torch's second derivative of logcumsumexp is wrong for some inputs, such as [0, 2, 1, 2].
+        That of a product divides by each factor, so it is noise where one is a rounding error."""
+        text, sizes = str(self.program.lines), [self.theirs[x].abs() for x in self.variables()]
+        has_noise = any(((x > 0) & (x < 1e-9)).any() for x in sizes)
+        return "logcumsumexp" in text or ("prod" in text and has_noise)
+
     def check_derivatives(self):
         results = [(whole(self.ours[name]), self.theirs[name]) for name in self.variables()]
         for name, (ours, theirs) in zip(self.variables(), results, strict=True):
             assert ours.requires_grad == theirs.requires_grad, f"requires_grad of {name}"
         results = [pair for pair in results if pair[1].requires_grad]
-        # Torch's second derivative of logcumsumexp is wrong for some inputs, such as [0, 2, 1, 2].
-        once = self.program.dtype in programs.HALVES or "logcumsumexp" in str(self.program.lines)
+        once = self.program.dtype in programs.HALVES or self.has_no_second_oracle()
         orders = ["first"] if once else ["first", "second"]
         for order in orders:
             if not results:
