@@ -193,6 +193,18 @@ def test_what_is_meant_to_differ(group):
 
 
 @on_ranks(2)
+def test_own_gradients_of_a_partial_result(group):
+    bias = torch.zeros(3, dtype=torch.float64, requires_grad=True)
+    y = counting(group, (4, 3), Shard(0)).sum(0)
+    y[1:] = bias[1:]
+    with pytest.raises(MismatchError, match="a gradient"):
+        y.backward(torch.full_like(bias, 1 + group.rank()))
+    assert bias.grad is None
+    y.backward(torch.ones_like(bias))
+    assert bias.grad.tolist() == [0, 1, 1]
+
+
+@on_ranks(2)
 def test_to_overwrite_a_tensor_mends_it(group):
     x, own = counting(group, (4,), Shard(0)), torch.full((4,), 1.0 + dist.get_rank())
     with pytest.raises(MismatchError, match="operand 2 of mul_"):

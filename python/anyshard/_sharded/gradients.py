@@ -146,7 +146,10 @@ def _start(y: ShardedTensor, grad: Tensor | None) -> tuple[Tensor, Tensor | None
         placed = _placed(grad, y._spec)
         of_seed, grad = origins.of(placed), _bare(placed, y._spec)
         origin = origin.joined([of_seed.with_digest("backward", origin.shared_dims)])
-    if origin.spanned and not y._spec.spanned:  # so that one rank may then log the loss alone
+    # One rank may then log the loss alone. And a partial result's gradient is whole on each rank, so
+    # it could reach a plain parameter through no collective.
+    is_seeded_whole = grad is not None and origin.spanned & ~y._spec.of_gradient().spanned
+    if is_seeded_whole or (origin.spanned and not y._spec.spanned):
         origins.compare(origin, y._spec.mesh, origin.open_values, "backward")
     with as_pieces(), torch.enable_grad():
         root = alias(y)
