@@ -112,6 +112,9 @@ class Run:
                 raise
         self.agree(refusal)
         if refusal is None:
+            # Torch takes a view for a leaf once its base has gained a history, until it is asked.
+            for name in re.findall(r"^w\d+(?=\[|\.\w+_\()", line):
+                _ = self.theirs[name].grad_fn
             # A write through `.data` would spoil torch's own gradients without its noticing.
             exec(line.replace(".data", ".detach()"), self.theirs)
         return refusal

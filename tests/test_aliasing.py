@@ -177,6 +177,22 @@ def test_a_second_derivative_after_a_write_to_an_empty_base(group, take):
     assert (g.tolist(), x.grad.tolist()) == ([16], [256])
 
 
+@on_ranks(2)
+def test_the_differences_along_an_empty_dimension_are_the_tensor_itself(group):
+    for x in (torch.zeros(0, 2), counting(group, (0, 2), Shard(0))):
+        assert x.diff(dim=0) is x and x.diff(0, dim=0) is not x
+
+
+@pytest.mark.parametrize("view", [torch.t, lambda x: x.view(3, 2, 2).diagonal(0, 0, 2)])
+@on_ranks(2)
+def test_a_write_to_the_contiguous_copy_of_a_result_that_is_saved(group, view):
+    def written(x):
+        return view(x).tanh().contiguous().mul_(2)
+
+    for placement in (Shard(0), Shard(1), Shard(1, repeat=2)):
+        compare(written, [torch.randn(3, 4).double()], mesh_of(group), [[placement]])
+
+
 @on_ranks(3)
 def test_adding_a_partial_through_a_view(group):
     def add(x, p):

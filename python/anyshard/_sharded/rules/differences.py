@@ -28,11 +28,10 @@ def diff(
 ) -> Tensor:  # fmt: skip
     if n < 0 or input.dim() == 0:
         raise RuntimeError("diff expects an order of 0 or more, and one dimension or more")
-    x = (
-        torch.cat([y for y in (prepend, input, append) if y is not None], dim)
-        if n
-        else input.clone()
-    )
+    if n == 0:
+        return input.clone()
+    parts = [y for y in (prepend, input, append) if y is not None]
+    x = torch.cat(parts, dim) if len(parts) > 1 else input  # as in torch, which may return that
     for _ in range(min(n, x.shape[dim])):
         before, after = _neighbours(x, dim)
         x = after != before if x.dtype == torch.bool else after - before

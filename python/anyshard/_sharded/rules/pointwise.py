@@ -1,11 +1,13 @@
 """Operations on corresponding elements, with broadcasting, in place too."""
 
 import cmath
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from anyshard import _C
 from anyshard._sharded.registry import name_of
 from anyshard._sharded.rules import roles
 from anyshard._sharded.rules.fallback import on_total
@@ -48,17 +50,33 @@ def elementwise(func: Function, *args: Any, **kwargs: Any) -> Step:
     if func is torch.where and len(args) + len(kwargs) == 1:
         return Step(Kind.COMPOSITE, None, lambda x: x.nonzero(as_tuple=True), ())
     operands = operands_in(*args, *kwargs.values())
-    spec = operands[0].spec
+    spec, call = operands[0].spec, None
+    if torch.is_grad_enabled() and any(x.requires_grad and _may_be_permuted(x) for x in operands):
+        call = functools.partial(_copied, func)
     if not spec.partial and all(x.own_spec is spec for x in operands):
         dense = spec.dense()
         result = None if dense is spec else dense
         stay = [at(x, spec) for x in operands]
-        return Step(Kind.NEW, result, placed=stay, fits_any_lengths=result is None)
+        return Step(Kind.NEW, result, call, placed=stay, fits_any_lengths=result is None)
     signature = roles.broadcasting(roles.ndims(operands), _is_linear(func, args, kwargs), False)
     step = roles.step(signature, operands)
     if step.result.partial and _endangers_terms(func, args):
         return composite(lambda f, *a, **k: in_terms(f(*map(reduced, a), **k), step.result))
-    return step
+    return step._replace(call=call) if call else step
+
+
+def _may_be_permuted(x: Operand) -> bool:
+    pairs = zip(x.shape, x.spec.strides or (), strict=False)
+    strides = [stride for length, stride in pairs if length > 1 and stride]
+    return x.is_copy or strides != sorted(strides, reverse=True)
+
+
+def _copied(func: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Torch's result is then permuted too, so `contiguous()` gives a copy that may be written to.
+    Ours is contiguous, and must not be what autograd has saved on the ranks where it came out so."""
+    result = func(*args, **kwargs)
+    copies = [y.clone(memory_format=torch.contiguous_format) for y in _C.tensors_in(result)]
+    return _C.substituted(result, copies)
 
 
 def in_place(func: Function, *args: Any, **kwargs: Any) -> Step:
