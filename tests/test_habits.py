@@ -205,6 +205,18 @@ def test_own_gradients_of_a_partial_result(group):
 
 
 @on_ranks(2)
+def test_a_write_of_each_ranks_own_reaches_no_copy(group):
+    x = counting(group, (1,), Shard(0)) + 1
+    repeated = x.expand(2, 3)
+    x *= 2 + group.rank()
+    for read in (repeated.to_local, repeated.tolist):
+        with pytest.raises(MismatchError, match="a write by"):
+            read()
+    x.fill_(4)
+    assert repeated.tolist() == [[4] * 3] * 2
+
+
+@on_ranks(2)
 def test_to_overwrite_a_tensor_mends_it(group):
     x, own = counting(group, (4,), Shard(0)), torch.full((4,), 1.0 + dist.get_rank())
     with pytest.raises(MismatchError, match="operand 2 of mul_"):

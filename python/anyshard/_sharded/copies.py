@@ -14,6 +14,7 @@ from anyshard._torch.tensors import as_pieces
 
 # A write to the base that torch's version counters have missed, and one that they have seen.
 _UNSEEN, _SEEN = 1, 2
+_CALLER = "the use of a view that is a copy"
 
 
 class Copy:
@@ -40,7 +41,7 @@ class Copy:
     def _greatest(self, flag: int) -> int:
         """Among the ranks that make it together."""
         for group in self._groups:
-            flag = _C.greatest_flag(group, flag, "the use of a view that is a copy")
+            flag = _C.greatest_flag(group, flag, _CALLER)
         return flag
 
     def _make(self) -> Tensor:
@@ -49,18 +50,20 @@ class Copy:
             piece = pieces.redistribute(piece, placed.source, placed.target)
         return step.call(piece, *step.arguments or ()) if step.call else piece
 
-    def refresh(self, is_alone: bool = False) -> None:
+    def refresh(self, origin: _C.Origin, is_alone: bool) -> None:
         """A write through a piece may have changed only another rank's. So if any has been handed
-        out, the ranks ask each other, unless this one may be alone."""
+        out, the ranks ask each other, unless this one may be alone. `origin` has the writes."""
         with as_pieces():
             if self._base_copy:
-                self._base_copy.refresh(is_alone)
+                self._base_copy.refresh(origin, is_alone)
             state, content = _C.state_of(self._base), _C.content_of(self._base)
             change = _SEEN if state != self._state else _UNSEEN * (content != self._content)
             if change or (not is_alone and (self._is_handed_out or content)):
                 change = self._greatest(change)
             if not change:
                 return
+            for group in self._groups:  # outside an operation, no collective would compare it
+                origin.compare(group, self._step.result.mesh.native.dims, _CALLER)
             with torch.inference_mode(self.piece.is_inference()):
                 if change == _SEEN:
                     with torch.set_grad_enabled(self._grad_mode):
@@ -87,4 +90,4 @@ def copy_of(step: Step, base: ShardedTensor) -> ShardedTensor:
 def refresh(*tensors: object, is_alone: bool = False) -> None:
     for x in tensors:
         if type(x) is ShardedTensor and x._copy:
-            x._copy.refresh(is_alone)
+            x._copy.refresh(_C.origin_of(x, x._spec.mesh.native, x._spec.spanned), is_alone)
