@@ -280,8 +280,8 @@ def test_a_view_that_is_transposed_and_written_in_place(group):
 def test_the_result_of_attention_may_be_written(group):
     def written(x):
         y = F.scaled_dot_product_attention(x, x, x)
-        y += 1
-        return y
+        # From torch 2.14 on, its own result of three dimensions takes no write.
+        return y.add_(1) if isinstance(y, anyshard.ShardedTensor) else y + 1
 
     compare(written, [torch.randn(4, 6, 3).double()], mesh_of(group), [[Shard(1)]])
 
