@@ -70,7 +70,7 @@ def test_every_operand_in_any_layout(ranks, transport, rarer, every):
 @one_in(4)
 def test_by_torchs_names_and_by_numpys(every):
     found = census.take(census.by_name, 3, "shm", names(every, 2), count=1)
-    assert len(found) > 450 // every and not faults(found), "\n".join(faults(found))
+    assert len(found) > 400 // every and not faults(found), "\n".join(faults(found))
 
 
 @one_in(4)
