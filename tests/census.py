@@ -258,6 +258,18 @@ def in_any_layouts(group, name, count, seed=0, order=1):
     return verdicts
 
 
+def judge_each_dim(op, function, sample, expected, shard, note=""):
+    """`shard(x, [Shard(dim)])` places the first operand, and the others stay plain."""
+    for dim in range(_C.tensors_in(sample)[0].dim()):
+
+        def place(x, i, dim=dim):
+            return x.clone() if i else shard(x, [Shard(dim)])
+
+        found = judge(op, function, sample, expected, place)
+        where = f"{note}dim {dim} of {summary(sample)}: {found.detail}"
+        yield found._replace(detail=where, communicates_needlessly=False)
+
+
 def by_name(group, name, count):
     """With the arguments under torch's names and under NumPy's, as a function and as a method."""
     op, mesh, rng, verdicts = operations()[name], pool.mesh_of(group), random.Random(name), []
@@ -269,15 +281,15 @@ def by_name(group, name, count):
                     with mode:
                         return function(*args, **kwargs)
 
-                expected, first = expected_of(respelled, sample), _C.tensors_in(sample)[0]
-                for dim in range(first.dim() if expected and mode.count else 0):
-
-                    def place(x, i, dim=dim):
-                        return x.clone() if i else sharded(x, mesh, [Shard(dim)])
-
-                    found = judge(op, respelled, sample, expected, place)
-                    where = f"{mode.renamed}, dim {dim} of {summary(sample)}: {found.detail}"
-                    verdicts.append(found._replace(detail=where, communicates_needlessly=False))
+                if (expected := expected_of(respelled, sample)) and mode.count:
+                    verdicts += judge_each_dim(
+                        op,
+                        respelled,
+                        sample,
+                        expected,
+                        lambda x, cuts: sharded(x, mesh, cuts),
+                        f"{mode.renamed}, ",
+                    )
     return verdicts
 
 
@@ -293,20 +305,15 @@ def with_the_result_written(group, name, count):
         return results
 
     for sample in samples_of(op, count, rng):
-        expected, first = expected_of(then_written, sample), _C.tensors_in(sample)[0]
+        expected = expected_of(then_written, sample)
         if not expected or not expected[1] or not any(expected[0][1]):
             continue
         results = call(op, sample, [x.clone() for x in _C.tensors_in(sample)])
         if any(y._is_view() for y in _C.tensors_in(results)):
             continue  # ours may be a copy, which takes no write
-        for dim in range(first.dim()):
-
-            def place(x, i, dim=dim):
-                return x.clone() if i else sharded(x, mesh, [Shard(dim)]).clone()
-
-            found = judge(op, then_written, sample, expected, place)
-            where = f"dim {dim} of {summary(sample)}: {found.detail}"
-            verdicts.append(found._replace(detail=where, communicates_needlessly=False))
+        verdicts += judge_each_dim(
+            op, then_written, sample, expected, lambda x, cuts: sharded(x, mesh, cuts).clone()
+        )
     return verdicts
 
 
