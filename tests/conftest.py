@@ -12,6 +12,7 @@ from anyshard import _C
 
 # Inductor would spend most of its time on vector headers, and on finding out which ones work.
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL's trainers would report to the hub
 
 hypothesis.settings.register_profile(
     "quick",

@@ -85,3 +85,11 @@ def run(body, ranks, transport="auto", *, timeout=60, lost=(), patience=120, bac
                 if isinstance(outcome, AssertionError):
                     raise outcome
         return [results[rank] for rank in sorted(results)]
+
+
+def as_under_torchrun(rank):
+    ranks = str(dist.get_world_size())
+    os.environ.update(
+        RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=ranks, LOCAL_WORLD_SIZE=ranks
+    )
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="1", OMP_NUM_THREADS="1")

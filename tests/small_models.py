@@ -128,3 +128,12 @@ def assert_same_step(model, plain, inputs):
     gradients = [{n: whole(x.grad) for n, x in each.named_parameters()} for each in (model, plain)]
     scale = max(float(x.abs().max()) for x in gradients[1].values() if x is not None and x.numel())
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=2e-5 * scale)
+
+
+def with_lora(model, **options):
+    import peft
+
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM", target_modules="all-linear", init_lora_weights=False, **options
+    )
+    return peft.get_peft_model(model, config)

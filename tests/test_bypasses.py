@@ -96,7 +96,6 @@ REFUSED = {
     "_make_subclass": lambda x, group: Tensor._make_subclass(torch.nn.Parameter, x),
     "sparse": lambda x, group: torch.sparse_coo_tensor([range(5)], x),
     "nested": lambda x, group: torch.nested.nested_tensor([x]),
-    "numpy": lambda x, group: np.asarray(x),
     "to_dlpack": lambda x, group: torch.utils.dlpack.to_dlpack(x),
     "from_dlpack": lambda x, group: (torch.from_dlpack(x), np.from_dlpack(x)),
     "vmap": lambda x, group: hot_vmap(x),

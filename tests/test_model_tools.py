@@ -1,24 +1,24 @@
-"""A sharded model with the tools that people use: generate, pipeline, PEFT and the Trainer."""
+"""A sharded model with the tools that people use: generate, pipeline, compile and diffusers."""
 
 import copy
 import inspect
-import os
 import pickle
+import subprocess
+import sys
 import threading
 
-import peft
+import numpy as np
 import pytest
 import torch
-import torch.distributed as dist
 import transformers
 
 import anyshard
 import jobs
-from anyshard import ShardedTensor, models
+from anyshard import models
 from pool import mesh_of, on_ranks
 from small_models import assert_same_step, sample, sharded_copy, small_model, whole
 
-jobs.preload("anyshard.models", "small_models", "peft")
+jobs.preload("anyshard.models", "small_models")
 GPT2 = "distilbert/distilgpt2"
 
 
@@ -126,144 +126,64 @@ def test_new_tokens_get_the_same_rows_on_every_rank(group):
     assert_same_on_all_ranks(rows, group)
 
 
-def with_lora(model, **options):
-    config = peft.LoraConfig(
-        task_type="CAUSAL_LM", target_modules="all-linear", init_lora_weights=False, **options
+@on_ranks(2, transports=["shm"])
+def test_ranks_stop_together_however_the_time_limit_is_given(group):
+    model = sharded_copy(group, small_model("LlamaForCausalLM"))
+    ids, seconds = sample(model)["input_ids"], [1e-9, 1e9][group.rank()]
+    config = transformers.GenerationConfig(max_new_tokens=5, max_time=seconds)
+    assert model.generate(ids, config).shape == (2, 10)
+    own = transformers.StoppingCriteriaList([transformers.MaxTimeCriteria(seconds)])
+    assert model.generate(ids, None, None, own, max_new_tokens=5).shape == (2, 10)
+    model.generation_config.max_time = seconds
+    assert model.generate(ids, transformers.GenerationConfig(max_new_tokens=5)).shape == (2, 10)
+
+
+@on_ranks(2, transports=["shm"])
+def test_a_plain_model_compiles_once_beside_a_sharded_one(group):
+    sharded_copy(group, small_model("LlamaForCausalLM"))
+    plain, graphs = small_model("Qwen3ForCausalLM"), []
+    compiled = torch.compile(plain, backend=lambda graph, _: graphs.append(graph) or graph)
+    for _ in range(5):
+        compiled(sample(plain)["input_ids"])
+        torch.nn.Sequential(torch.nn.Linear(1, 1))
+    assert len(graphs) == 1
+
+
+IMPORTING = """
+import peft, torch, transformers
+owners = [
+    transformers.Trainer, transformers.TrainingArguments, transformers.PreTrainedModel,
+    peft.PeftModel, peft.LoraModel, torch.nn.Module,
+]
+def snapshot():
+    hooks = {k: dict(x) for k, x in vars(torch.nn.modules.module).items() if k.endswith("_hooks")}
+    assert len(hooks) > 5
+    return hooks, [dict(vars(each)) for each in owners]
+before = snapshot()
+import anyshard.models
+assert snapshot() == before
+"""
+
+
+def test_importing_changes_no_stock_class_and_adds_no_hook():
+    subprocess.run([sys.executable, "-c", IMPORTING], check=True)
+
+
+@on_ranks(2, transports=["shm"])
+def test_a_diffusers_pipeline_gives_the_picture_on_every_rank(group):
+    import diffusers
+
+    blocks = {"block_out_channels": (8,), "norm_num_groups": 2, "layers_per_block": 1}
+    unet = diffusers.UNet2DConditionModel(
+        8, down_block_types=["DownBlock2D"], up_block_types=["UpBlock2D"], cross_attention_dim=8,
+        attention_head_dim=2, **blocks,
+    )  # fmt: skip
+    scheduler = diffusers.DDIMScheduler(steps_offset=1, clip_sample=False)
+    pipeline = diffusers.StableDiffusionPipeline(
+        diffusers.AutoencoderKL(**blocks), None, None, unet, scheduler, None, None, None, False
     )
-    return peft.get_peft_model(model, config)
-
-
-@pytest.mark.parametrize("name", ["LlamaForCausalLM", "GPT2LMHeadModel"])
-@on_ranks(3, transports=["shm"])
-def test_lora(group, name, tmp_path):
-    base = small_model(name)
-    torch.manual_seed(group.rank())
-    model = with_lora(sharded_copy(group, base))
-    torch.manual_seed(0)
-    plain, inputs = with_lora(copy.deepcopy(base)), sample(base)
-    assert_same_step(model, plain, inputs)
-    assert torch.equal(*(x.generate(inputs["input_ids"], max_new_tokens=3) for x in (model, plain)))
-    model.save_pretrained(tmp_path / "theirs", is_main_process=group.rank() == 0)
-    models.save(model, tmp_path / "ours")
-    for folder in ("theirs", "ours"):
-        for other in (copy.deepcopy(base), sharded_copy(group, base)):
-            loaded = peft.PeftModel.from_pretrained(other, tmp_path / folder)
-            torch.testing.assert_close(loaded(**inputs).loss, plain(**inputs).loss)
-    merged = model.merge_and_unload()
-    assert isinstance(merged.lm_head.weight, ShardedTensor)
-    merged.save_pretrained(tmp_path / "merged")
-    torch.testing.assert_close(
-        models.load(tmp_path / "merged", mesh_of(group))(**inputs).loss, plain(**inputs).loss
-    )
-
-
-@on_ranks(3, transports=["shm"])
-def test_an_adapter_with_a_sharded_head(group, tmp_path):
-    base = small_model("LlamaForCausalLM")
-    model, inputs = with_lora(sharded_copy(group, base), modules_to_save=["lm_head"]), sample(base)
-    model(**inputs).loss.backward()
-    torch.optim.SGD(model.parameters(), lr=0.1).step()
-    models.save(model, tmp_path)
-    loaded = peft.PeftModel.from_pretrained(base, tmp_path)
-    torch.testing.assert_close(loaded(**inputs).loss, model(**inputs).loss)
-
-
-ROWS = torch.randint(5, 100, (11, 9), generator=torch.Generator().manual_seed(0))
-DATA = [{"input_ids": row, "labels": row} for row in ROWS]
-
-
-def trainer_for(kind, model, folder, batch=2, **options):
-    args = transformers.TrainingArguments(
-        folder,
-        max_steps=4,
-        per_device_train_batch_size=batch,
-        gradient_accumulation_steps=2,
-        learning_rate=1e-3,
-        per_device_eval_batch_size=3,
-        save_steps=2,
-        logging_steps=1,
-        eval_strategy="steps",
-        eval_steps=2,
-        load_best_model_at_end=True,
-        disable_tqdm=True,
-        dataloader_pin_memory=False,
-        **options,
-    )
-    return kind(model, args, train_dataset=DATA, eval_dataset=DATA[:7])
-
-
-def outcome_of(trainer, resume=None):
-    trainer.train(resume)
-    log = [
-        [each["loss"], each["grad_norm"]] for each in trainer.state.log_history if "loss" in each
-    ]
-    predicted = trainer.predict(DATA[:5])
-    return torch.tensor(log), trainer.evaluate()["eval_loss"], torch.tensor(predicted.predictions)
-
-
-def as_under_torchrun(rank):
-    ranks = str(dist.get_world_size())
-    os.environ.update(
-        RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=ranks, LOCAL_WORLD_SIZE=ranks
-    )
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="1", OMP_NUM_THREADS="1")
-
-
-@pytest.mark.parametrize(
-    ("name", "lora", "use_cpu", "mesh"),
-    [("MixtralForCausalLM", False, True, (3,)), ("LlamaForCausalLM", True, False, (3,)),
-     ("LlamaForCausalLM", False, True, (2, 2))],
-    ids=str,
-)  # fmt: skip
-def test_the_trainer_follows_the_stock_one_and_resumes_on_other_ranks(
-    name, lora, use_cpu, mesh, tmp_path
-):
-    small_model(name).save_pretrained(tmp_path / "start")
-
-    def start(device_mesh=None):
-        model = models.load(tmp_path / "start", device_mesh)
-        torch.manual_seed(0)
-        return with_lora(model) if lora else model
-
-    expected = outcome_of(
-        trainer_for(transformers.Trainer, start(), tmp_path / "stock", use_cpu=True)
-    )
-
-    def train(rank):
-        as_under_torchrun(rank)
-        model = start(dist.init_device_mesh("cpu", mesh))
-        with pytest.raises(TypeError, match="use anyshard.models.Trainer"):
-            trainer_for(transformers.Trainer, model, tmp_path / "refused", use_cpu=use_cpu)
-        trainer = trainer_for(
-            models.Trainer, model, tmp_path / "ours", 2 // len(mesh), use_cpu=use_cpu
-        )
-        assert trainer.is_world_process_zero() == (rank == 0)
-        return outcome_of(trainer)
-
-    def resume(rank):
-        as_under_torchrun(rank)
-        folders = ["ours"] if name.startswith("Mixtral") else ["ours", "stock"]
-        return [
-            outcome_of(
-                trainer_for(models.Trainer, start(), tmp_path / "again", use_cpu=use_cpu),
-                str(tmp_path / each / "checkpoint-2"),
-            )
-            for each in folders
-        ]
-
-    for outcome in [*jobs.run(train, torch.Size(mesh).numel()), *jobs.run(resume, 2)[1]]:
-        torch.testing.assert_close(outcome, expected, rtol=1e-3, atol=1e-3)
-
-
-def test_the_trainer_gives_all_ranks_the_first_ones_batches(tmp_path):
-    def body(rank):
-        as_under_torchrun(rank)
-        trainer = trainer_for(
-            models.Trainer, models.shard(small_model("LlamaForCausalLM")), tmp_path, use_cpu=True
-        )
-        trainer.train_dataset = DATA[rank:] + DATA[:rank]
-        trainer.eval_dataset = DATA[rank : rank + 4]
-        trainer.train()
-        return whole(trainer.model.lm_head.weight).detach(), trainer.evaluate()["eval_loss"]
-
-    torch.testing.assert_close(*jobs.run(body, 2), rtol=0, atol=0)
+    latents = torch.randn(1, 4, 8, 8)
+    options = {"prompt_embeds": torch.randn(1, 3, 8), "guidance_scale": 1, "num_inference_steps": 2}
+    cut = anyshard.distribute(latents, mesh_of(group), [anyshard.Shard(2, (5, 3))])
+    ours, theirs = (np.array(pipeline(latents=x, **options).images[0], int) for x in (cut, latents))
+    assert theirs.std() > 5 and abs(ours - theirs).max() <= 1

@@ -4,6 +4,7 @@ import itertools
 import random
 import warnings
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -15,7 +16,7 @@ from torch.testing import assert_close
 
 import anyshard
 import pool
-from anyshard import Layout, MismatchError, NoRuleError, Partial, Replicate, Shard, comm
+from anyshard import Layout, MismatchError, Partial, Replicate, Shard, comm
 from anyshard._torch.distributed import strided_shard_class
 from layouts import held, layouts, numbered, shapes
 from pool import TRANSPORTS, mesh_of, on_ranks
@@ -149,8 +150,10 @@ def test_what_has_no_rule(group):
     x = sharded(X, mesh_of(group), [Shard(1)])
     with pytest.raises(TypeError, match="to_local"):
         comm.all_reduce(x, group=group)
-    with pytest.raises(NoRuleError):
-        x.numpy()
+    for array in (x.numpy(), np.asarray(x), (x * 1).sum(1, keepdim=True).expand_as(x).numpy()):
+        with pytest.raises(ValueError, match="read-only"):  # a write would not reach the pieces
+            array[0] = 0
+    assert x.numpy().tolist() == np.array(x).tolist() == X.tolist()
     with pytest.raises(RuntimeError, match="a storage has no layout"):
         x.set_(X.untyped_storage())
     assert x.new_tensor(x).shape == X.shape

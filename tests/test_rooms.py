@@ -96,8 +96,14 @@ def defined_names(source):
             yield getattr(node, "attr", getattr(node, "id", None))
 
 
-# The two in models/ hold what transformers keeps private.
-INSIDE = "_torch", "models._private", "models._trainer"
+# Those in models/ hold what transformers and accelerate keep private.
+INSIDE = (
+    "_torch",
+    "models._private",
+    "models._trainer",
+    "models._checkpoints",
+    "models._one_process",
+)
 OUTSIDE = {name: source for name, source in SOURCES.items() if not name.startswith(INSIDE)}
 # The others belong to Python: a named tuple's, and os._exit.
 OWN_NAMES = {"_replace", "_fields", "_exit"}.union(*map(defined_names, OUTSIDE.values()))

@@ -71,6 +71,15 @@ def export(func: Function, x: ShardedTensor, *args: Any, **kwargs: Any) -> Any:
     return func(x.to_local(), *args, **kwargs)
 
 
+def as_array(func: Function, x: ShardedTensor, *args: Any, **kwargs: Any) -> Any:
+    """Gathers, as `tolist` does. A write to that copy would be lost, so it is read-only."""
+    if x._spec.replicated:
+        return export(func, x, *args, **kwargs)
+    array = func(x.full_tensor(), *args, **kwargs)
+    array.flags.writeable = False
+    return array
+
+
 def assign_data(func: Function, x: ShardedTensor, data: Any) -> None:
     """`x.data = data`. A plain tensor of x's shape is cut as x is, and any other replicates x."""
     if type(data) is not ShardedTensor and data.shape == x.shape:

@@ -1,7 +1,9 @@
 """Random numbers that agree between replicas and differ between shards, however ranks were seeded."""
 
+import contextlib
 import random
 import zlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -30,12 +32,29 @@ def _groups_of_replicas(spec: Spec) -> list[_C.Group]:
     return [group for group, part in pairs if not part and group.size > 1]
 
 
-def seeding(call: Function, spec: Spec, device: torch.device, *, maybe: bool = False) -> Function:
+@contextlib.contextmanager
+def _in_first_ranks_state(generator: torch.Generator, spec: Spec) -> Iterator[None]:
+    """A rank that was seeded otherwise has its own state back afterwards."""
+    own = generator.get_state()
+    words = first = tuple(own.view(torch.int64).tolist())
+    for group in spec.mesh.groups:
+        first = _C.share(group, first, "a random seed", "")[0]
+    if first == words:
+        yield
+        return
+    generator.set_state(torch.tensor(first, device="cpu").view(torch.uint8))
+    try:
+        yield
+    finally:
+        generator.set_state(own)
+
+
+def seeding(call: Function, spec: Spec, device: torch.device) -> Function:
     """The first rank draws a seed, and each mixes in its coordinates along the sharded dimensions.
 
     Every rank draws, so a recomputation under activation checkpointing gets the same seed again.
     On a GPU, unless a generator is given, only replicas share a seed: shards wait for no one.
-    With `maybe`, the draw is taken back if `call` turns out to use no random number.
+    A replicated result needs no seed: it is what the first rank would draw in one process.
     """
     place = _place(spec)
 
@@ -48,25 +67,23 @@ def seeding(call: Function, spec: Spec, device: torch.device, *, maybe: bool = F
             )
         own = _default_generator(device)
         given = [x for x in (*args, *kwargs.values()) if isinstance(x, torch.Generator)]
+        if not place:
+            with _in_first_ranks_state(given[0] if given else own, spec):
+                return call(*args, **kwargs)
         source = given[0] if given else torch.default_generator
         if given:
             args = tuple(own if x is source else x for x in args)
             kwargs = {key: own if x is source else x for key, x in kwargs.items()}
-        undrawn = source.get_state() if maybe else None
         seed = int(torch.randint(2**62, (), generator=source, device=source.device))
         is_own = not given and spec.mesh.goes_by_backend(device)
         for group in _groups_of_replicas(spec) if is_own else spec.mesh.groups:
             seed = _C.share(group, [seed], "a random seed", "")[0][0]
         state = own.get_state()
         own.manual_seed(random.Random(f"{seed} {place}").getrandbits(63))
-        unused = own.get_state() if maybe else None
         try:
             return call(*args, **kwargs)
         finally:
-            is_unused = unused is not None and torch.equal(own.get_state(), unused)
             own.set_state(state)
-            if is_unused and undrawn is not None:
-                source.set_state(undrawn)
 
     return call if device.type == "meta" else seeded
 

@@ -1,8 +1,10 @@
-"""Keeps the ranks of a model alike where each works by itself: in errors, and in random numbers."""
+"""Keeps the ranks of a model alike where each works by itself: in errors, in new weights, and in
+random numbers."""
 
 import contextlib
 import pickle
 import random
+import time
 import zlib
 from collections.abc import Iterator
 from typing import Any, TypeVar
@@ -10,17 +12,25 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch import nn
 
 from anyshard import _C
+from anyshard._errors import MismatchError
+from anyshard._sharded import ShardedTensor, shard_module
 from anyshard._sharded.mesh import Mesh
+from anyshard._torch import hooks
 from anyshard._torch.compiler import never_compile
 
 _T = TypeVar("_T")
+PATIENCE = 20.0  # seconds for which the first rank waits for the others to begin a save
 
 
 @contextlib.contextmanager
-def together(mesh: Mesh, name: str, settings: str = "") -> Iterator[None]:
+def together(mesh: Mesh | None, name: str, settings: str = "") -> Iterator[None]:
     """If the block raises on any rank, all raise. They must agree on `settings`. It may be nested."""
+    if mesh is None:
+        yield
+        return
     group = mesh.everyone[0]
     try:
         try:
@@ -35,9 +45,69 @@ def together(mesh: Mesh, name: str, settings: str = "") -> Iterator[None]:
         raise
 
 
+def expect_all_ranks(mesh: Mesh | None, name: str) -> None:
+    """Raises soon where only the first rank makes a call, as is usual for a save under DDP.
+
+    The others may be anywhere, so they are counted in the store, which leaves the group usable.
+    They themselves wait as long as the group does, since the first rank often has other work.
+    """
+    if mesh is None:
+        return
+    assert dist.group.WORLD is not None
+    store, group, others = dist.group.WORLD.get_group_store(), mesh.everyone[0], len(mesh.ranks) - 1
+    key, end = (
+        f"anyshard-arrived-{zlib.crc32(repr(mesh.ranks).encode())}",
+        time.monotonic() + PATIENCE,
+    )
+    pause = 0.0005
+    store.add(key, int(mesh.position > 0))
+    try:
+        while mesh.position == 0 and (arrived := store.add(key, 0)) < others:
+            if any(group.has_lost(rank) for rank in range(group.size) if rank != group.rank):
+                break
+            if time.monotonic() > end:
+                raise MismatchError(
+                    f"rank {mesh.ranks[0]} called {name}, and {others - arrived} of the other "
+                    f"{others} ranks did not within {PATIENCE:g} s. Each holds a part of the model, "
+                    "so every rank must make the call, and only the first writes. If they are just "
+                    "late, put dist.barrier() before it."
+                )
+            time.sleep(pause := min(2 * pause, 0.1))
+        _C.share(group, [], name, "")
+    finally:
+        store.add(key, -int(mesh.position > 0))
+
+
 @never_compile
-def first_ranks(value: _T, mesh: Mesh) -> _T:
+def agree_on_new_weights(model: nn.Module, mesh: Mesh, *, for_good: bool = True) -> None:
+    """Each rank draws its own values for an adapter or a new head. The first rank's count."""
+    if has_new_weights(hooks.modules_of(model)):
+        new = nn.ParameterList(filter(_is_new, model.parameters()))
+        for i, x in enumerate(filter(_is_new, model.buffers())):
+            new.register_buffer(f"buffer{i}", x)
+        shard_module(new, mesh.device_mesh, {})
+        if for_good:
+            mark_as_agreed(model)
+
+
+def _is_new(x: torch.Tensor) -> bool:
+    return type(x) is not ShardedTensor and "_is_agreed" not in vars(x)
+
+
+def has_new_weights(modules: list[nn.Module]) -> bool:
+    return any(map(_is_new, hooks.parameters_of(modules)))
+
+
+def mark_as_agreed(model: nn.Module) -> None:
+    for x in (*model.parameters(), *model.buffers()):
+        vars(x)["_is_agreed"] = True
+
+
+@never_compile
+def first_ranks(value: _T, mesh: Mesh | None) -> _T:
     """The first rank's `value`, on every rank."""
+    if mesh is None:
+        return value
     box = [value]
     for m, group in enumerate(mesh.process_groups):
         line = [0 if other == m else at for other, at in enumerate(mesh.coordinates)]
@@ -62,11 +132,14 @@ def _set_random_state(state: Any) -> None:
 
 
 @contextlib.contextmanager
-def random_as_first_rank(mesh: Mesh, name: str) -> Iterator[None]:
+def random_as_first_rank(mesh: Mesh | None, name: str) -> Iterator[None]:
     """Sampling, skipped layers and dropout on a plain tensor are then the same on every rank.
 
     A rank that was seeded otherwise has its own state back afterwards.
     """
+    if mesh is None:
+        yield
+        return
     own = _random_state(mesh.device_mesh.device_type == "cuda")
     digests = _C.share(mesh.everyone[0], [digest := zlib.crc32(pickle.dumps(own))], name, "")
     first_digest = digest

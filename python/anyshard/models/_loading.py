@@ -12,15 +12,16 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from anyshard import _C
-from anyshard._layouts.placements import Placement
+from anyshard._layouts.placements import Placement, read_shares
 from anyshard._sharded import ShardedTensor, shard_module
 from anyshard._sharded.mesh import Mesh, mesh_of
 from anyshard._sharded.placing import spec_for
 from anyshard._sharded.tensor import label
-from anyshard.models import _private
-from anyshard.models._agreement import together
+from anyshard.models import _foreign, _private
+from anyshard.models._agreement import random_as_first_rank, together
 from anyshard.models._plans import class_for
 from anyshard.models._quiet import quiet
+from anyshard.models._replacing import INTERRUPTED
 from anyshard.models._sharding import finished, mesh_of_all_ranks, plan_on, refuse_quantized
 from anyshard.models._stored import Stored, read, sources_of, stored_in
 
@@ -49,6 +50,7 @@ def load(
 
     def read_weights(model: nn.Module, files: Sequence[str], convert: Any) -> None:
         with together(mesh, "anyshard.models.load"):
+            _foreign.check_layers(list(model.modules()))
             with quiet():
                 mismatched = convert({k: x for file in files for k, x in stored_in(file).items()})
             if mismatched and not options.get("ignore_mismatched_sizes"):
@@ -65,13 +67,18 @@ def load(
             pass
 
     with (
+        # An adapter in the folder is first drawn at random, and DoRA computes with that.
+        random_as_first_rank(mesh, "anyshard.models.load"),
         together(mesh, "anyshard.models.load"),
         quiet() if mesh.position else contextlib.nullcontext(),
     ):
         for keys, reason in _REFUSED.items():
             for key in (key for key in keys.split() if options.get(key) is not None):
                 raise ValueError(f"anyshard.models.load takes no {key}: {reason}")
+        shares = None if shares is None else read_shares(shares)
         refuse_quantized(config := config_of(name, options))
+        _foreign.refuse_foreign(options)
+        options = _foreign.without_hub_kernels(options)
         with _private.reading_with(read_weights):
             result = (model_class or class_for(config)).from_pretrained(name, **options)
     model = result[0] if options.get("output_loading_info") else result
@@ -80,7 +87,7 @@ def load(
         n for n, x in model.named_parameters(remove_duplicate=False) if type(x) is not ShardedTensor
     }
     shard_module(model, device_mesh, {key: plan[key] for key in plan if key in plain})
-    finished(model, device_mesh)
+    finished(model, device_mesh, shares)
     return result
 
 
@@ -93,6 +100,10 @@ def config_of(name: str, options: dict[str, Any]) -> Any:
         way_out = " It holds an adapter: load its base model, then use PeftModel.from_pretrained."
         is_adapter = (folder / "adapter_config.json").exists()
         raise FileNotFoundError(f"{folder} has no config.json.{way_out * is_adapter}")
+    if folder.is_dir():
+        for file in folder.glob("*config.json"):
+            if file.read_bytes() == INTERRUPTED.encode():
+                raise OSError(f"{folder} holds no whole model. {INTERRUPTED.strip()}")
     return transformers.AutoConfig.from_pretrained(given or name, **hub)
 
 

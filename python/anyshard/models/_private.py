@@ -1,17 +1,22 @@
-"""What `transformers` keeps private, except in its Trainer: _trainer.py overrides those methods."""
+"""What `transformers` keeps private, but for the methods that `Runner` and `Trainer` override."""
 
 import contextlib
 import copy
+import inspect
+import logging
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
+import torch
 import transformers
 from torch import Tensor, nn
-from transformers import core_model_loading
+from transformers import core_model_loading, modeling_utils
 
 from anyshard._torch import hooks
+from anyshard._torch.tensors import as_pieces
 from anyshard.models._quiet import quiet
 
 
@@ -41,11 +46,11 @@ def reading_with(read: Callable[..., None]) -> Iterator[None]:
     usual, thread = transformers.PreTrainedModel._load_pretrained_model, threading.get_ident()
     is_pending = True
 
-    def stand_in(model: Any, state: Any, files: Any, *args: Any, **kwargs: Any) -> Any:
+    def stand_in(*given: Any, **kwargs: Any) -> Any:
         nonlocal is_pending
         if not is_pending or threading.get_ident() != thread:  # an adapter, or another model
-            return usual(model, state, files, *args, **kwargs)
-        is_pending, results = False, []
+            return usual(*given, **kwargs)
+        is_pending, results, (model, _, files, *args) = False, [], given
 
         def convert(stored: dict[str, Tensor]) -> Any:
             results.append(usual(model, stored, files, *args, **kwargs))
@@ -68,16 +73,18 @@ def set_loaded(model: nn.Module, name: str, value: Tensor) -> None:
     setattr(model.get_submodule(owner), attribute, value)
 
 
-def weights_to_save(model: Any) -> dict[str, Tensor]:
-    """Of tied weights, it keeps the name that `from_pretrained` expects."""
-    state = model.state_dict(keep_vars=True)
-    tied = model.get_expanded_tied_weights_keys(all_submodels=True)
-    ignored = model._keys_to_ignore_on_save or ()
-    return {
-        name: x.detach()
-        for name, x in state.items()
-        if name not in ignored and not (name in tied and state.get(tied[name]) is x)
-    }
+def weights_to_save(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """What `save_pretrained` keeps of `state`. It finds ties by address, so it gets stand-ins."""
+    stand_ins: dict[Any, Tensor] = {}
+    kept = {}
+    for name, x in state.items():
+        if name not in (model._keys_to_ignore_on_save or ()):
+            geometry = x.shape, x.stride(), x.storage_offset()
+            with as_pieces():
+                place = hooks.identity_of_storage(x), *geometry
+            kept[name] = stand_ins.setdefault(place, torch.empty(1, device="cpu"))
+    kept = modeling_utils.remove_tied_weights_from_state_dict(kept, model)
+    return {name: state[name].detach() for name in kept}
 
 
 def as_first_saved(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -89,7 +96,61 @@ def saves_adapters(model: Any) -> bool:
     return bool(getattr(model, "_hf_peft_config_loaded", False))
 
 
-def save_here(model: Any, folder: Any, state: dict[str, Tensor], options: dict[str, Any]) -> None:
+def save_here(
+    model: Any, folder: Any, state: dict[str, Tensor] | None, options: dict[str, Any]
+) -> None:
     """The usual `save_pretrained`, which by itself would write only on the job's rank 0."""
     with mock.patch.object(model, "should_save_on_this_rank", lambda _: True), quiet():
-        type(model).save_pretrained(model, folder, state_dict=state, **options)
+        type(model).save_pretrained(model, folder, state_dict=state and dict(state), **options)
+
+
+def trainer_moving_a_model() -> Any:
+    """The Trainer that has made the running call, if it did so to move its model to a device."""
+    frame, moving = inspect.currentframe(), transformers.Trainer._move_model_to_device.__code__
+    while frame and frame.f_code is not moving:
+        frame = frame.f_back
+    return frame and frame.f_locals["self"]
+
+
+def implementations_of(model: Any) -> dict[str, Any]:
+    return {
+        "attn_implementation": model.config._attn_implementation,
+        "experts_implementation": model.config._experts_implementation,
+    }
+
+
+def has_hub_kernels(models: list[Any], modules: list[nn.Module]) -> bool:
+    """`kernels.kernelize` does not tell the model, and leaves a mark on each layer instead."""
+    return any(model.use_kernels for model in models) or any(
+        "_kernel_repo" in vars(module) for module in modules
+    )
+
+
+def remove_hub_kernels(root: nn.Module, models: list[Any]) -> None:
+    import kernels
+
+    with (
+        kernels.use_kernel_mapping({}, inherit_mapping=False),
+        # Each layer would say, in one way or the other, that the mapping lacks it.
+        mock.patch.object(logging.getLogger("kernels._internals.layer.layer"), "disabled", True),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        kernels.kernelize(root, mode=kernels.Mode.INFERENCE, device="cuda")
+    for model in models:
+        model._use_kernels, model._kernels_mode = False, None
+
+
+def torch_form_of(function: Any) -> Callable[..., Any] | None:
+    """Of a function of a model's file, if `use_kernel_func_from_hub_with_fallback` found a package
+    for it. With `kernels` installed, the function is a module."""
+    if isinstance(function, nn.Module):
+        function = _closure_of(type(function).forward).get("func")
+    closure = _closure_of(function)
+    return closure["torch_function"] if closure.get("is_new_implementation") else None
+
+
+def _closure_of(function: Any) -> dict[str, Any]:
+    if not inspect.isfunction(function):
+        return {}
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return {name: cell.cell_contents for name, cell in cells}

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,29 +11,37 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from anyshard import _C
-from anyshard._sharded import ShardedTensor, shard_module
+from anyshard._sharded import ShardedTensor
 from anyshard._sharded.executor import views_may_move
 from anyshard._sharded.mesh import Mesh, mesh_of
+from anyshard._torch import hooks
 from anyshard._torch.compiler import never_compile
-from anyshard.models._agreement import random_as_first_rank
+from anyshard.models import _private
+from anyshard.models._agreement import agree_on_new_weights, has_new_weights, random_as_first_rank
+from anyshard.models._foreign import check_layers
 
-_additions = 0  # to any module, so that a model is searched for new weights only after one
-
-
-def _count_addition(*_: object) -> None:
-    global _additions
-    _additions += 1
+_METHODS = "forward", "generate", "resize_token_embeddings", "_get_stopping_criteria", "_apply"
 
 
-nn.modules.module.register_module_module_registration_hook(_count_addition)
-nn.modules.module.register_module_parameter_registration_hook(_count_addition)
+def is_cut(x: ShardedTensor) -> bool:
+    return bool(x._spec.cutting(*range(x.dim())))
+
+
+def named_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Its parameters and buffers, under each of their names."""
+    named = model.named_parameters, model.named_buffers
+    return {name: x for each in named for name, x in each(remove_duplicate=False)}
+
+
+def set_tensor(model: nn.Module, name: str, value: Tensor) -> None:
+    owner, _, attribute = name.rpartition(".")
+    setattr(model.get_submodule(owner), attribute, value)
 
 
 def plain(value: Any, *, gather: bool = True) -> Any:
     """`value` with plain tensors. Without `gather`, those that are cut stay as they are."""
     if type(value) is ShardedTensor:
-        is_cut = value._spec.cutting(*range(value.dim()))
-        return value if is_cut and not gather else value.full_tensor()
+        return value if is_cut(value) and not gather else value.full_tensor()
     if isinstance(value, dict):  # a ModelOutput cannot be made from its items alone
         for key, item in list(value.items()):
             value[key] = plain(item, gather=gather)
@@ -51,33 +58,20 @@ def replace_method(model: nn.Module, name: str, function: Callable[..., Any], fi
 
 
 class Runner:
-    """Stands in for three of a model's methods. Hooks would not do: PEFT calls `forward` itself."""
+    """Stands in for some of a model's methods. Hooks would not do: PEFT calls `forward` itself."""
 
-    def __init__(self, model: Any, device_mesh: DeviceMesh) -> None:
-        self.model, self.device_mesh = model, device_mesh
-        self._is_generating, self._additions_seen = False, -1
-        for name in ("forward", "generate", "resize_token_embeddings"):
-            if method := getattr(model, name, None):
-                replace_method(model, name, getattr(self, name), method)
+    shares: tuple[float, ...] | None = None
+    is_off = False  # while the model's weights are whole
+
+    def __init__(
+        self, model: Any, device_mesh: DeviceMesh, shares: tuple[float, ...] | None
+    ) -> None:
+        self.model, self.device_mesh, self.shares = model, device_mesh, shares
+        self._is_generating = False
+        for name in _METHODS:
+            if hasattr(type(model), name):
+                replace_method(model, name, getattr(self, name), getattr(model, name))
         model._anyshard = self
-        self._mark_as_agreed()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_additions_seen": -1}
-
-    def _mark_as_agreed(self) -> None:
-        for weight in self.model.parameters():
-            vars(weight)["_is_agreed"] = True
-        self._additions_seen = _additions
-
-    @never_compile
-    def agree_on_new_weights(self) -> None:
-        """Each rank draws its own values for an adapter or a new head. The first rank's count."""
-        if self._additions_seen != _additions:
-            weights = (x for x in self.model.parameters() if type(x) is not ShardedTensor)
-            if not all("_is_agreed" in vars(x) for x in weights):
-                shard_module(self.model, self.device_mesh, {})
-            self._mark_as_agreed()
 
     def forward(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._is_generating:  # so logits processors, beams and streamers see plain tensors
@@ -86,14 +80,7 @@ class Runner:
             return plain(method(*args, **kwargs), gather=False)
 
     def generate(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        mesh, was_generating = mesh_of(self.device_mesh), self._is_generating
-        config = kwargs.get("generation_config") or self.model.generation_config
-        if seconds := kwargs.get("max_time", config.max_time):
-            criteria = [*(kwargs.get("stopping_criteria") or []), _Deadline(seconds, mesh)]
-            kwargs |= {
-                "max_time": None,
-                "stopping_criteria": transformers.StoppingCriteriaList(criteria),
-            }
+        was_generating = self._is_generating
         with self._running("generate", is_random=True):
             self._is_generating = True
             try:
@@ -105,28 +92,85 @@ class Runner:
         with self._running("resize_token_embeddings", is_random=True):  # it draws the new rows
             return method(*args, **kwargs)
 
+    def _get_stopping_criteria(self, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Here `max_time` has become a criterion, in whichever way it was given."""
+        criteria, mesh = method(*args, **kwargs), mesh_of(self.device_mesh)
+        for i, each in enumerate(criteria):
+            if isinstance(each, transformers.MaxTimeCriteria) and not self.is_off:
+                criteria[i] = _OnAnyRank(each, mesh)
+        return criteria
+
+    def _apply(self, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A Trainer moves its model to the device as it is made."""
+        trainer = _private.trainer_moving_a_model()
+        if trainer and not hasattr(trainer, "_shares_one_model"):
+            ours = "anyshard.models.Trainer"
+            raise TypeError(
+                f"{type(trainer).__name__} would give each rank its own batch, and cannot save the "
+                f"optimizer. For a sharded model use {ours}, which takes the same arguments, or put "
+                f"it first among the bases: class Mine({ours}, {type(trainer).__name__})."
+            )
+        return method(*args, **kwargs)
+
+    @never_compile
+    def _look_for_changes(self) -> None:
+        modules = hooks.modules_of(self.model)
+        check_layers(modules)
+        if has_new_weights(modules):
+            agree_on_new_weights(self.model, mesh_of(self.device_mesh))
+
     @contextlib.contextmanager
     def _running(self, name: str, is_random: bool) -> Iterator[None]:
-        self.agree_on_new_weights()
-        mesh, before = mesh_of(self.device_mesh), views_may_move.set(True)
-        try:
-            with random_as_first_rank(mesh, name) if is_random else contextlib.nullcontext():
-                yield
-        finally:
-            views_may_move.reset(before)
+        if not self.is_off:
+            self._look_for_changes()
+        with self.drawing(name) if is_random else moving_views():
+            yield
+
+    @contextlib.contextmanager
+    def drawing(self, name: str) -> Iterator[None]:
+        """For code that works with the model's weights, and may draw random numbers."""
+        mesh = None if self.is_off else mesh_of(self.device_mesh)
+        with moving_views(), random_as_first_rank(mesh, name):
+            yield
 
 
-class _Deadline(transformers.StoppingCriteria):  # type: ignore[misc]
-    """`max_time`, which ranks would otherwise reach at different tokens."""
+@contextlib.contextmanager
+def moving_views() -> Iterator[None]:
+    before = views_may_move.set(True)
+    try:
+        yield
+    finally:
+        views_may_move.reset(before)
 
-    def __init__(self, seconds: float, mesh: Mesh) -> None:
-        self._end, self._group = time.monotonic() + seconds, mesh.everyone[0]
 
-    def __call__(self, input_ids: Tensor, *_: Any, **__: Any) -> Tensor:
-        late = _C.share(self._group, [time.monotonic() > self._end], "max_time", "")
-        return torch.full(input_ids.shape[:1], bool(max(late)[0]), device=input_ids.device)
+class _OnAnyRank(transformers.StoppingCriteria):  # type: ignore[misc]
+    """A criterion that the ranks would otherwise meet at different tokens."""
+
+    def __init__(self, criterion: Any, mesh: Mesh) -> None:
+        self._criterion, self._group = criterion, mesh.everyone[0]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        own = self._criterion(*args, **kwargs)
+        rows = _C.share(self._group, [bool(own.any())], "max_time", "")
+        return torch.full_like(own, bool(max(rows)[0]))
+
+
+def _runners_in(model: nn.Module) -> Iterator[Runner]:
+    return filter(None, (vars(module).get("_anyshard") for module in model.modules()))
 
 
 def runner_in(model: nn.Module) -> Runner | None:
-    """Also within a wrapper, such as PEFT's."""
-    return next(filter(None, (vars(module).get("_anyshard") for module in model.modules())), None)
+    """Also within a wrapper."""
+    return next(_runners_in(model), None)
+
+
+@contextlib.contextmanager
+def runners_off(model: nn.Module) -> Iterator[None]:
+    were_on = [runner for runner in _runners_in(model) if not runner.is_off]
+    try:
+        for runner in were_on:
+            runner.is_off = True
+        yield
+    finally:
+        for runner in were_on:
+            runner.is_off = False

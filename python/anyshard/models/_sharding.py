@@ -13,11 +13,11 @@ import transformers
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from anyshard._layouts.placements import Placement, Replicate
+from anyshard._layouts.placements import Placement, Replicate, read_shares
 from anyshard._sharded import ShardedTensor, shard_module
 from anyshard._sharded.mesh import mesh_of
-from anyshard.models import _saving
-from anyshard.models._agreement import together
+from anyshard.models import _foreign, _peft, _saving
+from anyshard.models._agreement import mark_as_agreed, together
 from anyshard.models._plans import plan_for
 from anyshard.models._running import Runner, replace_method, runner_in
 
@@ -30,9 +30,11 @@ def mesh_of_all_ranks() -> DeviceMesh | None:
     if not dist.is_initialized():
         if "RANK" not in os.environ:
             return None
-        if torch.cuda.is_available():
-            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
-        dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
+        gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        # NCCL refuses two ranks on one GPU.
+        if has_gpu := gpus >= int(os.environ.get("LOCAL_WORLD_SIZE", 1)):
+            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % gpus)
+        dist.init_process_group("cpu:gloo,cuda:nccl" if has_gpu else "gloo")
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     assert dist.group.WORLD is not None
     return DeviceMesh.from_group(
@@ -62,13 +64,15 @@ def shard(
     if (device_mesh := mesh_of_all_ranks() if device_mesh is None else device_mesh) is None:
         return model
     with together(mesh_of(device_mesh), "anyshard.models.shard"):
+        shares = None if shares is None else read_shares(shares)
         if not isinstance(model, nn.Module):
             raise TypeError(f"expected a model, not {type(model).__name__}. For a name, use load.")
         if runner_in(model) or ShardedTensor in map(type, model.parameters()):
             raise ValueError("this model is sharded already")
         refuse_quantized(getattr(model, "config", None))
+        _foreign.check_layers(list(model.modules()))
     shard_module(model, device_mesh, plan_on(model, device_mesh, shares))
-    return finished(model, device_mesh)
+    return finished(model, device_mesh, shares)
 
 
 def refuse_quantized(config: Any) -> None:
@@ -81,17 +85,50 @@ def refuse_quantized(config: Any) -> None:
         )
 
 
-def finished(model: _M, device_mesh: DeviceMesh) -> _M:
+def shard_like(model: nn.Module, other: nn.Module) -> None:
+    """Cuts each weight as the one of the same name and shape in `other` is cut."""
+    if _saving.is_peft(other):
+        other = other.get_base_model()  # type: ignore[operator]
+    theirs = {
+        name.replace(".base_layer", ""): x
+        for name, x in other.named_parameters(remove_duplicate=False)
+        if type(x) is ShardedTensor
+    }
+    plan = {
+        name: theirs[name].placements
+        for name, x in model.named_parameters()
+        if name in theirs and x.shape == theirs[name].shape
+    }
+    if plan:
+        device_mesh, runner = next(iter(theirs.values())).device_mesh, runner_in(other)
+        _foreign.check_layers(list(model.modules()))
+        finished(shard_module(model, device_mesh, plan), device_mesh, runner and runner.shares)
+
+
+def finished(model: _M, device_mesh: DeviceMesh, shares: tuple[float, ...] | None) -> _M:
     if not any(x.is_meta for x in model.parameters()):
         model.to(device_mesh.device_type)
-    # Within PEFT's wrapper, it is the model inside that generates and saves.
-    inner = next((x for x in model.modules() if isinstance(x, transformers.PreTrainedModel)), model)
-    Runner(inner, device_mesh)
-    if hasattr(inner, "save_pretrained"):
-        replace_method(inner, "save_pretrained", _saving.save_pretrained, inner)
+    _foreign.avoid_packages(model)
+    _peft.wrap_peft()
+    mark_as_agreed(model)
+    for each in dict.fromkeys([model, *_outermost_pretrained(model)]):
+        Runner(each, device_mesh, shares)
+        if isinstance(each, transformers.PreTrainedModel):
+            replace_method(each, "save_pretrained", _saving.save_pretrained, each)
+        elif _saving.is_peft(each):
+            replace_method(each, "save_pretrained", _saving.save_adapters, each)
+        elif hasattr(type(each), "save_pretrained"):
+            replace_method(each, "save_pretrained", _saving.save_wrapper, each)
     if device_mesh.shape[-1] > 1:
         _warn_of_replicated(model)
     return model
+
+
+def _outermost_pretrained(module: nn.Module) -> list[nn.Module]:
+    """Within a wrapper, such as PEFT's, it is these that generate and save."""
+    if isinstance(module, transformers.PreTrainedModel):
+        return [module]
+    return [each for child in module.children() for each in _outermost_pretrained(child)]
 
 
 def _warn_of_replicated(model: nn.Module) -> None:

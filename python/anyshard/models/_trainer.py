@@ -1,119 +1,210 @@
-"""The `Trainer` of `transformers`, for ranks that share one model."""
+"""The `Trainer` of `transformers`, for ranks that share one model and act as one process."""
 
 import contextlib
-import functools
+import itertools
 import math
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import accelerate
-import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 import transformers
-from torch import Tensor
-from torch.distributed.checkpoint import state_dict as states
-from transformers.trainer import SCHEDULER_NAME, TRAINING_ARGS_NAME
+from torch import Tensor, nn
 
+from anyshard import _C
 from anyshard._layouts.placements import Replicate, Shard
 from anyshard._sharded import ShardedTensor, distribute
-from anyshard._sharded.mesh import Mesh, mesh_of
-from anyshard.models._agreement import first_ranks, together
-from anyshard.models._running import plain, runner_in
-from anyshard.models._saving import save_with
+from anyshard._sharded.mesh import mesh_of
+from anyshard.models import _libraries, _one_process
+from anyshard.models._agreement import (
+    agree_on_new_weights,
+    first_ranks,
+    random_as_first_rank,
+    together,
+)
+from anyshard.models._checkpoints import NAME, WholeCheckpoints
+from anyshard.models._running import moving_views, plain, runner_in
+from anyshard.models._saving import mesh_of_model
+from anyshard.models._sharding import mesh_of_all_ranks, shard_like
 
-_NAME = "anyshard.models.Trainer"
-_OPTIMIZER = "optimizer-sharded"  # the stock Trainer takes "optimizer" for a sign of its own format
-
-
-class _AsOneProcess(accelerate.Accelerator):  # type: ignore[misc]
-    """Every rank has the same batch and the same results, so nothing is split, wrapped or gathered."""
-
-    num_processes, dispatch_batches = 1, False
-
-    def prepare_model(
-        self, model: Any, device_placement: Any = None, evaluation_mode: bool = False
-    ) -> Any:
-        return super().prepare_model(model, device_placement=False, evaluation_mode=True)
-
-    def gather(self, tensor: Any, *_: Any, **__: Any) -> Any:
-        return tensor
-
-    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
-        return super().gather_for_metrics(input_data)  # it also trims the last batch's losses
-
-    pad_across_processes = gather
+_REFUSED = {
+    "fsdp deepspeed parallelism_config": "the model's mesh says how the work is split",
+    "use_liger_kernel use_vllm": "its kernels know nothing of shards",
+}
+_DECISIONS = "training_stop", "epoch_stop", "save", "evaluate", "log"
 
 
-class Trainer(transformers.Trainer):  # type: ignore[misc]
+class Trainer(WholeCheckpoints):
     """Takes the stock Trainer's arguments. Every rank of the job runs it, on the first rank's batches.
 
-    Where the mesh has more dimensions, a training batch is split along all but the last.
+    Where the model's mesh has more dimensions, a training batch is split along all but the last.
     """
 
-    _mesh: Mesh | None = None  # None for a model that is not sharded, where nothing differs
+    _shares_one_model = True
+    _is_running = _splits_batches = False
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for base in cls.__mro__[: cls.__mro__.index(Trainer)]:
+            if issubclass(base, transformers.Trainer) and not issubclass(base, Trainer):
+                raise TypeError(
+                    f"{NAME} must come first among the bases: "
+                    f"class {cls.__name__}({NAME}, {base.__name__})"
+                )
+        if any(x.__module__.startswith(("trl.", "sentence_transformers.")) for x in cls.__mro__):
+            _one_process.remember_given_arguments()
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        device_mesh = mesh_of_all_ranks()
+        self._mesh = None if device_mesh is None else mesh_of(device_mesh)
+        with self._as_one_process("__init__"):
+            super().__init__(*args, **kwargs)
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        with self._as_one_process("train"), self._deleting_whole_checkpoints():
+            return super().train(
+                self._checkpoint_to_resume(resume_from_checkpoint), *args, **kwargs
+            )
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        with self._as_one_process("evaluate"):
+            self._agree_on_weights()
+            return first_ranks(super().evaluate(*args, **kwargs), self._mesh)
+
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        with self._as_one_process("predict"):
+            self._agree_on_weights()
+            return super().predict(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def _as_one_process(self, name: str) -> Iterator[None]:
+        """Each step enters it again, since one rank's callback may have drawn random numbers."""
+        with contextlib.ExitStack() as stack:
+            if self._mesh and not self._is_running:
+                stack.enter_context(mock.patch.object(self, "_is_running", True))
+                stack.enter_context(_one_process.as_one_process())
+                stack.enter_context(_libraries.stand_ins(self))
+                stack.enter_context(moving_views())
+            stack.enter_context(random_as_first_rank(self._mesh, f"{NAME}.{name}"))
+            yield
+
+    # The model
 
     def create_accelerator_and_postprocess(self) -> None:
-        if runner := runner_in(self.model):
-            self._mesh = mesh = mesh_of(runner.device_mesh)
-            if len(mesh.ranks) != dist.get_world_size() or not mesh.ascending:
-                raise ValueError(
-                    f"the model is on ranks {list(mesh.ranks)}, but {_NAME} needs it on all "
-                    f"{dist.get_world_size()}, in order. For data parallelism, load it on a "
-                    "whole 2-D mesh."
-                )
-            if self.args.fsdp or self.args.deepspeed or self.args.parallelism_config:
-                raise ValueError(f"{_NAME} takes no fsdp, deepspeed or parallelism_config")
-            state = self.args.distributed_state
-            if (
-                state.num_processes == 1
-            ):  # on CPUs without use_cpu, each takes itself for the only one
-                state.process_index = state.local_process_index = dist.get_rank()
-        _create_accelerator(self)
+        if self._mesh is None:
+            return super().create_accelerator_and_postprocess()  # type: ignore[no-any-return]
+        for keys, reason in _REFUSED.items():
+            for key in (key for key in keys.split() if getattr(self.args, key, None)):
+                raise ValueError(f"{NAME} takes no {key}: {reason}")
+        _one_process.tell_accelerate()
+        super().create_accelerator_and_postprocess()
+        _one_process.tell_accelerate()
+        self._adapt_to(self.model)
+
+    def call_model_init(self, *args: Any, **kwargs: Any) -> Any:
+        model = super().call_model_init(*args, **kwargs)
+        if self._mesh and hasattr(self, "accelerator"):
+            self._adapt_to(model)
+        return model
+
+    def _adapt_to(self, model: nn.Module | None) -> None:
+        device, copies = self.args.device, 1
+        if model is not None and self._mesh:
+            if mesh := mesh_of_model(model):
+                if mesh.ranks != self._mesh.ranks:
+                    raise ValueError(
+                        f"the model is on ranks {list(mesh.ranks)}, but {NAME} needs it on all "
+                        f"{dist.get_world_size()}, in order. For data parallelism, load it on a "
+                        "whole 2-D mesh."
+                    )
+                weights = sorted(model.parameters(), key=lambda x: type(x) is not ShardedTensor)
+                device = weights[0].device
+                copies = math.prod(mesh.shape[:-1]) if runner_in(model) else 1
+            agree_on_new_weights(model, self._mesh, for_good=False)
+        _one_process.adapt_arguments(self.args, device, copies)
+        _one_process.adapt_accelerator(
+            self.accelerator, device, meet=self._meet, before_preparing=self._before_preparing
+        )
+        self.gather_function = self.accelerator.gather_for_metrics
+
+    def _before_preparing(self, model: nn.Module) -> None:
+        if model is getattr(self, "ref_model", None) and mesh_of_model(model) is None:
+            shard_like(model, self.model)
+        assert self._mesh
+        agree_on_new_weights(model, self._mesh)
+
+    def _agree_on_weights(self) -> None:
+        """Also on those of a loss that is a module, as in sentence-transformers."""
         if self._mesh:
-            self.accelerator.__class__ = _AsOneProcess
-            self.gather_function = self.accelerator.gather_for_metrics
+            loss = getattr(self, "loss", None)
+            losses = loss.values() if isinstance(loss, dict) else [loss]
+            modules = [x for x in (self.model, *losses) if isinstance(x, nn.Module)]
+            agree_on_new_weights(nn.ModuleList(modules), self._mesh)
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        self._agree_on_weights()
+        return super().create_optimizer(*args, **kwargs)
+
+    # Ranks
+
+    def is_world_process_zero(self) -> bool:
+        return bool(self.args.local_process_index == 0 == self.args.process_index)
+
+    def _meet(self) -> None:
+        with together(self._mesh, "wait_for_everyone"):
+            pass
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        self._agree_on_decisions()
+        super()._maybe_log_save_evaluate(*args, **kwargs)
+        self._agree_on_decisions()
+
+    def _agree_on_decisions(self) -> None:
+        """What a callback asks for on any rank, all do."""
+        if self._mesh:
+            own = [bool(getattr(self.control, f"should_{name}")) for name in _DECISIONS]
+            rows = _C.share(self._mesh.everyone[0], own, NAME, "(after a step)")
+            for name, wishes in zip(_DECISIONS, zip(*rows, strict=True), strict=True):
+                setattr(self.control, f"should_{name}", any(wishes))
 
     # Batches
 
-    def _replicas(self) -> int:
-        return math.prod(self._mesh.shape[:-1]) if self._mesh else 1
-
-    def get_total_train_batch_size(self, args: Any) -> int:
-        total: int = super().get_total_train_batch_size(args)
-        return total // args.world_size * self._replicas() if self._mesh else total
-
-    def _get_dataloader(
-        self, dataset: Any, description: str, batch_size: int, **options: Any
-    ) -> Any:
-        batch_size *= self._replicas() if options.get("is_training") else 1
-        return super()._get_dataloader(dataset, description, batch_size, **options)
-
     def _agreed(self, batch: Any) -> Any:
-        """Workers are seeded by rank, so a collator that masks at random gives each rank its own."""
+        """A dataset or a collator may give each rank its own."""
         if self._mesh is None:
             return batch
-        return self._prepare_input(
-            first_ranks(accelerate.utils.send_to_device(batch, "cpu"), self._mesh)
-        )
+        on_cpu = accelerate.utils.send_to_device(batch, "cpu")
+        return self._prepare_input(first_ranks(on_cpu, self._mesh))
 
-    def get_batch_samples(self, epoch_iterator: Any, *args: Any, **kwargs: Any) -> Any:
-        return super().get_batch_samples(map(self._agreed, epoch_iterator), *args, **kwargs)
+    def get_batch_samples(self, epoch_iterator: Any, num_batches: int, *args: Any) -> Any:
+        with together(self._mesh, NAME):
+            batches = list(itertools.islice(epoch_iterator, num_batches))
+        return super().get_batch_samples(iter(self._agreed(batches)), num_batches, *args)
 
-    def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._mesh and self._replicas() > 1:
-            rows, mesh = accelerate.utils.find_batch_size(inputs), self._mesh.device_mesh
-            placements = [*[Shard(0, unit=1)] * (mesh.ndim - 1), Replicate()]
-            inputs = {
-                name: distribute(x, mesh, placements, src_data_rank=None)
-                if isinstance(x, Tensor) and x.shape[:1] == (rows,)
-                else x
-                for name, x in inputs.items()
-            }
-        return plain(super().training_step(model, inputs, *args, **kwargs))
+    def _prepare_inputs(self, inputs: Any) -> Any:
+        inputs = super()._prepare_inputs(inputs)
+        if not self._splits_batches or (runner := runner_in(self.model)) is None:
+            return inputs
+        rows, mesh = accelerate.utils.find_batch_size(inputs), runner.device_mesh
+        placements = [*[Shard(0, unit=1)] * (mesh.ndim - 1), Replicate()]
+        return {
+            name: distribute(x, mesh, placements, src_data_rank=None)
+            if type(x) is Tensor and x.shape[:1] == (rows,)
+            else x
+            for name, x in inputs.items()
+        }
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        with (
+            self._as_one_process("training_step"),
+            mock.patch.object(self, "_splits_batches", getattr(self.args, "_copies", 1) > 1),
+        ):
+            return plain(super().training_step(*args, **kwargs))
 
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        return plain(super().prediction_step(model, self._agreed(inputs), *args, **kwargs))
+        with self._as_one_process("prediction_step"):
+            return plain(super().prediction_step(model, self._agreed(inputs), *args, **kwargs))
 
     def _clip_grad_norm(self, model: Any) -> Any:
         return plain(super()._clip_grad_norm(model))  # since only one rank may come to log it
@@ -121,93 +212,15 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def _get_grad_norm(self, *args: Any, **kwargs: Any) -> Any:
         return plain(super()._get_grad_norm(*args, **kwargs))
 
-    def store_flos(self) -> None:
-        self.current_flos /= (
-            self.args.world_size if self._mesh else 1
-        )  # each counts the whole model
-        super().store_flos()
+    # Methods that only TRL's trainers have
 
-    # Checkpoints
+    def _calculate_rewards(self, *args: Any, **kwargs: Any) -> Any:
+        """A reward may come from a clock or a server, and then differs between the ranks."""
+        return self._agreed(super()._calculate_rewards(*args, **kwargs))
 
-    def _on_all_ranks(self) -> Any:
-        return together(self._mesh, _NAME) if self._mesh else contextlib.nullcontext()
-
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+    def _precompute_ref_logps(self, *args: Any, **kwargs: Any) -> Any:
+        """The main process writes them to a file, which for a dataset in memory is its own."""
         if self._mesh is None:
-            return super().save_model(output_dir, _internal_call)  # type: ignore[no-any-return]
-        folder = Path(output_dir or self.args.output_dir)
-        # Resuming loads a checkpoint by the model's own names, without conversions.
-        save_with(self.model, folder, save_original_format=not _internal_call)
-        with self._on_all_ranks():
-            if dist.get_rank() == 0:
-                if saved := self.processing_class or getattr(self.data_collator, "tokenizer", None):
-                    saved.save_pretrained(folder)
-                torch.save(self.args, folder / TRAINING_ARGS_NAME)
-        if self.args.push_to_hub and not _internal_call:
-            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
-
-    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        with self._on_all_ranks():
-            super()._save_checkpoint(*args, **kwargs)
-
-    def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        with self._on_all_ranks():
-            super()._load_from_checkpoint(*args, **kwargs)
-
-    def _issue_warnings_after_load(self, result: Any) -> None:
-        if self._mesh and result.missing_keys and result.unexpected_keys:
-            raise ValueError(
-                f"the checkpoint has {result.unexpected_keys[0]} and lacks {result.missing_keys[0]}, so "
-                "it cannot be resumed. To start from its weights, pass it to anyshard.models.load."
-            )
-        super()._issue_warnings_after_load(result)
-
-    def _save_rng_state(self, output_dir: str) -> None:
-        if self.args.world_size > 1 or self.args.should_save:  # else all would write one file
-            super()._save_rng_state(output_dir)
-
-    def _optimizer_state(self) -> dict[str, Any]:
-        return states.get_optimizer_state_dict(self.model, self.optimizer.optimizer)
-
-    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        if self._mesh is None:
-            return super()._save_optimizer_and_scheduler(output_dir)  # type: ignore[no-any-return]
-        dcp.save(self._optimizer_state(), checkpoint_id=Path(output_dir, _OPTIMIZER))
-        if self.args.should_save:
-            torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
-
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if checkpoint is None or not Path(checkpoint, _OPTIMIZER).exists():
-            super()._load_optimizer_and_scheduler(checkpoint)
-            for weight, state in self.optimizer.state.items():  # the stock Trainer's are whole
-                for name, x in state.items() if type(weight) is ShardedTensor else ():
-                    if type(x) is Tensor and x.shape == weight.shape:
-                        state[name] = torch.empty_like(weight, dtype=x.dtype).copy_(x)
-            return
-        folder, optimizer = Path(checkpoint, _OPTIMIZER), self.optimizer.optimizer
-        state, stored = self._optimizer_state(), dcp.FileSystemReader(folder).read_metadata()
-        used = {path[1] for path in stored.planner_data.values() if path[0] == "state"}
-        # A weight that never had a gradient has no state.
-        state["state"] = {name: each for name, each in state["state"].items() if name in used}
-        dcp.load(state, checkpoint_id=folder)
-        options = states.StateDictOptions(strict=False)
-        states.set_optimizer_state_dict(self.model, optimizer, state, options=options)
-        self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER_NAME)))
-
-
-_create_accelerator = transformers.Trainer.create_accelerator_and_postprocess
-
-
-@functools.wraps(_create_accelerator)
-def _refuse_sharded(trainer: Any) -> None:
-    """On CPUs the stock Trainer may run without DDP, and so get past the check there."""
-    if isinstance(trainer.model, torch.nn.Module) and runner_in(trainer.model):
-        raise TypeError(
-            f"{type(trainer).__name__} would give each rank its own batch, and save one rank's pieces "
-            f"of the optimizer. For a sharded model use {_NAME}, which takes the same arguments, or "
-            f"put it first among the bases: class Mine({_NAME}, Seq2SeqTrainer)."
-        )
-    _create_accelerator(trainer)
-
-
-transformers.Trainer.create_accelerator_and_postprocess = _refuse_sharded
+            return super()._precompute_ref_logps(*args, **kwargs)
+        with mock.patch.object(self.accelerator.state, "local_process_index", 0):
+            return super()._precompute_ref_logps(*args, **kwargs)

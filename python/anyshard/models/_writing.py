@@ -3,10 +3,10 @@
 import contextlib
 import ctypes
 import json
-import os
 import re
 import struct
 import warnings
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,6 @@ from torch import Tensor
 from anyshard._errors import GatherWarning
 from anyshard._sharded import full_state_dict
 from anyshard._sharded.mesh import Mesh
-from anyshard.models import _private
 from anyshard.models._agreement import together
 
 NAME = "anyshard.models.save"
@@ -28,13 +27,14 @@ _release_free_memory = ctypes.CDLL(None).malloc_trim
 _DTYPES = {
     torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16",
     torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8", torch.uint8: "U8",
-    torch.bool: "BOOL", torch.complex64: "C64",
+    torch.bool: "BOOL", torch.complex64: "C64", torch.uint16: "U16", torch.uint32: "U32",
+    torch.uint64: "U64", torch.float8_e4m3fn: "F8_E4M3", torch.float8_e5m2: "F8_E5M2",
 }  # fmt: skip
 _Convert = Callable[[dict[str, Tensor]], dict[str, Tensor]]
 
 
-def on_first_rank(state: dict[str, Tensor], mesh: Mesh) -> dict[str, Tensor]:
-    return full_state_dict(state, group_dst=mesh.ranks[0])
+def on_first_rank(state: dict[str, Tensor], mesh: Mesh | None) -> dict[str, Tensor]:
+    return full_state_dict(state, group_dst=mesh.ranks[0] if mesh else None)
 
 
 def _smallest_groups(probes: dict[str, Tensor], convert: _Convert) -> list[list[str]]:
@@ -52,7 +52,11 @@ def _smallest_groups(probes: dict[str, Tensor], convert: _Convert) -> list[list[
 
 
 def write_weights(
-    model: Any, state: dict[str, Tensor], staging: Path | None, mesh: Mesh, options: Any
+    state: dict[str, Tensor],
+    staging: Path | None,
+    mesh: Mesh | None,
+    as_saved: _Convert,
+    options: Any,
 ) -> None:
     """safetensors' own writer wants a whole file's tensors in memory at once. Its format is a
     header of offsets and then the bytes, so here each slab goes to its place as it arrives."""
@@ -61,14 +65,13 @@ def write_weights(
 
     def convert(part: dict[str, Tensor]) -> dict[str, Tensor]:
         with warnings.catch_warnings(action="ignore", category=GatherWarning):
-            is_converted = options.get("save_original_format", True)
-            return _private.as_first_saved(model, part) if is_converted else part
+            return as_saved(part)
 
     def write(part: dict[str, Tensor]) -> None:
         for name, x in part.items():
             rows = x if x.dim() else x[None]
             step, written = max(1, _SLAB * len(rows) // max(x.nbytes, 1)), 0
-            for start in range(0, len(rows), step):
+            for start in range(0, len(rows) if x.numel() else 0, step):
                 slab = on_first_rank({name: rows[start : start + step]}, mesh)
                 with together(mesh, NAME):
                     if staging:
@@ -79,17 +82,16 @@ def write_weights(
                             )
                         _release_free_memory(0)
 
-    with together(mesh, NAME):
+    entries = zlib.crc32(repr([(name, x.shape, x.dtype) for name, x in state.items()]).encode())
+    with together(mesh, NAME, f"({len(state)} entries, whose names have checksum {entries:08x})"):
         probes = {k: torch.empty(x.shape, dtype=x.dtype, device="meta") for k, x in state.items()}
+        for name in (name for name, x in probes.items() if x.dtype not in _DTYPES):
+            raise ValueError(f"safetensors cannot store {name!r}, of {probes[name].dtype}")
         groups = _smallest_groups(probes, convert)
         if staging:
             places |= _start_files(convert(probes), staging, options)
     for names in groups:
         write(convert({name: state[name] for name in names}))
-    with together(mesh, NAME):
-        for path in {path for path, _ in places.values()}:
-            with path.open("r+b") as file:
-                os.fsync(file.fileno())
 
 
 def _start_files(

@@ -67,9 +67,7 @@ def gathered(func: Function, /, *args: Any, **kwargs: Any) -> Any:
     wholes = {key: whole_of(x) for key, x in apart.items()}
     before = {key: (_state(whole), whole.grad_fn) for key, whole in wholes.items()}
     args, kwargs = _C.substituted((args, kwargs), [wholes.get(id(x), x) for x in given])
-    call = seeding(
-        lambda *a, **k: call_again(func, a, k), scalar_on(mesh), given[0].device, maybe=True
-    )
+    call = seeding(lambda *a, **k: call_again(func, a, k), scalar_on(mesh), given[0].device)
     result = call(*args, **kwargs)
     # One write goes to the base of the other copies too, which would then be made again.
     written = [
