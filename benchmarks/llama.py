@@ -64,7 +64,7 @@ def per_token(rows: list[Row]) -> Iterator[Row]:
         yield row
 
 
-def _alone(contender: Contender, threads: int) -> Contender:
+def alone(contender: Contender, threads: int) -> Contender:
     """On the first rank, while the others sleep."""
     expected = contender()
 
@@ -116,8 +116,8 @@ def beside_hand_placed() -> Iterator[Row]:
     prompt = batch[:1, : example.PROMPT]
     peers = {
         BY_HAND: generate(_by_hand(ours, training=False), prompt),
-        ONE_THREAD: _alone(generate(plain, prompt), 1),
-        TWO_THREADS: _alone(generate(plain, prompt), 2),
+        ONE_THREAD: alone(generate(plain, prompt), 1),
+        TWO_THREADS: alone(generate(plain, prompt), 2),
     }
     targets = {BY_HAND: 0.9, ONE_THREAD: 1.15, TWO_THREADS: 1.1}
     yield from per_token(

@@ -31,6 +31,7 @@ import lookups
 import loss
 import model
 import open_mpi
+import post_training
 import released
 import sampling
 import sharded
@@ -60,6 +61,7 @@ SUITES = {
     "sharded": Suite([sharded.extra_costs, sharded.beside_dtensor]),
     "sampling": Suite([sampling.along_the_vocabulary, sampling.kl_div]),
     "llama": Suite([llama.beside_hand_placed]),
+    "sft": Suite([post_training.beside_one_process]),
     "released": Suite([released.beside_the_release]),
     "tp-plan": Suite([tp_plan.speed]),
     "tp-plan-memory": Suite([tp_plan.memory], environment={"MALLOC_MMAP_THRESHOLD_": "131072"}),

@@ -6,6 +6,8 @@ its rank, and the arguments are set to go by that where they ask who logs and wh
 
 import contextlib
 import functools
+import sys
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,6 +22,7 @@ from anyshard.models._running import plain
 # A subclass's `__post_init__` computes these from the number of ranks: TRL's the first two, and
 # sentence-transformers' the last.
 _DERIVED = "generation_batch_size", "steps_per_generation", "dataloader_drop_last"
+_TRUE = "_anyshard_true"  # in a state of accelerate's, the values that `_as_one` has replaced
 
 
 def _as_one() -> dict[str, Any]:
@@ -39,7 +42,7 @@ def _shared_states() -> list[dict[str, Any]]:
 def tell_accelerate() -> None:
     """Within `as_one_process`, after new `TrainingArguments` may have set accelerate up anew."""
     for state in _shared_states():
-        state.setdefault("_anyshard_true", {key: state[key] for key in _as_one()})
+        state.setdefault(_TRUE, {key: state[key] for key in _as_one()})
         state.update(_as_one())
 
 
@@ -50,20 +53,26 @@ def as_one_process() -> Iterator[None]:
         yield
     finally:
         for state in _shared_states():
-            state.update(state.pop("_anyshard_true", {}))
+            state.update(state.pop(_TRUE, {}))
 
 
 def _own_copy(state: Any, device: torch.device) -> Any:
     """Of a state that all instances share, so that it stays as it is between a Trainer's calls."""
     own = object.__new__(type(state))
     vars(own).update(vars(state), **_as_one(), device=device)
-    vars(own).pop("_anyshard_true", None)
+    vars(own).pop(_TRUE, None)
     return own
 
 
-@functools.cache
 def remember_given_arguments() -> None:
-    """From now on, `TrainingArguments` keep what they were given for the derived fields."""
+    """From now on, `TrainingArguments` keep what they were given for the derived fields. Nothing in
+    the finished object tells that, so this wraps their class, if a library that needs it is in use."""
+    if {"trl", "sentence_transformers"} & set(sys.modules):
+        _wrap_post_init()
+
+
+@functools.cache
+def _wrap_post_init() -> None:
     usual = transformers.TrainingArguments.__post_init__
 
     @functools.wraps(usual)
@@ -77,18 +86,23 @@ def remember_given_arguments() -> None:
 def adapt_arguments(args: Any, device: torch.device, copies: int) -> None:
     """In place, as for one process whose batch is that of all `copies` of the model. Arguments that
     were adapted before may be passed again."""
-    was_distributed = args.parallel_mode.value == "distributed"
+    was_distributed = vars(args.distributed_state).get(_TRUE, {}).get("num_processes", 1) > 1
     args.distributed_state = _own_copy(args.distributed_state, device)
     args._setup_devices, args._n_gpu = device, int(device.type != "cpu")
     args.save_on_each_node = args.log_on_each_node = True
     batch = args.per_device_train_batch_size // getattr(args, "_copies", 1) * copies
     args.per_device_train_batch_size, args._copies = batch, copies
     given = getattr(args, "_as_given", {})
-    if type(args).__module__.startswith("sentence_transformers") and not hasattr(args, "_adapted"):
-        args.dataloader_drop_last &= given.get("dataloader_drop_last", not was_distributed)
-    if getattr(args, "steps_per_generation", None):
+    if was_distributed and any("sentence_transformers" in x.__module__ for x in type(args).__mro__):
+        args.dataloader_drop_last = given.get("dataloader_drop_last", False)
+    if steps := getattr(args, "steps_per_generation", None):
+        if was_distributed and not given and steps != args.gradient_accumulation_steps:
+            warnings.warn(
+                f"steps_per_generation={steps} is kept. If you gave generation_batch_size, that was "
+                "divided among the ranks: load the model before you make the arguments.",
+                stacklevel=2,
+            )
         _adapt_generation(args, given.get("generation_batch_size"))
-    args._adapted = True
 
 
 def _adapt_generation(args: Any, given_size: int | None) -> None:

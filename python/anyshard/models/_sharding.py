@@ -16,7 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from anyshard._layouts.placements import Placement, Replicate, read_shares
 from anyshard._sharded import ShardedTensor, shard_module
 from anyshard._sharded.mesh import mesh_of
-from anyshard.models import _foreign, _peft, _saving
+from anyshard.models import _foreign, _one_process, _peft, _saving
 from anyshard.models._agreement import mark_as_agreed, together
 from anyshard.models._plans import plan_for
 from anyshard.models._running import Runner, replace_method, runner_in
@@ -110,6 +110,7 @@ def finished(model: _M, device_mesh: DeviceMesh, shares: tuple[float, ...] | Non
         model.to(device_mesh.device_type)
     _foreign.avoid_packages(model)
     _peft.wrap_peft()
+    _one_process.remember_given_arguments()
     mark_as_agreed(model)
     for each in dict.fromkeys([model, *_outermost_pretrained(model)]):
         Runner(each, device_mesh, shares)

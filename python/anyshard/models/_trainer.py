@@ -52,8 +52,7 @@ class Trainer(WholeCheckpoints):
                     f"{NAME} must come first among the bases: "
                     f"class {cls.__name__}({NAME}, {base.__name__})"
                 )
-        if any(x.__module__.startswith(("trl.", "sentence_transformers.")) for x in cls.__mro__):
-            _one_process.remember_given_arguments()
+        _one_process.remember_given_arguments()
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         device_mesh = mesh_of_all_ranks()
