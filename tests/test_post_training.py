@@ -153,6 +153,21 @@ def test_generation_batches_must_hold_whole_groups_in_one_process(tmp_path):
     jobs.run(body, 2)
 
 
+def test_arguments_that_were_made_before_anything_was_sharded_warn(tmp_path):
+    start = save_with_tokenizer(small_model("LlamaForCausalLM"), tmp_path)
+
+    def body(rank):
+        as_under_torchrun(rank)
+        sizes = {"per_device_train_batch_size": 2, "generation_batch_size": 8, "num_generations": 2}
+        args = trl.GRPOConfig(tmp_path, use_cpu=True, **sizes)
+        with pytest.warns(UserWarning, match="steps_per_generation=2 is kept"):
+            type("Mine", (models.Trainer, trl.GRPOTrainer), {})(
+                start, len, args, datasets.Dataset.from_list(PROMPTS)
+            )
+
+    jobs.run(body, 2)
+
+
 @pytest.mark.parametrize("chunk", [2**27, 500])
 @pytest.mark.parametrize(("softcap", "scale", "length"), [(None, 1.0, None), (0.8, 3.0, 120)])
 @on_ranks(3)

@@ -10,7 +10,7 @@ import torch
 
 from anyshard import Shard
 from anyshard._layouts.placements import read_placement
-from anyshard._torch import compiler, dispatching, tensors
+from anyshard._torch import compiler, dispatching, hooks, tensors
 from anyshard._torch.distributed import strided_shard_class
 
 pytestmark = pytest.mark.internals
@@ -134,6 +134,7 @@ def test_a_python_function_can_be_entered_past_its_dispatch():
 def test_a_tensors_hooks_and_a_nodes_results():
     x = torch.ones(2, requires_grad=True)
     handle = x.register_hook(lambda grad: grad * 2)
+    assert tensors.has_hooks(x) and not tensors.has_hooks(x * 2)
     tensors.change_hooks(x, lambda hook: lambda grad: hook(grad) + 1)
     assert torch.autograd.grad(x.sum(), x)[0].tolist() == [3, 3]
     handle.remove()
@@ -161,3 +162,13 @@ def test_views_versions_and_the_entries_of_a_sparse_tensor():
         [[1, 1]],
         [0, -4],
     )
+
+
+def test_the_modules_and_weights_of_a_module_and_what_wraps_it():
+    shared = torch.nn.Linear(2, 2, bias=False)
+    model = torch.nn.Sequential(shared, torch.nn.Sequential(torch.nn.LayerNorm(2), shared))
+    model.register_module("absent", None)
+    found = hooks.modules_of(model)
+    assert found[0] is model and sorted(found, key=id) == sorted(model.modules(), key=id)
+    assert set(hooks.parameters_of(found)) == set(model.parameters())
+    assert hooks.unwrapped(torch.compile(model, backend="eager")) is model is hooks.unwrapped(model)

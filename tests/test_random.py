@@ -45,6 +45,17 @@ def test_draws(group, name):
         assert name == "a generator" or not torch.equal(DRAWS[name](x.clone()), y)
 
 
+@pytest.mark.parametrize("name", ["dropout", "normal_", "rand_like", "bernoulli", "trunc_normal_"])
+@on_ranks(3)
+def test_a_replicated_result_is_what_the_first_rank_would_draw_alone(group, name):
+    x = anyshard.distribute(full := torch.ones(7, 5), mesh_of(group), [Replicate()])
+    torch.manual_seed(0)
+    expected, after = DRAWS[name](full.clone()), torch.get_rng_state()
+    before = torch.manual_seed(group.rank()).get_state()
+    assert torch.equal(DRAWS[name](x.clone()).to_local(), expected)
+    assert torch.equal(torch.get_rng_state(), before if group.rank() else after)
+
+
 @on_ranks(3)
 def test_the_other_initialisers(group):
     for name in ("zeros_", "ones_", "eye_", "orthogonal_", "dirac_"):

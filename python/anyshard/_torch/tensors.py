@@ -83,6 +83,10 @@ def change_hooks(x: Tensor, change: Callable[[Any], Any]) -> None:
     hooks.update({key: change(hook) for key, hook in hooks.items()})
 
 
+def has_hooks(x: Tensor) -> bool:
+    return any(getattr(x, table) for table in HOOK_TABLES.split())
+
+
 def mark_as_parameter(x: Tensor) -> None:
     """A tensor of another class is then an instance of `nn.Parameter` too."""
     x._is_param = True

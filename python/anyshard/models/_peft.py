@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from anyshard._sharded import ShardedTensor
 from anyshard._sharded.mesh import mesh_of
+from anyshard._torch.tensors import has_hooks
 from anyshard.models import _saving
 from anyshard.models._agreement import agree_on_new_weights
 from anyshard.models._running import (
@@ -80,12 +81,15 @@ def _wrapping(init: Callable[..., None]) -> Callable[..., None]:
 @contextlib.contextmanager
 def _new_tensors_plain(before: nn.Module, after: nn.Module) -> Iterator[None]:
     """What PEFT computes from a sharded weight, such as a norm or some rows, is sharded or partial.
-    It becomes plain like the rest of an adapter. A matrix that is cut stays so: it may be large."""
+    It becomes plain like the rest of an adapter. A matrix that is cut stays so, since it may be
+    large, and so does a weight with hooks."""
     old = set(named_tensors(before).values())
     yield
     wholes: dict[Tensor, Tensor] = {}
     for name, x in named_tensors(after).items():
-        if type(x) is ShardedTensor and x not in old and not (x.dim() > 1 and is_cut(x)):
+        if type(x) is not ShardedTensor or x in old:
+            continue
+        if not ((x.dim() > 1 and is_cut(x)) or has_hooks(x)):
             if x not in wholes:
                 whole = x.detach().full_tensor().clone()
                 is_parameter = isinstance(x, nn.Parameter)

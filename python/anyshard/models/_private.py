@@ -7,6 +7,7 @@ import logging
 import threading
 import warnings
 from collections.abc import Callable, Iterator
+from types import MethodType
 from typing import Any
 from unittest import mock
 
@@ -120,9 +121,12 @@ def implementations_of(model: Any) -> dict[str, Any]:
 
 
 def has_hub_kernels(models: list[Any], modules: list[nn.Module]) -> bool:
-    """`kernels.kernelize` does not tell the model, and leaves a mark on each layer instead."""
+    """`kernels.kernelize` does not tell the model. It binds another `forward` to each layer."""
     return any(model.use_kernels for model in models) or any(
-        "_kernel_repo" in vars(module) for module in modules
+        type(forward := vars(module).get("forward")) is MethodType
+        and hasattr(module, "kernel_layer_name")
+        and forward.__func__ is not type(module).forward
+        for module in modules
     )
 
 

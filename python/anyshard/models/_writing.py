@@ -92,6 +92,7 @@ def write_weights(
             places |= _start_files(convert(probes), staging, options)
     for names in groups:
         write(convert({name: state[name] for name in names}))
+        _release_free_memory(0)
 
 
 def _start_files(
