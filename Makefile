@@ -5,6 +5,7 @@ VENV ?= .venv
 BUILD ?= build
 JOBS ?= 2
 CUDA_TORCH ?= torch==2.14.1
+OLD_TRANSFORMERS ?= transformers[kernels]==5.17.0
 
 BIN := $(abspath $(VENV))/bin
 OWN_PATH := $(PATH)
@@ -33,7 +34,7 @@ test: $(VENV)/.built $(BUILD)/googletest
 	$(BIN)/ctest --test-dir $(BUILD)/main --output-on-failure -j $(JOBS)
 	$(BIN)/pytest $(ARGS)
 
-# What differs with CUDA and on another release of torch. It needs nvcc, but no GPU.
+# What differs with CUDA and on other releases of torch and transformers. It needs nvcc, but no GPU.
 test-cuda: $(VENV)-cuda/.built
 	$(VENV)-cuda/bin/pytest -m "gpu or internals" $(ARGS)
 
@@ -99,7 +100,7 @@ $(VENV)-cuda/.built: $(VENV)-cuda/.torch $(VENV)/.tools pyproject.toml $(SOURCES
 	$(BIN)/python -m build --quiet --sdist --no-isolation --outdir $(BUILD)/sdist
 	$(VENV)-cuda/bin/pip uninstall --quiet --yes anyshard
 	. $(VENV)-cuda/bin/activate && CMAKE_ARGS="-DANYSHARD_CUDA=ON $(CMAKE_ARGS)" \
-		$(INSTALL) "$$(echo $(BUILD)/sdist/*.tar.gz)[test]"
+		$(INSTALL) "$$(echo $(BUILD)/sdist/*.tar.gz)[test]" '$(OLD_TRANSFORMERS)'
 	$(VENV)-cuda/bin/pip freeze | grep -x '$(CUDA_TORCH)'
 	$(VENV)-cuda/bin/python -m anyshard info | grep 'CUDA kernels  *built'
 	touch $@

@@ -17,7 +17,7 @@ from pool import mesh_of, on_ranks
 from small_models import assert_same_step, sample, sharded_copy, small_model
 
 jobs.preload("anyshard.models", "small_models")
-pytestmark = pytest.mark.filterwarnings("ignore:.* stay replicated")
+pytestmark = [pytest.mark.internals, pytest.mark.filterwarnings("ignore:.* stay replicated")]
 
 
 class RawNorm(torch.nn.Module):

@@ -48,6 +48,7 @@ def llama(tmp_path):
 @pytest.mark.parametrize(("ranks", "transport"), [(3, "shm"), (4, "c10d")])
 @pytest.mark.parametrize("size", ["50GB", "100KB"])
 @pytest.mark.parametrize("name", ["GPT2LMHeadModel", "MixtralForCausalLM", "BertLMHeadModel"])
+@pytest.mark.internals
 def test_there_and_back(name, size, ranks, transport, tmp_path):
     """Mixtral's experts are stored one by one, and stacked and joined as they are read."""
     small_model(name).save_pretrained(tmp_path / "in", max_shard_size=size)
@@ -69,6 +70,7 @@ def test_there_and_back(name, size, ranks, transport, tmp_path):
     assert (len(list((tmp_path / "out").glob("*.safetensors"))) > 1) == (size == "100KB")
 
 
+@pytest.mark.internals
 @on_ranks(3, transports=["shm"])
 def test_a_new_head_and_other_arguments(group, llama):
     torch.manual_seed(group.rank())
@@ -87,6 +89,7 @@ def test_a_new_head_and_other_arguments(group, llama):
     assert heads[0].shape == (3, 64) and all(torch.equal(head, heads[0]) for head in heads)
 
 
+@pytest.mark.internals
 @on_ranks(3, transports=["shm"])
 def test_a_missing_or_untied_vocabulary(group, llama):
     """The configuration says tied, but the files hold two matrices: transformers then keeps both."""

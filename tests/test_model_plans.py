@@ -6,6 +6,7 @@ import json
 import subprocess
 import sys
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -196,6 +197,46 @@ def test_any_sizes_on_any_shares(key_heads, group_size, width, shares, attention
         assert_same_step(model, plain, sample(plain))
 
     pool.run(body, len(shares), transport)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.qkv, self.out = nn.Linear(60, 180), nn.Linear(60, 60)
+        self.mlp = nn.Sequential(nn.Linear(60, 77), nn.GELU(), nn.Linear(77, 60))
+
+    def forward(self, x):
+        normed = x * x.square().mean(-1, keepdim=True).rsqrt()
+        heads = (y.view(*x.shape[:2], 5, 12).transpose(1, 2) for y in self.qkv(normed).split(60, 2))
+        y = nn.functional.scaled_dot_product_attention(*heads, is_causal=True)
+        x = x + self.out(y.transpose(1, 2).contiguous().view(x.shape))
+        return x + self.mlp(x)
+
+
+class HandWritten(nn.Module):
+    def __init__(self, is_tied):
+        super().__init__()
+        self.tokens, self.places = nn.Embedding(131, 60), nn.Embedding(8, 60)
+        self.blocks, self.head = nn.Sequential(Block(), Block()), nn.Linear(60, 131, bias=False)
+        if is_tied:
+            self.tokens.weight = self.head.weight
+
+    def forward(self, idx, targets=None):
+        scores = self.head(self.blocks(self.tokens(idx) + self.places(torch.arange(idx.shape[1]))))
+        if targets is None:
+            return scores
+        return SimpleNamespace(loss=nn.functional.cross_entropy(scores.flatten(0, 1), targets))
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+@on_ranks(3, transports=["shm"])
+def test_a_hand_written_gpt_is_cut_by_heads_units_and_vocabulary(group, is_tied):
+    plain = HandWritten(is_tied)
+    model = sharded_copy(group, plain)
+    dims = {"tokens": 0, "head": 0, "blocks.1.qkv": 0, "blocks.1.out": 1, "blocks.0.mlp.0": 0}
+    assert {n: model.get_submodule(n).weight.placements[0].dim for n in dims} == dims
+    assert held(model) < 0.42
+    assert_same_step(model, plain, {"idx": torch.randint(131, (2, 5)), "targets": torch.arange(10)})
 
 
 class Odd(nn.Module):

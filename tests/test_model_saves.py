@@ -23,7 +23,7 @@ from released.write_trainer_checkpoint import losses_of, trainer_in
 from small_models import sharded_copy, small_model, with_lora
 
 jobs.preload("anyshard.models", "small_models", "peft")
-pytestmark = pytest.mark.filterwarnings("ignore:.* stay replicated")
+pytestmark = [pytest.mark.internals, pytest.mark.filterwarnings("ignore:.* stay replicated")]
 
 
 def contents(folder):

@@ -21,7 +21,7 @@ from released.write_trainer_checkpoint import losses_of, trainer_in
 from small_models import small_config, small_model, whole, with_lora
 
 jobs.preload("anyshard.models", "small_models", "peft")
-pytestmark = pytest.mark.filterwarnings("ignore:.* stay replicated")
+pytestmark = [pytest.mark.internals, pytest.mark.filterwarnings("ignore:.* stay replicated")]
 ROWS = torch.randint(5, 100, (11, 9), generator=torch.Generator().manual_seed(0))
 DATA = [{"input_ids": row, "labels": row} for row in ROWS]
 

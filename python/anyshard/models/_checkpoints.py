@@ -175,10 +175,10 @@ class WholeCheckpoints(transformers.Trainer):  # type: ignore[misc]
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is None or not _has_sharded_optimizer(Path(checkpoint)):
             super()._load_optimizer_and_scheduler(checkpoint)
-            for weight, state in self.optimizer.state.items():  # the stock Trainer's are whole
-                for name, x in state.items() if type(weight) is ShardedTensor else ():
+            for weight, own in self.optimizer.state.items():  # the stock Trainer's are whole
+                for name, x in own.items() if type(weight) is ShardedTensor else ():
                     if type(x) is Tensor and x.shape == weight.shape:
-                        state[name] = torch.empty_like(weight, dtype=x.dtype).copy_(x)
+                        own[name] = torch.empty_like(weight, dtype=x.dtype).copy_(x)
             return
         folder, optimizer = Path(checkpoint, _OPTIMIZER), self.optimizer.optimizer
         holder, stored = self._holder_of_weights(), dcp.FileSystemReader(folder).read_metadata()

@@ -48,7 +48,9 @@ def _loading_sharded(trainer: Any, usual: Callable[..., Any]) -> Callable[..., A
         runner = runner_in(model) if model is not None else None
         if model is not None and runner is None:
             return usual(name, architecture, **options)
-        placing = {"device_mesh": runner.device_mesh, "shares": runner.shares} if runner else {}
+        placing: Any = (
+            {"device_mesh": runner.device_mesh, "shares": runner.shares} if runner else {}
+        )
         loader = functools.partial(load, model_class=architecture, **placing)
         return usual(
             name, types.SimpleNamespace(from_pretrained=loader), **options | {"device_map": None}

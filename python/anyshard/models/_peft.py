@@ -13,7 +13,6 @@ from typing import Any
 import transformers
 from torch import Tensor, nn
 
-from anyshard._sharded import ShardedTensor
 from anyshard._sharded.mesh import mesh_of
 from anyshard._torch.tensors import has_hooks
 from anyshard.models import _saving
@@ -21,10 +20,10 @@ from anyshard.models._agreement import agree_on_new_weights
 from anyshard.models._running import (
     Runner,
     is_cut,
-    named_tensors,
     replace_method,
     runner_in,
     set_tensor,
+    sharded_tensors,
 )
 
 _OF_WRAPPERS = "add_adapter", "load_adapter"
@@ -39,7 +38,7 @@ def wrap_peft() -> None:
     from peft.tuners.tuners_utils import BaseTuner
 
     for wrapper in (peft.PeftModel, peft.PeftMixedModel):
-        wrapper.__init__ = _wrapping(wrapper.__init__)  # type: ignore[method-assign]
+        wrapper.__init__ = _wrapping(wrapper.__init__)
     tuners = {BaseTuner, *peft.PEFT_TYPE_TO_TUNER_MAPPING.values()}
     for owners, names in (
         ((peft.PeftModel, peft.PeftMixedModel), _OF_WRAPPERS),
@@ -83,15 +82,13 @@ def _new_tensors_plain(before: nn.Module, after: nn.Module) -> Iterator[None]:
     """What PEFT computes from a sharded weight, such as a norm or some rows, is sharded or partial.
     It becomes plain like the rest of an adapter. A matrix that is cut stays so, since it may be
     large, and so does a weight with hooks."""
-    old = set(named_tensors(before).values())
+    old = set(sharded_tensors(before).values())
     yield
     wholes: dict[Tensor, Tensor] = {}
-    for name, x in named_tensors(after).items():
-        if type(x) is not ShardedTensor or x in old:
-            continue
-        if not ((x.dim() > 1 and is_cut(x)) or has_hooks(x)):
+    for name, x in sharded_tensors(after).items():
+        if not (x in old or (x.dim() > 1 and is_cut(x)) or has_hooks(x)):
             if x not in wholes:
-                whole = x.detach().full_tensor().clone()
+                whole = x.full_tensor().detach().clone()
                 is_parameter = isinstance(x, nn.Parameter)
                 wholes[x] = nn.Parameter(whole, x.requires_grad) if is_parameter else whole
             set_tensor(after, name, wholes[x])

@@ -27,10 +27,11 @@ def is_cut(x: ShardedTensor) -> bool:
     return bool(x._spec.cutting(*range(x.dim())))
 
 
-def named_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """Its parameters and buffers, under each of their names."""
+def sharded_tensors(model: nn.Module) -> dict[str, ShardedTensor]:
+    """Among its parameters and buffers, under each of their names."""
     named = model.named_parameters, model.named_buffers
-    return {name: x for each in named for name, x in each(remove_duplicate=False)}
+    found = (pair for each in named for pair in each(remove_duplicate=False))
+    return {name: x for name, x in found if type(x) is ShardedTensor}
 
 
 def set_tensor(model: nn.Module, name: str, value: Tensor) -> None:

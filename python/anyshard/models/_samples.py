@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
 
 _TOKENS = 4
@@ -41,6 +42,14 @@ def _width(module: nn.Module) -> int:
     return next(filter(None, widths), 0)
 
 
+def tables_of_hand_written(module: nn.Module, config: Any = None) -> list[nn.Embedding]:
+    """The names of its arguments follow no convention, but with a table it may take tokens."""
+    configs = config, *(getattr(each, "config", None) for each in module.modules())
+    if any(isinstance(each, transformers.PreTrainedConfig) for each in configs):
+        return []
+    return [each for each in module.modules() if isinstance(each, nn.Embedding)]
+
+
 def samples_for(module: nn.Module, config: Any) -> Iterator[Callable[[], Any]]:
     """Calls to try, the likeliest first."""
     parameters = inspect.signature(module.forward).parameters
@@ -65,8 +74,8 @@ def samples_for(module: nn.Module, config: Any) -> Iterator[Callable[[], Any]]:
         )
 
     yield from (functools.partial(with_main, name) for name in parameters if name in _MAIN)
-    if isinstance(module, nn.Embedding):
-        yield lambda: module(torch.zeros(1, _TOKENS, dtype=torch.int64))
-    elif (width := _width(module)) and not _MAIN.keys() & parameters.keys():
+    if isinstance(module, nn.Embedding) or tables_of_hand_written(module, config):
+        yield lambda: module(torch.zeros(1, _TOKENS, dtype=torch.int64), **options)
+    if (width := _width(module)) and not _MAIN.keys() & parameters.keys():
         yield functools.partial(with_hidden, 1, _TOKENS, width)
         yield functools.partial(with_hidden, _TOKENS, width)

@@ -16,7 +16,7 @@ from anyshard._sharded.mesh import Mesh, mesh_of
 from anyshard._torch import hooks
 from anyshard.models import _private, _replacing
 from anyshard.models._agreement import agree_on_new_weights, expect_all_ranks, together
-from anyshard.models._running import named_tensors, runner_in, runners_off, set_tensor
+from anyshard.models._running import runner_in, runners_off, set_tensor, sharded_tensors
 from anyshard.models._writing import NAME, on_first_rank, write_weights
 
 _Folder = str | os.PathLike[str]
@@ -40,7 +40,7 @@ def is_peft(model: nn.Module) -> bool:
 def mesh_of_model(model: nn.Module) -> Mesh | None:
     if runner := runner_in(model):
         return None if runner.is_off else mesh_of(runner.device_mesh)
-    return next((x._spec.mesh for x in model.parameters() if type(x) is ShardedTensor), None)
+    return next((x._spec.mesh for x in sharded_tensors(model).values()), None)
 
 
 @contextlib.contextmanager
@@ -233,8 +233,8 @@ def write_whole(
 ) -> None:
     """For code that knows nothing of shards: the first rank runs it alone, on whole weights."""
     _checked_state(model, mesh)
-    tensors = {name: x for name, x in named_tensors(model).items() if type(x) is ShardedTensor}
-    wholes = on_first_rank(tensors, mesh) if mesh else {}
+    tensors = sharded_tensors(model)
+    wholes = on_first_rank({**tensors}, mesh) if mesh else {}
     parameters = {id(x): nn.Parameter(x, requires_grad=False) for x in wholes.values()}
     with together(mesh, NAME), runners_off(model):
         try:

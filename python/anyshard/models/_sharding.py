@@ -19,7 +19,7 @@ from anyshard._sharded.mesh import mesh_of
 from anyshard.models import _foreign, _one_process, _peft, _saving
 from anyshard.models._agreement import mark_as_agreed, together
 from anyshard.models._plans import plan_for
-from anyshard.models._running import Runner, replace_method, runner_in
+from anyshard.models._running import Runner, replace_method, runner_in, sharded_tensors
 
 _M = TypeVar("_M", bound=nn.Module)
 _NEGLIGIBLE = 0.01  # of the weights, as routers and small heads are
@@ -89,11 +89,7 @@ def shard_like(model: nn.Module, other: nn.Module) -> None:
     """Cuts each weight as the one of the same name and shape in `other` is cut."""
     if _saving.is_peft(other):
         other = other.get_base_model()  # type: ignore[operator]
-    theirs = {
-        name.replace(".base_layer", ""): x
-        for name, x in other.named_parameters(remove_duplicate=False)
-        if type(x) is ShardedTensor
-    }
+    theirs = {name.replace(".base_layer", ""): x for name, x in sharded_tensors(other).items()}
     plan = {
         name: theirs[name].placements
         for name, x in model.named_parameters()
@@ -102,7 +98,8 @@ def shard_like(model: nn.Module, other: nn.Module) -> None:
     if plan:
         device_mesh, runner = next(iter(theirs.values())).device_mesh, runner_in(other)
         _foreign.check_layers(list(model.modules()))
-        finished(shard_module(model, device_mesh, plan), device_mesh, runner and runner.shares)
+        shard_module(model, device_mesh, plan)
+        finished(model, device_mesh, runner.shares if runner else None)
 
 
 def finished(model: _M, device_mesh: DeviceMesh, shares: tuple[float, ...] | None) -> _M:
@@ -112,6 +109,7 @@ def finished(model: _M, device_mesh: DeviceMesh, shares: tuple[float, ...] | Non
     _peft.wrap_peft()
     _one_process.remember_given_arguments()
     mark_as_agreed(model)
+    each: Any
     for each in dict.fromkeys([model, *_outermost_pretrained(model)]):
         Runner(each, device_mesh, shares)
         if isinstance(each, transformers.PreTrainedModel):

@@ -14,7 +14,7 @@ from anyshard._torch.dispatching import Watching, arguments_by_name, writes_firs
 from anyshard.models import _flow, _private
 from anyshard.models._axes import Axes, Axis, Relations, keep_whole
 from anyshard.models._quiet import quiet
-from anyshard.models._samples import samples_for
+from anyshard.models._samples import samples_for, tables_of_hand_written
 
 _LARGE = 2**15  # elements, beyond which only a result's shape is worked out
 
@@ -108,6 +108,8 @@ def _without_weights(model: nn.Module) -> tuple[Any, dict[Tensor, Tensor]]:
     for layers in (each for each in twin.modules() if isinstance(each, nn.ModuleList)):
         for layer in filter(None, layers):
             layer.register_forward_pre_hook(_keep_stream_whole, with_kwargs=True)
+    for table in tables_of_hand_written(twin):  # whose layers need not be in a list
+        table.register_forward_hook(lambda table, _, y: _keep_results_whole(table, y, None))
     return twin, originals
 
 
@@ -115,6 +117,14 @@ def _keep_stream_whole(_: nn.Module, args: Any, kwargs: Any) -> None:
     """What passes from layer to layer is replicated. Each layer is cut between its projections."""
     for x in _C.tensors_in((args, kwargs))[:1]:
         keep_whole(_flow.axes_of(x))
+
+
+def _head_of(model: Any) -> nn.Module | None:
+    """The layer that scores a vocabulary."""
+    if not (sizes := [table.num_embeddings for table in tables_of_hand_written(model)]):
+        return getattr(model, "get_output_embeddings", lambda: None)()
+    layers = reversed([each for each in model.modules() if isinstance(each, nn.Linear)])
+    return next((each for each in layers if each.out_features in sizes), None)
 
 
 def _keep_results_whole(module: nn.Module, result: Any, head: nn.Module | None) -> None:
@@ -130,7 +140,7 @@ def _keep_results_whole(module: nn.Module, result: Any, head: nn.Module | None) 
 def traces_of(model: nn.Module) -> list[Trace]:
     """Of the model, and then of each part that its call missed: an idle expert, a vision tower."""
     twin, originals = _without_weights(model)
-    head = getattr(twin, "get_output_embeddings", lambda: None)()
+    head = _head_of(twin)
     shapes: dict[str, Any] = {}
     seen: set[Tensor] = set()
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from anyshard import _C
 from anyshard._layouts.placements import Replicate, Shard
-from anyshard._sharded import ShardedTensor, distribute
+from anyshard._sharded import distribute
 from anyshard._sharded.mesh import mesh_of
 from anyshard.models import _libraries, _one_process
 from anyshard.models._agreement import (
@@ -24,7 +24,7 @@ from anyshard.models._agreement import (
     together,
 )
 from anyshard.models._checkpoints import NAME, WholeCheckpoints
-from anyshard.models._running import moving_views, plain, runner_in
+from anyshard.models._running import moving_views, plain, runner_in, sharded_tensors
 from anyshard.models._saving import mesh_of_model
 from anyshard.models._sharding import mesh_of_all_ranks, shard_like
 
@@ -117,8 +117,7 @@ class Trainer(WholeCheckpoints):
                         f"{dist.get_world_size()}, in order. For data parallelism, load it on a "
                         "whole 2-D mesh."
                     )
-                weights = sorted(model.parameters(), key=lambda x: type(x) is not ShardedTensor)
-                device = weights[0].device
+                device = [*sharded_tensors(model).values(), *model.parameters()][0].device
                 copies = math.prod(mesh.shape[:-1]) if runner_in(model) else 1
             agree_on_new_weights(model, self._mesh, for_good=False)
         _one_process.adapt_arguments(self.args, device, copies)
