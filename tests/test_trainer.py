@@ -280,6 +280,8 @@ def test_what_the_trainer_refuses(tmp_path):
         trainer = models.Trainer(models.shard(llama()), arguments(tmp_path), None, DATA)
         with pytest.raises(ValueError, match="No valid checkpoint"):
             trainer.train(resume_from_checkpoint=True)
+        with pytest.raises(NotImplementedError, match="each would draw its own trials"):
+            trainer.hyperparameter_search()
 
     jobs.run(body, 2)
 

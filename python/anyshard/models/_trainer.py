@@ -76,6 +76,14 @@ class Trainer(WholeCheckpoints):
             self._agree_on_weights()
             return super().predict(*args, **kwargs)
 
+    def hyperparameter_search(self, *args: Any, **kwargs: Any) -> Any:
+        if self._mesh:
+            raise NotImplementedError(
+                f"{NAME} has no hyperparameter_search on several ranks, since each would draw its "
+                "own trials. Make a Trainer for each trial, with the same arguments on every rank."
+            )
+        return super().hyperparameter_search(*args, **kwargs)
+
     @contextlib.contextmanager
     def _as_one_process(self, name: str) -> Iterator[None]:
         """Each step enters it again, since one rank's callback may have drawn random numbers."""
