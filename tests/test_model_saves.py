@@ -232,6 +232,7 @@ def test_a_killed_save_leaves_the_old_model_or_the_new(old, new, eps, is_real, t
 
 def test_ctrl_c_at_any_moment_loses_neither_model(tmp_path):
     def body(_):
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
         model, found = models.shard(version(2, rms_norm_eps=0.2)), []
         for last in itertools.count():
             folder = tmp_path / str(last)
