@@ -36,7 +36,7 @@ test: $(VENV)/.built $(BUILD)/googletest
 
 # What differs with CUDA and on other releases of torch and transformers. It needs nvcc, but no GPU.
 test-cuda: $(VENV)-cuda/.built
-	$(VENV)-cuda/bin/pytest -m "gpu or internals" $(ARGS)
+	$(VENV)-cuda/bin/pytest -m "(gpu or internals) and not by_hand" $(ARGS)
 
 # For a machine with a GPU and maybe no network: it uses $(PYTHON) as it is, and all the cores.
 gpu-check:
