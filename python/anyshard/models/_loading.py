@@ -22,6 +22,7 @@ from anyshard.models._agreement import random_as_first_rank, together
 from anyshard.models._plans import class_for
 from anyshard.models._quiet import quiet
 from anyshard.models._replacing import INTERRUPTED
+from anyshard.models._running import set_tensor
 from anyshard.models._sharding import finished, mesh_of_all_ranks, plan_on, refuse_quantized
 from anyshard.models._stored import Stored, read, sources_of, stored_in
 
@@ -129,5 +130,6 @@ def _read_pieces(model: nn.Module, plan: dict[str, list[Placement]], mesh: Mesh)
             done[id(stored)] = (
                 nn.Parameter(value, value.is_floating_point()) if is_weight else value
             )
-        _private.set_loaded(model, name, done[id(stored)])
+            _private.mark_as_loaded(done[id(stored)])
+        set_tensor(model, name, done[id(stored)])
     return checksum

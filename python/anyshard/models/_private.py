@@ -68,10 +68,8 @@ def reading_with(read: Callable[..., None]) -> Iterator[None]:
         yield
 
 
-def set_loaded(model: nn.Module, name: str, value: Tensor) -> None:
-    vars(value)["_is_hf_initialized"] = True  # or it would get random values
-    owner, _, attribute = name.rpartition(".")
-    setattr(model.get_submodule(owner), attribute, value)
+def mark_as_loaded(x: Tensor) -> None:
+    vars(x)["_is_hf_initialized"] = True  # or it would get random values
 
 
 def weights_to_save(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
