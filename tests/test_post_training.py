@@ -76,12 +76,17 @@ CASES = {
 
 
 def figures_of(trainer):
-    """All that is logged, but for times."""
+    """All that is logged, but for times and DPO's first accuracy. There the model equals its
+    reference, so the margins are 0 to rounding, and the accuracy counts their signs."""
     timed = "time", "per_second", "mfu"
-    return [
+    figures = [
         {key: float(x) for key, x in entry.items() if not any(word in key for word in timed)}
         for entry in trainer.state.log_history
     ]
+    if isinstance(trainer, trl.DPOTrainer):
+        assert abs(figures[0]["rewards/margins"]) < 1e-6
+        del figures[0]["rewards/accuracies"]
+    return figures
 
 
 def run_trl(case, start, folder, rank=None):
