@@ -49,13 +49,13 @@ for seed, name in enumerate(test_backend.CALLS * 4):
 
 def bytes_for(x, calls):
     dist.barrier()
-    before = hosts.bytes_sent(hosts.CABLE), hosts.bytes_sent("lo")
+    before = hosts.bytes_sent_once(), hosts.bytes_sent("lo")
     dist.barrier()
     for _ in range(calls):
         dist.all_reduce(x)
     dist.barrier()
     assert hosts.bytes_sent("lo") - before[1] < 10_000
-    return (hosts.bytes_sent(hosts.CABLE) - before[0]) / calls
+    return (hosts.bytes_sent_once() - before[0]) / calls
 
 # Each host must send the other as many bytes as the tensor has, and no more is needed.
 assert 0.99 < bytes_for(torch.ones(1 << 20), 5) / (4 << 20) < 1.05

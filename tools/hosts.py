@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 CABLE, FIRST_ADDRESS = "cable", "192.0.2.1"
+_SEGMENT = 1448  # bytes of data in a full TCP segment on the cable
 _ISOLATE = ["unshare", "--mount", "--ipc", "--pid", "--fork", "--kill-child", "--mount-proc"]
 _OWN_SHM = ["sh", "-c", 'mount -t tmpfs none /dev/shm && exec "$@"', "-"]
 # Starts the ranks from $1 to $2, and fails if any does.
@@ -97,3 +98,10 @@ def bytes_sent(interface: str) -> int:
         if name.strip() == interface:
             return int(counts.split()[8])
     raise KeyError(interface)
+
+
+def bytes_sent_once() -> int:
+    """On the cable, less what TCP sent again. On a busy machine that reaches a sixth of the rest."""
+    lines = Path("/proc/self/net/snmp").read_text().splitlines()
+    names, counts = (line.split() for line in lines if line.startswith("Tcp:"))
+    return bytes_sent(CABLE) - _SEGMENT * int(counts[names.index("RetransSegs")])
