@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import anyshard
+import gpus
 import jobs
 from anyshard import _C
 
@@ -29,8 +30,10 @@ hypothesis.settings.load_profile("quick")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.device_count():
-        pytest.skip("needs a GPU")
+    if item.get_closest_marker("gpu") and not gpus.COUNT:
+        pytest.skip("needs a GPU, or STAND_IN=1")
+    if item.get_closest_marker("cuda") and not torch.cuda.device_count():
+        pytest.skip("needs CUDA itself")
 
 
 @pytest.fixture
@@ -57,7 +60,7 @@ def kernels(request):
     _C.force_aten_kernels(False)
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["cpu", pytest.param(gpus.TYPE, marks=pytest.mark.gpu, id="gpu")])
 def device(request):
     """Makes the test's new tensors on the CPU, then on a GPU."""
     torch.manual_seed(0)

@@ -5,6 +5,7 @@ import gc
 import multiprocessing
 import os
 import socket
+import sys
 import time
 import traceback
 from datetime import timedelta
@@ -14,9 +15,14 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 
+import gpus
+
 # Imports may start CUDA, which does not survive a fork.
-_context = multiprocessing.get_context("spawn" if torch.cuda.device_count() else "forkserver")
-_preloaded = ["torch", "anyshard", "pytest", "torch.distributed.tensor", "torch._dynamo"]
+_is_real = gpus.COUNT and not gpus.IS_STAND_IN
+_context = multiprocessing.get_context("spawn" if _is_real else "forkserver")
+if gpus.IS_STAND_IN:  # the server does not get this process's path
+    os.environ["PYTHONPATH"] = os.pathsep.join([os.path.dirname(__file__), *sys.path])
+_preloaded = ["torch", "gpus", "anyshard", "pytest", "torch.distributed.tensor", "torch._dynamo"]
 # What the first use of a mesh imports.
 _preloaded += ["torch.distributed.fsdp", "torch.distributed.checkpoint.state_dict"]
 _context.set_forkserver_preload(_preloaded)

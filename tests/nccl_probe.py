@@ -3,17 +3,17 @@
 import torch
 import torch.distributed as dist
 
+import gpus
 import jobs
-import pool
 
 
 def all_reduce(_):
-    pool.share_the_gpus()
-    x = torch.ones(1, device="cuda")
+    gpus.take_one()
+    x = torch.ones(1, device=gpus.TYPE)
     dist.all_reduce(x, group=dist.new_group(backend="nccl"))
     return x.item()
 
 
 if __name__ == "__main__":
-    assert pool.GPUS, "there is no GPU"
+    assert gpus.COUNT, "there is no GPU"
     assert jobs.run(all_reduce, 2, patience=60) == [2, 2]

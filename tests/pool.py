@@ -4,8 +4,8 @@
     def test_something(group): ...
 
 runs the body on 3 ranks, once on each transport. A test that passes its tensors through `on_device`
-can take `EVERYWHERE`, which adds the route that CUDA tensors take: on the CPU, and where there is a
-GPU on that too. There the group's backend is NCCL, or what TEST_GPU_BACKEND names.
+can take `EVERYWHERE`, which adds the route that a GPU's tensors take: on the CPU, and on what
+gpus.py finds. There the group's backend is NCCL, or what TEST_GPU_BACKEND names.
 """
 
 import atexit
@@ -23,6 +23,7 @@ import torch
 import torch.distributed as dist
 
 import anyshard
+import gpus
 import jobs
 from anyshard import _C
 from anyshard._ranks import rendezvous
@@ -30,14 +31,13 @@ from anyshard._ranks import rendezvous
 SIZE = 5
 PATIENCE = float(os.environ.get("PATIENCE", 300))  # seconds until a test counts as hung
 TRANSPORTS = ("shm", "c10d")
-GPUS = torch.cuda.device_count()
 ROUTES = (*TRANSPORTS, "backend")
-BACKENDS = ("backend", pytest.param("gpu", marks=pytest.mark.gpu))
+GPU = pytest.param("gpu", marks=pytest.mark.gpu)
+BACKENDS = ("backend", GPU)
 EVERYWHERE = (*TRANSPORTS, *BACKENDS)
 # Groups whose headers go as between hosts, so that calls go ahead of their comparison. In "hosts",
 # CPU tensors stand in for a device's.
 ACROSS_HOSTS = ("hosts", pytest.param("gpu hosts", marks=pytest.mark.gpu))
-GPU_BACKEND = os.environ.get("TEST_GPU_BACKEND", "nccl")
 # Ranks that pose as the hosts below: they share memory within each, and use Gloo between them.
 GATEWAYS = "gateways"
 _HOSTS = "ababc"
@@ -55,7 +55,7 @@ def transport():
 
 
 def device():
-    return "cuda" if _transport.startswith("gpu") else "cpu"
+    return gpus.TYPE if _transport.startswith("gpu") else "cpu"
 
 
 def on_device(x):
@@ -90,7 +90,7 @@ def _as_on(transport):
 def new_group(ranks, transport, **options):
     """Every rank of the job calls this. Those outside `ranks` get None."""
     if transport.startswith("gpu"):
-        options["backend"] = f"cpu:gloo,cuda:{GPU_BACKEND}"
+        options["backend"] = gpus.BACKENDS
     if transport in OURS:
         options["backend"] = "anyshard"
     wish = _WISHES.get(transport, transport)
@@ -113,28 +113,19 @@ def mesh_of(group):
     return _meshes[group]
 
 
-def share_the_gpus():
-    torch.cuda.set_device(dist.get_rank() % GPUS)
-    if dist.get_world_size() > GPUS:
-        # NCCL refuses two ranks of one host on one GPU, so each rank poses as a host of its own.
-        os.environ.update(
-            NCCL_HOSTID=f"rank{dist.get_rank()}", NCCL_SOCKET_IFNAME="lo", NCCL_NET="Socket"
-        )
-
-
 def _square_mesh(transport):
     on_gpu = transport.startswith("gpu")
-    backends = [(f"cpu:gloo,cuda:{GPU_BACKEND}" if on_gpu else None, None)] * 2
+    backends = [(gpus.BACKENDS if on_gpu else None, None)] * 2
     if transport in OURS:
         backends = [("anyshard", None)] * 2
-    return dist.DeviceMesh("cuda" if on_gpu else "cpu", [[0, 1], [2, 3]], backend_override=backends)
+    return dist.DeviceMesh(gpus.TYPE if on_gpu else "cpu", [[0, 1], [2, 3]], backend_override=backends)
 
 
 def _serve(pipe):
     global _transport
-    if GPUS:
-        share_the_gpus()
-    transports = [*ROUTES, "hosts", GATEWAYS, *OURS, *["gpu", "gpu hosts"] * bool(GPUS)]
+    if gpus.COUNT:
+        gpus.take_one()
+    transports = [*ROUTES, "hosts", GATEWAYS, *OURS, *["gpu", "gpu hosts"] * bool(gpus.COUNT)]
     groups = {
         (size, transport): new_group(list(range(size)), transport)
         for size in range(1, SIZE + 1)

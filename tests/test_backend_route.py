@@ -1,4 +1,4 @@
-"""The route that CUDA tensors take: which of the backend's collectives it calls, and its results."""
+"""The route that a GPU's tensors take: which of the backend's collectives it calls, and its results."""
 
 import contextlib
 
@@ -10,6 +10,7 @@ from torch.profiler import ProfilerActivity, profile
 from torch.testing import assert_close
 
 import anyshard
+import gpus
 import jobs
 import oracle
 import pool
@@ -69,7 +70,7 @@ def test_the_backends_own_collectives_are_called(group, case):
     call, on_gloo, on_nccl = OPERATIONS[case]
     with events_named("gloo:", "nccl:") as names:
         call(group)
-    if pool.device() == "cpu" or pool.GPU_BACKEND == "gloo":
+    if pool.device() == "cpu" or gpus.BACKEND == "gloo":
         assert names == [f"gloo:{name}" for name in on_gloo.split()]
     elif on_nccl:
         assert names == [f"nccl:{name}" for name in on_nccl.split()]
@@ -133,16 +134,15 @@ def is_also_on_a_gpu(event):
 
 
 @contextlib.contextmanager
-def host_never_waits():
+def host_never_waits(but=0):
     """On the CPU there is no device to wait for, so this looks for what would read from one."""
-    if pool.device() == "cuda" and pool.GPU_BACKEND == "nccl":
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        with events_named("aten::item", "aten::nonzero", counts=is_also_on_a_gpu) as names:
+    if pool.device() != "cpu" and gpus.BACKEND == "nccl":
+        with gpus.counting_waits() as waits:
             yield
-    finally:
-        if pool.device() == "cuda":
-            torch.cuda.set_sync_debug_mode("default")
+        assert waits() <= but
+        return
+    with events_named("aten::item", "aten::nonzero", counts=is_also_on_a_gpu) as names:
+        yield
     assert names == [], names
 
 

@@ -8,13 +8,14 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import anyshard
+import gpus
 import pool
 from anyshard import NoRuleError, Replicate, Shard, comm, vocab
 from anyshard._torch import operators
 from pool import mesh_of, on_device, on_ranks
 
-NEEDS_NCCL = pytest.mark.skipif(pool.GPU_BACKEND != "nccl", reason="Gloo cannot be captured")
-CAPTURABLE = ("backend", pytest.param("gpu", marks=[pytest.mark.gpu, NEEDS_NCCL]))
+NEEDS_NCCL = pytest.mark.skipif(gpus.BACKEND != "nccl", reason="Gloo cannot be captured")
+CAPTURABLE = ("backend", pytest.param("gpu", marks=[pytest.mark.gpu, pytest.mark.cuda, NEEDS_NCCL]))
 
 
 def captured(step):
@@ -83,8 +84,8 @@ def test_dropout_of_shards_meets_nobody_and_is_recomputed_alike(group):
     assert y.detach().full_tensor().unique().tolist() == [0, 2]
 
 
-@pytest.mark.gpu
-@on_ranks(1, transports=["gpu"])
+@pytest.mark.cuda
+@on_ranks(1, transports=[pool.GPU])
 def test_a_draw_that_cannot_be_replayed_is_refused(group):
     x = anyshard.distribute(torch.ones(4), mesh_of(group), [Shard(0)])
     with torch.cuda.graph(torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):

@@ -5,11 +5,12 @@ from hypothesis import strategies as st
 from torch.autograd import gradcheck, gradgradcheck
 from torch.testing import assert_close
 
+import gpus
 from anyshard.devices import gather, scatter
 
 # With GPUs the same tests cross devices.
-DEVICES = ["cpu", *range(torch.cuda.device_count())] * 4
-pytestmark = [pytest.mark.gpu] if torch.cuda.device_count() else []
+DEVICES = ["cpu", *range(gpus.COUNT)] * 4
+pytestmark = [pytest.mark.gpu] if gpus.COUNT else []
 
 
 def leaf(*shape, grad=True):
@@ -66,16 +67,16 @@ def test_pieces_land_on_their_devices_and_are_copies():
 @pytest.mark.gpu
 def test_streams():
     x = torch.randn(3, 1 << 20).pin_memory()
-    pieces = scatter(x, [0, "cpu", 0], streams=[torch.cuda.Stream(0), None, torch.cuda.Stream(0)])
+    pieces = scatter(x, [0, "cpu", 0], streams=[gpus.module.Stream(0), None, gpus.module.Stream(0)])
     assert torch.equal(gather([piece * 2 for piece in pieces], "cpu"), x * 2)
 
 
 @pytest.mark.gpu
 def test_a_side_stream_starts_after_the_current_one_and_is_waited_for():
-    x, side = torch.zeros(1 << 20, device="cuda"), torch.cuda.Stream()
-    for late, value in ((torch.cuda.current_stream(), 1), (side, 2)):
-        with torch.cuda.stream(late):
-            torch.cuda._sleep(200_000_000)
+    x, side = torch.zeros(1 << 20, device=gpus.TYPE), gpus.module.Stream()
+    for late, value in ((torch.accelerator.current_stream(), 1), (side, 2)):
+        with gpus.module.stream(late):
+            gpus.stall()
         (piece,) = scatter(x.fill_(value), [0], streams=[side])
         assert piece.eq(value).all()
 
@@ -92,7 +93,7 @@ def test_a_side_stream_starts_after_the_current_one_and_is_waited_for():
         (lambda x: scatter(x, ["cpu"], streams=[None] * 2), ValueError, "streams has 2"),
         (lambda x: scatter(x, ["cpu"], streams=[0]), TypeError, "stream 0"),
         (lambda x: scatter(x, ["meta"], streams=[torch.Stream("cpu")]), ValueError, "is on cpu"),
-        (lambda x: scatter(x, [100]), RuntimeError, "no device cuda:100"),
+        (lambda x: scatter(x, [100]), RuntimeError, "no device (.*:)?100"),
         (lambda x: scatter(x.sum(), ["cpu"]), IndexError, "no dimensions"),
         (lambda x: gather([], "cpu"), ValueError, "empty"),
         (lambda x: gather([x, x.int()], "cpu"), ValueError, "tensor 1 is torch.int32"),

@@ -11,11 +11,12 @@ import torch.distributed as dist
 from torch.testing import assert_close
 
 import anyshard
+import gpus
 import jobs
 import oracle
 from anyshard import _C, MismatchError, PeerError, Shard, comm
 from oracle import Case
-from pool import ACROSS_HOSTS, BACKENDS, on_device, on_ranks
+from pool import ACROSS_HOSTS, BACKENDS, GPU, on_device, on_ranks
 
 EVERY_BACKEND = (*BACKENDS, *ACROSS_HOSTS)
 
@@ -103,17 +104,16 @@ def test_large_async_calls_mix_with_the_users_own(group, dtype):
         assert theirs.eq(3).all()
 
 
-@pytest.mark.gpu
-@on_ranks(3, transports=["gpu"])
+@on_ranks(3, transports=[GPU])
 def test_wait_orders_the_stream_that_calls_it(group):
-    producer, consumer = torch.cuda.Stream(), torch.cuda.Stream()
+    producer, consumer = gpus.module.Stream(), gpus.module.Stream()
     for dtype in (torch.float32, torch.bfloat16):
-        x = torch.zeros(1 << 22, dtype=dtype, device="cuda")
-        torch.cuda.synchronize()
-        with torch.cuda.stream(producer):
-            torch.cuda._sleep(200_000_000)
+        x = torch.zeros(1 << 22, dtype=dtype, device=gpus.TYPE)
+        gpus.module.synchronize()
+        with gpus.module.stream(producer):
+            gpus.stall()
             handle = comm.all_reduce(x.fill_(1), async_op=True, group=group)
-        with torch.cuda.stream(consumer):
+        with gpus.module.stream(consumer):
             assert handle.wait().eq(3).all().item()
 
 

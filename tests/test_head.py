@@ -44,7 +44,7 @@ def test_topk(transport, dtype, sizes, rows, k, told, aten):
         assert_close(result, expected, equal_nan=True, rtol=0, atol=0, check_device=False)
         assert_close(shard.grad, whole.grad.split(sizes, -1)[group.rank()])
         # On a device, sizes that were not given are first discovered between the hosts.
-        discovers = (aten or pool.device() == "cuda") and not told and len(sizes) > 1
+        discovers = (aten or pool.device() != "cpu") and not told and len(sizes) > 1
         assert [call.name for call in t.calls] == ["all_gather"] * (1 + discovers)
 
     pool.run(body, len(sizes), transport)

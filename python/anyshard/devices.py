@@ -29,7 +29,7 @@ def scatter(
     dim: int = 0,
     streams: Sequence[_torch.Stream | None] | None = None,
 ) -> tuple[Tensor, ...]:
-    """Cuts `x` along `dim`, and copies one piece to each device. An integer is a CUDA device.
+    """Cuts `x` along `dim`, and copies one piece to each device. An integer names a GPU.
 
     Without `sizes` the pieces are those of `torch.chunk`, with empty ones at the end. A piece with
     an entry in `streams` is copied on that stream, and its device's current stream waits for it.
@@ -61,11 +61,14 @@ def gather(tensors: Iterable[Tensor], device: _Device, *, dim: int = 0) -> Tenso
 
 
 def _device(device: _Device) -> _torch.device:
-    result = _torch.device("cuda", device) if isinstance(device, int) else _torch.device(device)
-    if result.type == "cuda":
-        if (result.index or 0) >= _torch.cuda.device_count():
-            raise RuntimeError(
-                f"there is no device {result}: torch sees {_torch.cuda.device_count()} CUDA devices"
-            )
-        _torch.cuda.init()
+    accelerator = _torch.accelerator.current_accelerator(check_available=True)
+    if isinstance(device, int) and accelerator is None:
+        raise RuntimeError(f"there is no device {device}: torch sees no GPU")
+    result = _torch.device(device)
+    if result.type in ("cpu", "meta"):
+        return result
+    count = _torch.accelerator.device_count() if accelerator == _torch.device(result.type) else 0
+    if (result.index or 0) >= count:
+        raise RuntimeError(f"there is no device {result}: torch sees {count} of that kind")
+    _torch.accelerator.current_stream(result.index)  # starts the runtime, as native code does not
     return result
