@@ -90,6 +90,7 @@ target_link_libraries(core PUBLIC options)
 add_torch_layer(kernels
   csrc/kernels/attention.cpp
   csrc/kernels/copy.cpp
+  csrc/kernels/device_fingerprint.cpp
   csrc/kernels/dispatch.cpp
   csrc/kernels/divergence.cpp
   csrc/kernels/fingerprint.cpp
@@ -134,10 +135,12 @@ if(ANYSHARD_EXTENSION)
   # With backend/, which needs the same headers.
   add_torch_layer(comm
     csrc/comm/agreement.cpp
+    csrc/comm/audits.cpp
     csrc/comm/backend_route.cpp
     csrc/comm/claims.cpp
     csrc/comm/collectives.cpp
     csrc/comm/group.cpp
+    csrc/comm/late_values.cpp
     csrc/comm/links.cpp
     csrc/comm/meeting.cpp
     csrc/comm/meeting_claims.cpp
@@ -163,6 +166,7 @@ if(ANYSHARD_EXTENSION)
     csrc/autograd/backward_pass.cpp
     csrc/autograd/collective_operators.cpp
     csrc/autograd/collectives.cpp
+    csrc/autograd/device_pass.cpp
     csrc/autograd/devices.cpp
     csrc/autograd/divergence.cpp
     csrc/autograd/empty_views.cpp
@@ -196,6 +200,7 @@ if(ANYSHARD_EXTENSION)
     csrc/bindings/devices.cpp
     csrc/bindings/errors.cpp
     csrc/bindings/group.cpp
+    csrc/bindings/interrupts.cpp
     csrc/bindings/kernels.cpp
     csrc/bindings/layout.cpp
     csrc/bindings/module.cpp

@@ -58,7 +58,8 @@ def is_small_and_dense(x):
 
 def samples_of(op, count, rng):
     samples = all_samples_of(op.full_name)
-    return rng.sample(samples, min(count, len(samples)))
+    chosen = rng.sample(samples, min(count, len(samples)))
+    return [_C.substituted(x, list(map(pool.on_device, _C.tensors_in(x)))) for x in chosen]
 
 
 @functools.cache
@@ -101,7 +102,7 @@ def outcome(function, sample, place, order):
         results = call(function, sample, operands)
     results = [gathered(y) for y in results]
     wanted = [y for y in _C.tensors_in(results) if y.requires_grad]
-    weights = [torch.linspace(0.5, 2, y.numel()).to(y.dtype).view(y.shape) for y in wanted]
+    weights = [torch.linspace(0.5, 2, y.numel()).to(y).view(y.shape) for y in wanted]
     if wanted and order == 2:
         inputs = [x for x in leaves if x.requires_grad]
         found = torch.autograd.grad(wanted, inputs, weights, create_graph=True, allow_unused=True)
@@ -366,7 +367,7 @@ def with_dtype(sample, dtype):
 def in_another_dtype(group, name, count, dtype, autocast=False):
     """The sample's floats get this dtype. Where torch then raises, so does every rank."""
     op, mesh, verdicts = operations()[name], pool.mesh_of(group), []
-    function = torch.autocast("cpu", enabled=autocast)(op)
+    function = torch.autocast(pool.device(), torch.bfloat16, autocast)(op)
     half = torch.bfloat16 if autocast else dtype if dtype in (torch.half, torch.bfloat16) else None
     for sample in samples_of(op, count, random.Random(name)):
         sample, close = with_dtype(sample, dtype), None
@@ -450,25 +451,28 @@ def main():
         f.__name__: f for f in (by_name, on_bad_input, after_a_write, with_the_result_written)
     }
     parser.add_argument("--check", choices=checks, help="take this census instead")
+    parser.add_argument("--transport", default="shm", help="as in pool.py, such as gpu")
     args = parser.parse_args()
     names = args.names or names_of_operations()
     if args.check:
-        found = take(checks[args.check], 3, "shm", names, count=args.samples)
+        found = take(checks[args.check], 3, args.transport, names, count=args.samples)
     elif args.dtype:
         options = {"dtype": getattr(torch, args.dtype), "autocast": args.autocast}
-        found = take(in_another_dtype, 3, "shm", names, count=args.samples, **options)
+        found = take(in_another_dtype, 3, args.transport, names, count=args.samples, **options)
     elif args.layouts:
         found = take(
             in_any_layouts,
             args.layouts,
-            "shm",
+            args.transport,
             names,
             count=args.samples,
             seed=args.seed,
             order=args.order,
         )
     else:
-        found = take(along_each_dim, 3, "shm", names, count=args.samples, dtensor=args.dtensor)
+        found = take(
+            along_each_dim, 3, args.transport, names, count=args.samples, dtensor=args.dtensor
+        )
     for name, verdicts in found.items():
         faults = [v for v in verdicts if v.kind != "right" or v.communicates_needlessly]
         for v in faults[:2]:

@@ -23,7 +23,7 @@ import anyshard
 import layers
 import pool
 import programs
-from anyshard import MismatchError, Partial, ShardedTensor, ViewError, comm
+from anyshard import _C, MismatchError, Partial, ShardedTensor, ViewError, comm
 from anyshard._sharded import origins
 from sharding import whole
 from spellings import spelled
@@ -77,6 +77,11 @@ class Run:
         if limit:
             return (value + shift.bit_count()) % limit
         return value + 2 * shift
+
+    @property
+    def has_void_results(self):
+        """A device's verdict comes after the results that it is about, and only once."""
+        return pool.device() != "cpu" and self.counts["errors for ranks that differ"] > 0
 
     def attempt(self, function, *args):
         """Gives the result. If the ranks differ, all may raise instead, and it then gives None."""
@@ -132,9 +137,9 @@ class Run:
 
     def check(self, what, ours, theirs):
         """Rounding errors follow the largest number so far, since sums cancel."""
-        if (ours := self.attempt(whole, ours)) is None:
+        if self.has_void_results or (ours := self.attempt(whole, ours.detach())) is None:
             return
-        ours = ours.detach().cpu()
+        ours = ours.cpu()
         assert ours.dtype == self.program.dtype, f"{what} is {ours.dtype}"
         self.scale = max(self.scale, theirs.detach().abs().max().item() if theirs.numel() else 0)
         atol = TOLERANCES[ours.dtype] * self.scale
@@ -254,6 +259,7 @@ def on_rank(group, program):
         elif not run.differs:
             run.check_derivatives()
             run.check_aliasing()
+        run.attempt(_C.await_verdicts)  # none is left for the next program
     has_raised = run.counts.pop("errors for ranks that differ", 0) > 0
     outcome = f"own {program.habit}: {'raised' if has_raised else 'changed no value'}"
     return run.counts + collections.Counter({"programs": 1, outcome: run.differs})

@@ -93,6 +93,11 @@ def run(body, ranks, transport="auto", *, timeout=60, lost=(), patience=120, bac
         return [results[rank] for rank in sorted(results)]
 
 
+def run_on_gpus(body, ranks, **options):
+    """Each rank has set its device, and the default group has yet to use one."""
+    return run(lambda rank: gpus.take_one() or body(rank), ranks, backend=gpus.BACKENDS, **options)
+
+
 def as_under_torchrun(rank):
     ranks = str(dist.get_world_size())
     os.environ.update(

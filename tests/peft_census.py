@@ -16,6 +16,7 @@ import torch.distributed as dist
 import transformers
 
 import anyshard
+import gpus
 import jobs
 import pool
 from anyshard import models
@@ -117,7 +118,9 @@ def story(base, new_base, config, inputs, seed, folder):
         for each in (new_base(base), copy.deepcopy(base)):
             torch.manual_seed(seed if hasattr(each, "_anyshard") else SEED)
             is_adalora = config.peft_type == "ADALORA"  # whose loss needs a trainable adapter
-            loaded = peft.PeftModel.from_pretrained(each, str(folder), is_trainable=is_adalora)
+            loaded = peft.PeftModel.from_pretrained(
+                each, str(folder), is_trainable=is_adalora, torch_device="cpu"
+            )
             losses.append(float(loss_of(loaded.eval()).detach()))
         return losses
 
@@ -135,12 +138,13 @@ def compare(group, method, name, folder):
     """Gives the stages that work in one process, and those of them that gather. Raises unless the
     sharded model gives the same in each."""
     transformers.logging.set_verbosity_error()
-    base = small_model(name, use_cache=method != "XLORA")
+    base = small_model(name, use_cache=method != "XLORA").to(pool.device())
     own, inputs = folder / f"{dist.get_rank()}", sample(base)
     if "TUNING" in method or method == "CARTRIDGE":
         del inputs["use_cache"]
     if method in ("POLY", "MULTITASK_PROMPT_TUNING"):
         inputs["task_ids"] = torch.zeros(2, dtype=torch.int64)
+    inputs = {key: pool.on_device(x) for key, x in inputs.items()}
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")
         config = config_for(method, base, own)
@@ -170,13 +174,13 @@ def compare(group, method, name, folder):
 
 
 def main():
-    failures = 0
+    failures, transport = 0, "gpu" if gpus.COUNT else "shm"
     for method in sys.argv[1:] or METHODS:
         for name in MODELS:
             with tempfile.TemporaryDirectory() as folder:
                 try:
                     works, gathers = pool.run(
-                        compare, 3, "shm", method=method, name=name, folder=Path(folder)
+                        compare, 3, transport, method=method, name=name, folder=Path(folder)
                     )[0]
                     verdict = f"{', '.join(works) or 'not in one process'}"
                     verdict += f"; gathers in {', '.join(gathers)}" * bool(gathers)

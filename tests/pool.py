@@ -118,7 +118,9 @@ def _square_mesh(transport):
     backends = [(gpus.BACKENDS if on_gpu else None, None)] * 2
     if transport in OURS:
         backends = [("anyshard", None)] * 2
-    return dist.DeviceMesh(gpus.TYPE if on_gpu else "cpu", [[0, 1], [2, 3]], backend_override=backends)
+    return dist.DeviceMesh(
+        gpus.TYPE if on_gpu else "cpu", [[0, 1], [2, 3]], backend_override=backends
+    )
 
 
 def _serve(pipe):

@@ -151,21 +151,13 @@ def test_vocab_without_sizes_never_reads_from_the_device(group):
     whole, target = on_device(torch.randn(4, 7)), on_device(torch.tensor([0, 6, -100, 3]))
     logits = whole.split([3, 0, 4], 1)[group.rank()].clone().requires_grad_()
     tokens = target.clamp(min=0)
-    with host_never_waits():
+    with host_never_waits(but=1):  # for the verdict on the targets, at the end of backward
         loss = vocab.cross_entropy(logits, target, group=group)
         loss.backward()
         rows = vocab.embedding(tokens, logits.T, group=group)
         _, best = vocab.topk(logits, 2, group=group)
     expected = F.cross_entropy(whole, target), whole.T[tokens], whole.topk(2).indices
     assert_close((loss, rows, best), expected)
-
-
-@on_ranks(2, transports=pool.ACROSS_HOSTS)
-def test_targets_on_a_device_are_compared_only_on_request(group):
-    logits, target = on_device(torch.zeros(1, 2)), on_device(torch.tensor([group.rank()]))
-    vocab.cross_entropy(logits, target, group=group)  # their checksum would wait for the device
-    with pool.environment(ANYSHARD_CHECK="1"), pytest.raises(MismatchError, match="checksum"):
-        vocab.cross_entropy(logits, target, group=group)
 
 
 @on_ranks(2, transports=pool.ACROSS_HOSTS)

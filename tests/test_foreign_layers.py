@@ -123,10 +123,11 @@ def test_an_installed_package_gets_no_sharded_tensor(group):
 def test_ranks_that_outnumber_the_gpus_take_gloo(gpus, backend, monkeypatch):
     for name, value in {"RANK": "9", "LOCAL_RANK": "4", "LOCAL_WORLD_SIZE": "5"}.items():
         monkeypatch.setenv(name, value)
-    cuda = mock.Mock(is_available=lambda: gpus > 0, device_count=lambda: gpus)
-    monkeypatch.setattr(torch, "cuda", cuda)
+    found = torch.device("cuda") if gpus else None
+    cuda = mock.Mock(current_accelerator=lambda **_: found, device_count=lambda: gpus)
+    monkeypatch.setattr(torch, "accelerator", cuda)
     monkeypatch.setattr(dist, "init_process_group", init := mock.Mock(side_effect=StopIteration))
     with pytest.raises(StopIteration):
         _sharding.mesh_of_all_ranks()
     init.assert_called_once_with(backend)
-    assert cuda.set_device.call_args_list == [mock.call(4)] * (gpus == 5)
+    assert cuda.set_device_index.call_args_list == [mock.call(4)] * (gpus == 5)

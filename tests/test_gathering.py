@@ -3,6 +3,7 @@
 import inspect
 import pickle
 import warnings
+from operator import attrgetter
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch.overrides import handle_torch_function, has_torch_function
 from torch.testing import assert_close
 
 import anyshard
+import pool
 from anyshard import GatherWarning, NoRuleError, Partial, Replicate, Shard, comm
 from pool import mesh_of, on_ranks
 from sharding import compare, counting
@@ -87,6 +89,27 @@ def test_a_users_operator(group):
     with pytest.warns(GatherWarning, match="accumulate.* gathers 24 bytes"):
         assert accumulate(x, total).tolist() == [3, 2, 1]
     assert (total.tolist(), total.placements) == ([2, 5, 9], (Shard(0, (0, 3)),))
+
+
+@on_ranks(2, transports=["shm", pool.GPU])
+def test_an_operator_writes_what_its_schema_says(group):
+    """As those of serving libraries do, with no version counted."""
+    library = torch.library.Library("test_schemas", "FRAGMENT")
+    name = f"silu_on_{pool.device()}"
+    library.define(f"{name}(Tensor! out, Tensor x) -> ()")
+    library.define(f"{name}.new(Tensor x) -> Tensor")
+    write = lambda out, x: (out.data.copy_(x * x.sigmoid()), None)[1]  # noqa: E731
+    library.impl(name, write, "CompositeExplicitAutograd")
+    packet, full = attrgetter(f"ops.test_schemas.{name}")(torch), torch.arange(1.0, 4)
+    for silu in (packet, packet.default, overridable(write)):
+        x, out = counting(group, (3,), Shard(0)), counting(group, (3,), Shard(0, (0, 3)))
+        with pytest.warns(GatherWarning):
+            silu(out, x)
+        torch.testing.assert_close(out.full_tensor().cpu(), full * full.sigmoid())
+        assert x.tolist() == [1, 2, 3]
+    row = counting(group, (2, 3), Shard(0))[0]
+    with pytest.raises(RuntimeError, match="would not reach its base"):
+        packet(row, pool.on_device(full))
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])

@@ -67,6 +67,16 @@ def test_every_operand_in_any_layout(ranks, transport, rarer, every):
     assert len(found) > 600 // every // rarer and len(refused) <= 7
 
 
+@one_in(8)
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("ranks", "check"), [(3, census.along_each_dim), (4, census.in_any_layouts)]
+)
+def test_on_a_device(ranks, check, every):
+    found = census.take(check, ranks, "gpu", names(every, ranks), count=1)
+    assert len(found) > 550 // every and not faults(found), "\n".join(faults(found))
+
+
 @one_in(4)
 def test_by_torchs_names_and_by_numpys(every):
     found = census.take(census.by_name, 3, "shm", names(every, 2), count=1)

@@ -107,20 +107,20 @@ def test_receives_match_sends_in_order_however_they_are_waited_for(group):
     assert_close(results, xs if group.rank() else [torch.empty(0)] * 5)
 
 
-@on_ranks(3, transports=CHANNELS)
+@on_ranks(3, transports=ANYWHERE)
 def test_a_ring_of_large_sends_goes_on_while_each_rank_waits_to_receive(group):
     rank = group.rank()
-    x = torch.full((LARGE,), float(rank), requires_grad=True)
+    x = torch.full((LARGE,), float(rank), device=pool.device(), requires_grad=True)
     sending = comm.send(x, group_dst=(rank + 1) % 3, group=group, async_op=True)
     y = comm.recv(group_src=(rank - 1) % 3, group=group)
     ((rank + 1) * y.sum() + sending.wait().sum()).backward()
     assert y.eq((rank - 1) % 3).all() and x.grad.eq((rank + 1) % 3 + 1).all()
 
 
-@on_ranks(2, transports=CHANNELS)
+@on_ranks(2, transports=ANYWHERE)
 def test_two_ranks_may_both_send_first(group):
     other = 1 - group.rank()
-    comm.send(torch.full((LARGE,), other), group_dst=other, group=group)
+    comm.send(on_device(torch.full((LARGE,), other)), group_dst=other, group=group)
     assert comm.recv(group_src=other, group=group).eq(group.rank()).all()
 
 

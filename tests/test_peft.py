@@ -8,6 +8,7 @@ import torch
 
 import anyshard
 import peft_census
+import pool
 from anyshard import ShardedTensor, models
 from pool import mesh_of, on_ranks, seed_apart
 from small_models import assert_same_step, sample, sharded_copy, small_model, with_lora
@@ -57,6 +58,15 @@ def test_the_census(group, method, tmp_path):
     is_second = peft_census.METHODS.index(method) % 2 and method != "ADAPTION_PROMPT"
     name = peft_census.MODELS[is_second or "experts" in method]
     works, _ = peft_census.compare(group, method, name, tmp_path)
+    assert works[:3] == ["train", "generate", "save_and_load"]
+
+
+@pytest.mark.parametrize(
+    "method", ["LORA dora", "LORA pissa", "LORA vocabulary", "IA3", "PREFIX_TUNING"]
+)
+@on_ranks(3, transports=[pool.GPU])
+def test_some_of_the_census_on_a_device(group, method, tmp_path):
+    works, _ = peft_census.compare(group, method, peft_census.MODELS[0], tmp_path)
     assert works[:3] == ["train", "generate", "save_and_load"]
 
 

@@ -4,6 +4,7 @@
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 
 #include "autograd/collectives.h"
+#include "autograd/device_pass.h"
 #include "comm/claims.h"
 
 namespace anyshard {
@@ -88,6 +89,7 @@ void BackwardPass::end() const {
 void watch_gradient(const at::Tensor& x, const Origin& origin, MeshDims dims,
                     const std::string* operation, const GroupPtr& group) {
   x.register_hook([=](const at::Tensor& grad) {
+    guard_device_pass(grad);
     Origin entering = origin;
     const bool claims = dims != 0 && grad.defined() && can_claim(grad);
     if (claims) {

@@ -6,6 +6,7 @@
 #include <torch/csrc/autograd/engine.h>
 
 #include "autograd/backward_pass.h"
+#include "autograd/device_pass.h"
 #include "comm/backend_route.h"
 #include "comm/nest.h"
 #include "comm/pace.h"
@@ -170,17 +171,29 @@ Adjoint adjoint_of(Link link, CallId id, SymCall call, const at::Tensor& kept_in
 
 // In backward, a call that serves ShardedTensors also compares what has entered the pass.
 void list_claims(const Group& group, Call& call) {
-  if (call.origin.digest == 0 || call.trusted || call.claims) return;
+  if ((call.origin.digest == 0 && !call.shared) || call.trusted || call.claims) return;
   OpenClaims claims;
-  claims.add(group, call.origin);
-  if (const auto pass = BackwardPass::current()) {
+  call.shared ? claims.add(call.shared) : claims.add(group, call.origin);
+  if (const auto pass = call.shared ? nullptr : BackwardPass::current()) {
     for (const Origin& origin : pass->origins()) claims.add(group, origin);
   }
   if (!claims.entries().empty()) call.claims = std::make_shared<OpenClaims>(std::move(claims));
 }
 
+// Claims from before a graph's capture stay open through it.
+void fetch_late_values(Call& call) {
+  if (!call.claims || call.claims->late().empty()) return;
+  if (is_capturing(call.claims->late()[0]->device())) {
+    call.claims = nullptr;
+  } else {
+    LateValues::fetch(call.claims->late());
+  }
+}
+
 void issue(const Group& group, Call& call) {
+  guard_device_pass(call.x);
   list_claims(group, call);
+  fetch_late_values(call);
   call.grad_mode = at::GradMode::is_enabled() && !call.has_backward.has_value();
   call.traces = Trace::running();
   if (!call.nest || call.problem) return;

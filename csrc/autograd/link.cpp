@@ -1,5 +1,6 @@
 #include "autograd/link.h"
 
+#include "comm/claims.h"
 #include "comm/pace.h"
 #include "kernels/dispatch.h"
 #include "kernels/indices.h"
@@ -26,7 +27,13 @@ Call Link::call() const {
   Call call{.caller = caller, .settings = settings, .origin = origin};
   std::string shapes;
   for (const at::Tensor& tensor : shared) {
-    if (may_read(tensor) && !tensor.is_meta()) call.checksum = checksum_of(tensor, call.checksum);
+    if (may_read(tensor) && !tensor.is_meta()) {
+      call.checksum = checksum_of(tensor, call.checksum);
+    } else if (group->size() > 1 && origin.digest == 0 && !tensor.is_cpu() && can_claim(tensor)) {
+      // The operands of a ShardedTensor's operation are in its origin.
+      call.shared = joined(
+          {call.shared, claimed(claim_of(tensor, Claim::kShared, interned(caller)), kAllDims)});
+    }
     shapes += (shapes.empty() ? "" : ", ") + tuple_text(tensor.sizes().vec());
   }
   if (!shared.empty()) call.settings = text("(shapes ", shapes, "; ", settings, ")");

@@ -24,7 +24,7 @@ struct Link {
   std::optional<std::string> group_name = {};
   std::string caller = {};
   std::string settings = {};
-  Tensors shared = {};  // indices and class weights, whose shapes and checksum are compared
+  Tensors shared = {};  // indices and class weights, whose shapes and values are compared
   Origin origin = {};
 
   [[nodiscard]] bool is_operator() const { return group_name.has_value(); }

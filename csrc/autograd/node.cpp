@@ -5,6 +5,7 @@
 #include <torch/csrc/autograd/functions/utils.h>
 #include <torch/csrc/autograd/saved_variable.h>
 
+#include "autograd/device_pass.h"
 #include "autograd/releases.h"
 
 namespace anyshard {
@@ -41,6 +42,7 @@ class AdjointNode final : public autograd::Node {
     for (size_t i = 0; i < grads.size(); ++i) {
       if (!grads[i].defined()) grads[i] = input_metadata(i).zeros_like();
     }
+    guard_device_pass(grads[0]);
     try {
       return backward_(grads, saved);
     } catch (...) {

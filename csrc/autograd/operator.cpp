@@ -2,6 +2,8 @@
 
 #include <torch/library.h>
 
+#include "autograd/device_pass.h"
+
 namespace anyshard {
 namespace {
 
@@ -11,6 +13,8 @@ class BoxedKernel final : public c10::OperatorKernel {
 
   void operator()(const c10::OperatorHandle& handle, c10::DispatchKeySet /*keys*/, Values* stack) {
     const Values arguments = torch::jit::pop(*stack, handle.schema().arguments().size());
+    if (arguments[0].isTensor())
+      guard_device_pass(arguments[0].toTensor());  // in a compiled backward
     try {
       for (c10::IValue& result : kernel_(arguments)) stack->push_back(std::move(result));
     } catch (...) {

@@ -95,8 +95,10 @@ at::Tensor ring_attention(const RingCall& given, const at::Tensor& query, const 
                          grads[0]);
   };
   Tensors saved = inputs;
-  // Where torch has no fused kernel, it lets the result be written to. This copies only then.
-  saved.insert(saved.end(), {at::_lazy_clone(results[0]), results[1]});
+  // Where torch has no fused kernel, it lets the result be written to. This copies only then,
+  // but on a device at once: its allocator records no stream for memory that is copied lazily.
+  saved.push_back(results[0].is_cpu() ? at::_lazy_clone(results[0]) : results[0].clone());
+  saved.push_back(results[1]);
   record(inputs, results[0], {"anyshard::ring_attention_backward", backward, std::move(saved)});
   return results[0].view(shape);
 }

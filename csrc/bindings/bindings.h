@@ -33,6 +33,10 @@ std::vector<Link> links_from(const std::vector<GivenLink>& given);
 using GivenNeighbours = std::optional<std::pair<GivenLink, Sizes>>;
 Neighbours neighbours_from(const GivenNeighbours& given);
 
+// What the function of this name in the device's module says, as `torch.cuda.is_initialized()`.
+// False where there is none. Needs the GIL.
+bool device_module_says(at::DeviceType device, const char* question);
+
 // The exception being handled, in a form that can be thrown again and again. Needs the GIL.
 std::exception_ptr lasting_exception();
 
@@ -40,6 +44,7 @@ void bind_collectives(py::module_& module);
 void bind_devices(py::module_& module);
 void bind_errors(py::module_& module);
 void bind_group(py::module_& module);
+void bind_interrupts();
 void bind_kernels(py::module_& module);
 void bind_layout(py::module_& module);
 void bind_origins(py::module_& module);

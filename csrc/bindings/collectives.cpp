@@ -107,14 +107,15 @@ py::object start(Object given_group, Collective which, Object x, Read read, bool
   // When a tensor's last C++ owner but its Python object lets go, torch takes the GIL. These owners
   // put that off until this thread has the GIL again anyway.
   const std::array held{call.x, call.out};
-  const bool uses_cuda = async && learns_device(call) &&
-                         py::module_::import("torch.cuda").attr("is_initialized")().cast<bool>();
+  const bool uses_accelerator =
+      async && learns_device(call) && at::getAccelerator() &&
+      device_module_says(at::getAccelerator().value_or(at::kCPU), "is_initialized");
   std::unique_ptr<Pending> pending;
   Result result;
   {
     const py::gil_scoped_release without_gil;
     if (async) {
-      pending = std::make_unique<Pending>(group, std::move(call), uses_cuda);
+      pending = std::make_unique<Pending>(group, std::move(call), uses_accelerator);
     } else {
       result = collective(group, std::move(call));
     }

@@ -4,12 +4,9 @@
 
 #include "autograd/node.h"
 #include "bindings/bindings.h"
-#include "comm/group.h"
 
 namespace anyshard::bindings {
 namespace {
-
-unsigned long main_thread = 0;
 
 // A peer's text may have been cut in the middle of a character.
 void set_error(py::handle type, const std::string& message) {
@@ -76,21 +73,6 @@ void bind_errors(py::module_& /*module*/) {
       error.restore();
     }
     dispatch::throw_python_error();
-  };
-  main_thread =
-      py::module_::import("threading").attr("main_thread")().attr("ident").cast<unsigned long>();
-  check_interrupt = [] {
-    if (PyThread_get_thread_ident() != main_thread) return;  // only that one gets signals
-    const py::gil_scoped_acquire gil;
-    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
-  };
-  rethrow_if_interrupt = [] {
-    try {
-      throw;
-    } catch (const py::error_already_set&) {
-      throw;
-    } catch (...) {  // NOLINT(bugprone-empty-catch): the caller keeps it
-    }
   };
 }
 

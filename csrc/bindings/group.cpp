@@ -18,14 +18,14 @@ Group::Rendezvous rendezvous_from(py::object rendezvous) {
     const py::gil_scoped_acquire gil;
     delete object;
   });
-  const auto links = [held](Group& group, std::optional<int64_t> peer,
-                            const std::function<void()>& pause) {
+  const auto links = [held](const char* method, Group& group, std::optional<int64_t> peer = {},
+                            const std::function<void()>& pause = nullptr) {
     const py::gil_scoped_acquire gil;
     try {
       const py::object own = py::cast(group.shared_from_this());
       const py::tuple found =
-          peer ? held->attr("of_pair")(own, *peer, py::cpp_function(pause, WithoutGil()))
-               : held->attr("of_all")(own);
+          peer ? held->attr(method)(own, *peer, py::cpp_function(pause, WithoutGil()))
+               : held->attr(method)(own);
       Links result{found[0].cast<std::vector<Sizes>>(), found[1].cast<std::shared_ptr<Segment>>()};
       if (!found[2].is_none()) result.gloo = found[2].cast<c10::intrusive_ptr<c10d::Backend>>();
       if (!found[3].is_none()) result.watch = found[3].cast<c10::intrusive_ptr<c10d::Backend>>();
@@ -34,7 +34,18 @@ Group::Rendezvous rendezvous_from(py::object rendezvous) {
       std::rethrow_exception(lasting_exception());
     }
   };
-  return {[links](Group& group) { return links(group, std::nullopt, nullptr); }, links};
+  const auto of_lane = [held](const BackendMail::BackendPtr& like, uint64_t name, bool sends,
+                              const std::function<bool()>& gives_up) {
+    const py::gil_scoped_acquire gil;
+    try {
+      const py::object made = held->attr("of_lane")(like, name, sends, py::cpp_function(gives_up));
+      return made.is_none() ? nullptr : made.cast<BackendMail::BackendPtr>();
+    } catch (const py::error_already_set& error) {
+      throw std::runtime_error(error.what());
+    }
+  };
+  return {std::bind_front(links, "of_all"), std::bind_front(links, "of_pair"),
+          std::bind_front(links, "of_auditor"), of_lane};
 }
 
 std::vector<std::weak_ptr<Group>>& groups_of_backends() {
@@ -152,6 +163,8 @@ void bind_group(py::module_& module) {
           },
           WithoutGil())
       .def("await_reviews", await_reviews, WithoutGil())
+      .def("own_device",
+           [](const Group& group, at::Device like) { return group.own_device(like.type()); })
       .def("backend_carries", &Group::backend_carries)
       // These are for the rendezvous.
       .def("timeout", &Group::timeout)

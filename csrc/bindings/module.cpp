@@ -13,6 +13,7 @@ PYBIND11_MODULE(_C, module) {
 
   using namespace anyshard::bindings;
   bind_errors(module);
+  bind_interrupts();
   bind_group(module);
   bind_collectives(module);
   bind_pairs(module);

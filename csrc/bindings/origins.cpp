@@ -113,7 +113,7 @@ void bind_origin(py::module_& module) {
              if ((dims & origin.mesh->dims) == 0 || !can_claim(x)) return origin;
              return with_claim(origin, claim_of(x, Claim::kOperand, interned(operation)), dims);
            })
-      // A save waits for a device anyway, and each rank may have entries that the others lack.
+      // Each rank may have entries that the others lack.
       .def("with_saved",
            [](const Origin& origin, const at::Tensor& x, const std::string& entry, MeshDims dims) {
              if ((dims & origin.mesh->dims) == 0 || !has_values(x)) return origin;
@@ -160,6 +160,7 @@ void bind_origins(py::module_& module) {
       }
     };
   });
+  module.def("await_verdicts", await_verdicts, WithoutGil());
   module.def("is_within_operation", dispatch::OriginScope::is_open);
   module.def("origin_of", [](py::handle x, const MeshPtr& mesh, MeshDims spanned) {
     const py::object label = label_in(x);

@@ -31,6 +31,7 @@ struct Call {
   std::string caller;
   std::string settings;
   uint64_t checksum = 0;
+  ClaimsPtr shared;  // in place of the checksum, for values on a device
   Origin origin;
   std::shared_ptr<const OpenClaims> claims;  // or null. They are listed as the call is issued.
   uint64_t tally = 0;

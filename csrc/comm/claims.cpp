@@ -3,12 +3,15 @@
 #include "comm/agreement.h"
 #include "comm/pace.h"
 #include "kernels/checksum.h"
+#include "kernels/device_fingerprint.h"
 #include "layout/errors.h"
 #include "layout/wording.h"
 
 namespace anyshard {
 
-bool can_claim(const at::Tensor& x) { return has_values(x) && (x.is_cpu() || checks_every_call()); }
+bool can_claim(const at::Tensor& x) {
+  return has_values(x) && (x.is_cpu() || !is_capturing(x.device()));
+}
 
 Claim claim_of(const Fingerprint& values, Claim::Kind kind, const std::string* operation) {
   return {.kind = kind,
@@ -17,10 +20,14 @@ Claim claim_of(const Fingerprint& values, Claim::Kind kind, const std::string* o
           .operation = operation};
 }
 
-Claim claim_of(const at::Tensor& x, Claim::Kind kind, const std::string* operation, int operand) {
+Claim claim_of(const at::Tensor& x, Claim::Kind kind, const std::string* operation, int operand,
+               LatePtr known) {
   // One rank may pass a parameter, where another passes its values as a plain tensor.
   const bool lasts = kind == Claim::kParameter;
-  Claim claim = claim_of(fingerprint_of(x), lasts ? Claim::kOperand : kind, operation);
+  const bool is_late = is_read_on_device(x) && !checks_every_call();
+  Claim claim = claim_of(is_late ? outline_of(x) : fingerprint_of(x),
+                         lasts ? Claim::kOperand : kind, operation);
+  if (is_late) claim.late = known ? std::move(known) : std::make_shared<LateValues>(x);
   claim.kind = kind;
   claim.is_of_values = kind != Claim::kReplica;
   claim.key = mixed(claim.key, operand);
@@ -59,6 +66,8 @@ std::string subject_text(const Claim& claim) {
       const std::string name = claim.data != nullptr ? name_of_tensor(claim.data, shape) : "";
       return text("a write by ", operation, " to ", name.empty() ? "a ShardedTensor" : name);
     }
+    case Claim::kShared:
+      return text("a tensor of shape ", tuple_text(shape), " that was given to ", operation);
     case Claim::kDigest:
       return text("the tensor that was given to ", operation);
     default:
@@ -78,6 +87,9 @@ std::string advice_for(Claim::Kind kind) {
              "plain layer after it, such as a new head, that was made with the ranks seeded apart, "
              "and labels or a loss of each rank's own. shard_module(head, mesh, {}) gives all "
              "ranks the first one's values. To add up the ranks' own losses, pass grad=\"sum\".";
+    case Claim::kShared:
+      return "It needs the same indices, targets and class weights on every rank. Is the group a "
+             "data-parallel one, where each rank has a batch of its own?";
     case Claim::kReplica:
       return "It was written through to_local(), which changes only one rank's copy. Write to the "
              "ShardedTensor itself, on every rank.";

@@ -9,12 +9,13 @@ namespace anyshard {
 // bindings set it.
 inline std::string (*name_of_tensor)(const void* data, Ints shape) = nullptr;
 
-// Whether a claim is made of `x`. On a device that would make the host wait, so there it is made
-// only under ANYSHARD_CHECK.
+// Whether a claim is made of `x`. None is while a graph captures its device's work.
 bool can_claim(const at::Tensor& x);
 
-Claim claim_of(const at::Tensor& x, Claim::Kind kind, const std::string* operation,
-               int operand = 0);
+// On a device its values are late, unless ANYSHARD_CHECK has the host wait for them. `known` may be
+// those of the same values.
+Claim claim_of(const at::Tensor& x, Claim::Kind kind, const std::string* operation, int operand = 0,
+               LatePtr known = nullptr);
 Claim claim_of(const Fingerprint& values, Claim::Kind kind, const std::string* operation);
 
 // Has an error name `x`.

@@ -1,5 +1,6 @@
 #include "comm/group.h"
 
+#include <ATen/DeviceAccelerator.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <pthread.h>
 
@@ -92,6 +93,7 @@ void Group::close() {
     // The threads that these would join, and the connections they would close, are the parent's.
     std::ignore = turns_.release();
     std::ignore = pairs_.release();
+    std::ignore = new std::shared_ptr(std::move(audits_));
     std::ignore = transport_.release();
     std::ignore = process_group_.release();
     return;
@@ -106,14 +108,15 @@ void Group::close() {
   c10::intrusive_ptr<c10d::ProcessGroup> process_group;
   const auto deadline = std::chrono::steady_clock::now() + kGraceAtClose;
   const std::scoped_lock lock(closing_);
+  backend_mail.close(*this, retired_, deadline);
   pairs_->close(deadline);
   turns_->acquire([&] { closed_ = closed_ || std::chrono::steady_clock::now() > deadline; });
   closed_ = true;
   connected_ = false;
+  if (audits_) std::exchange(audits_, nullptr)->close(deadline);
   transport_.reset();
   links_ = {};
   rendezvous_ = {};
-  backend_mail.clear();
   // It may be the last owner of anyshard's backend, whose end comes here again.
   process_group = std::move(process_group_);
   turns_->release();
@@ -131,6 +134,16 @@ Transport& Group::transport() {
     connected_ = true;
   }
   return *transport_;
+}
+
+void Group::audit(const Call& call, bool has_late_values) {
+  if (audits_) audits_->count_call();
+  if (!has_late_values) return;
+  if (!audits_) {
+    audits_ =
+        start_audits(std::make_shared<Group>(process_group_, Rendezvous{rendezvous_.of_auditor}));
+  }
+  audits_->post(call.claims, call.name());
 }
 
 void Group::check_usable() const {
@@ -230,7 +243,7 @@ void Group::check_open() const { TORCH_CHECK(!closed_, "this process group has b
 // Read each time, since the user may change it.
 std::chrono::milliseconds Group::timeout() const {
   if (is_backend_) return own_timeout_;
-  for (const at::DeviceType device : {at::kCPU, at::kCUDA}) {
+  for (const at::DeviceType device : {at::kCPU, at::getAccelerator().value_or(at::kCPU)}) {
     if (has_backend(device)) {
       try {
         return backend(device)->getBackendOptions()->timeout;

@@ -6,7 +6,8 @@
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <unordered_map>
 
-#include "comm/header.h"
+#include "comm/audits.h"
+#include "comm/call.h"
 #include "comm/links.h"
 #include "comm/pairs/backend_mail.h"
 #include "comm/pairs/pairs.h"
@@ -24,10 +25,13 @@ inline void (*rethrow_if_interrupt)() = [] {};
 class Group : public std::enable_shared_from_this<Group> {
  public:
   // How the ranks agree on their links. The first runs in the group's first collective. The second
-  // is for this rank and one other, and is called as Pairs::Hooks::open is.
+  // is for this rank and one other, and is called as Pairs::Hooks::open is. The third is the
+  // first of the group's auditor.
   struct Rendezvous {
     std::function<Links(Group&)> of_all;
     std::function<Links(Group&, int64_t peer, const std::function<void()>& pause)> of_pair;
+    std::function<Links(Group&)> of_auditor;
+    BackendMail::Open of_lane;
   };
 
   // Without a process group there is one rank.
@@ -83,6 +87,7 @@ class Group : public std::enable_shared_from_this<Group> {
     return *pairs_;
   }
   BackendMail backend_mail;
+  [[nodiscard]] BackendMail::Open lane_opener() const { return rendezvous_.of_lane; }
   std::atomic<CallId> messages_sent = 0;
 
   [[nodiscard]] std::chrono::milliseconds timeout() const;
@@ -121,6 +126,8 @@ class Group : public std::enable_shared_from_this<Group> {
 
   // The rest is for the holder of the turn.
   Transport& transport();
+  // For each call whose headers have agreed. It may throw the verdict on an earlier one.
+  void audit(const Call& call, bool has_late_values);
   // Retires the group, and wakes the ranks that wait for this one.
   void abandon(const std::string& reason);
   [[nodiscard]] Patience patience();
@@ -169,6 +176,7 @@ class Group : public std::enable_shared_from_this<Group> {
   Rendezvous rendezvous_;
   Links links_;  // what a backend's channels need of them
   std::unique_ptr<Transport> transport_;
+  std::shared_ptr<Audits> audits_;  // from the first call that has late values
   std::unique_ptr<Turns> turns_ = std::make_unique<Turns>();
   std::unique_ptr<pairs::Pairs> pairs_ = make_pairs();
   std::atomic<std::thread::id> borrower_;

@@ -151,14 +151,16 @@ void Meeting::greet(const Send& send, Ints sizes) {
     check_own_out();
     describe(headers_[rank()], sizes);
   }
+  bool has_late = call_.claims && !call_.claims->late().empty();
   if (is_checked()) {
     exchange_headers(on_transport(send));
-    if (claims_differ(headers())) compare_claims(on_transport(send));
+    if (claims_differ(headers())) has_late = compare_claims(on_transport(send));
   } else {
     stage_ = Stage::Comparing;
     std::ranges::fill(headers_, Header(headers_[rank()]));
   }
   reference_ = &check_agreement(headers(), call_.name());
+  if (is_checked() && ranks() > 1) group_.audit(call_, has_late);
   needs_grad_ = std::ranges::any_of(headers(), [](auto& h) { return h.has(Header::kNeedsGrad); });
   device_ = agreed_device(headers());
   by_backend_ =

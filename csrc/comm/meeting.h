@@ -75,7 +75,8 @@ class Meeting {
   void exchange_headers(const Send& send);
   void exchange_briefs(const Send& send);
   void exchange_in_full(const Send& send);
-  void compare_claims(const Send& send);
+  // Gives whether any rank has late values.
+  bool compare_claims(const Send& send);
   void start_moving();
   BackendRoute& route(const at::Tensor& result);
   [[nodiscard]] at::Device device() const;

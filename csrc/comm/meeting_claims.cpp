@@ -150,15 +150,16 @@ void accept_parameters(const OpenClaims& claims, Group& group) {
 
 }  // namespace
 
-void Meeting::compare_claims(const Send& send) {
+bool Meeting::compare_claims(const Send& send) {
   static const OpenClaims none;
   const OpenClaims& own = call_.claims ? *call_.claims : none;
   Transport& transport = group_.transport();
   stage_ = Stage::Moving;
 
-  // The greeting has the number of records, and then the lines.
+  // The greeting has the number of records, that of the late ones, and then the lines.
   const at::Tensor own_records = records_of(own, group_);
-  Sizes greeting{std::ssize(own.entries())};
+  Sizes greeting{std::ssize(own.entries()), std::ssize(own.late())};
+  bool has_late = false;
   greeting.insert(greeting.end(), own.lines().begin(), own.lines().end());
   const Region piece = region_of(own_records);
   const Send to_all{Send::kAll, {&piece, 1}};
@@ -169,12 +170,13 @@ void Meeting::compare_claims(const Send& send) {
     const auto bytes =
         peer == rank() ? std::as_bytes(std::span(greeting)) : transport.header_of(peer);
     Sizes words(bytes.size() / sizeof(int64_t));
-    constexpr size_t kMostWords = 1 + (8 * sizeof(MeshDims));
+    constexpr size_t kMostWords = 2 + (8 * sizeof(MeshDims));
     if (!words.empty()) std::memcpy(words.data(), bytes.data(), words.size() * sizeof(int64_t));
-    if (words.empty() || words.size() > kMostWords || words[0] < 0 || words[0] > INT32_MAX) {
+    if (words.size() < 2 || words.size() > kMostWords || words[0] < 0 || words[0] > INT32_MAX) {
       throw PeerError(text("rank ", peer, " sent a corrupt header"));
     }
-    all[peer].lines.assign(words.begin() + 1, words.end());
+    all[peer].lines.assign(words.begin() + 2, words.end());
+    has_late = has_late || words[1] != 0;
     lengths.push_back(words[0] * static_cast<int64_t>(sizeof(ClaimRecord)));
   }
   const at::Tensor records = at::detail::empty_cpu({sum(lengths)}, at::kByte);
@@ -190,7 +192,7 @@ void Meeting::compare_claims(const Send& send) {
   if (!found) {
     accept_parameters(own, group_);
     exchange_in_full(send);  // the payload follows its own greeting
-    return;
+    return has_late;
   }
   // The rank that has the claim tells the others what it is.
   std::string subject;

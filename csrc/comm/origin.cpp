@@ -3,9 +3,11 @@
 #include <cmath>
 #include <map>
 #include <mutex>
+#include <ranges>
 #include <set>
 #include <unordered_set>
 
+#include "comm/group.h"
 #include "kernels/checksum.h"
 
 namespace anyshard {
@@ -42,7 +44,7 @@ void for_each_open(const ClaimsPtr& root, MeshDims dims, Visit visit) {
   walk(walk, root);
 }
 
-std::vector<ClaimsPtr> leaves_of(const ClaimsPtr& root, MeshDims dims = ~MeshDims{0}) {
+std::vector<ClaimsPtr> leaves_of(const ClaimsPtr& root, MeshDims dims = kAllDims) {
   std::vector<ClaimsPtr> leaves;
   for_each_open(root, dims, [&](const ClaimsPtr& node) {
     if (node->claim) leaves.push_back(node);
@@ -50,15 +52,15 @@ std::vector<ClaimsPtr> leaves_of(const ClaimsPtr& root, MeshDims dims = ~MeshDim
   return leaves;
 }
 
-ClaimsPtr sum_of(c10::ArrayRef<ClaimsPtr> leaves, MeshDims dims) {
-  const Claim& first = *leaves[0]->claim;
+template <class Range>
+Claim added_up(const Range& claims) {
+  const Claim& first = *claims.begin();
   Claim sum{.kind = Claim::kEarlier,
             .is_assignment = first.is_assignment,
             .may_be_alone = true,
             .count = 0,
             .operation = first.operation};
-  for (const ClaimsPtr& leaf : leaves) {
-    const Claim& each = *leaf->claim;
+  for (const Claim& each : claims) {
     sum.may_be_alone = sum.may_be_alone && each.may_be_alone;
     sum.is_of_values = sum.is_of_values || each.is_of_values;
     sum.key = mixed(sum.key, each.key);
@@ -77,6 +79,29 @@ ClaimsPtr sum_of(c10::ArrayRef<ClaimsPtr> leaves, MeshDims dims) {
     sum.count = kMostCount;
   }
   sum.values.tolerance = std::sqrt(sum.count);
+  return sum;
+}
+
+// Late values are sent for at once, so that sums of sums let go of theirs as the device goes on.
+ClaimsPtr sum_of(c10::ArrayRef<ClaimsPtr> leaves, MeshDims dims) {
+  Claim sum =
+      added_up(std::views::transform(leaves, [](auto& leaf) -> auto& { return *leaf->claim; }));
+  std::vector<LatePtr> sources;
+  std::vector<Claim> outlines;
+  for (const ClaimsPtr& leaf : leaves) {
+    if (leaf->claim->late)
+      sources.push_back(std::exchange(outlines.emplace_back(*leaf->claim).late, {}));
+  }
+  if (sources.empty()) return claimed(std::move(sum), dims);
+  if (!is_capturing(sources[0]->device())) {
+    LateValues::fetch(sources);
+    for (const LatePtr& source : sources) source->if_arrived();
+  }
+  sum.late = std::make_shared<LateValues>(std::move(sources), [outlines](auto arrived) mutable {
+    std::ranges::transform(outlines, arrived, outlines.begin(), with_values);
+    const Claim total = added_up(outlines);
+    return LateValues::Values{total.values, total.count};
+  });
   return claimed(std::move(sum), dims);
 }
 
@@ -104,6 +129,15 @@ MeshDims MeshGroups::dims_of(const Group& group) const {
     if (groups[m] == &group) return dims & (MeshDims{1} << m);
   }
   return everyone == &group ? dims : 0;
+}
+
+Claim with_values(Claim claim, const LateValues::Values& values) {
+  const double tolerance = claim.kind == Claim::kEarlier ? 0 : claim.values.tolerance;
+  claim.values = values.fingerprint;
+  claim.values.tolerance = std::max(claim.values.tolerance, tolerance);  // which autocast widens
+  claim.count = values.count;
+  claim.late = nullptr;
+  return claim;
 }
 
 const std::string* interned(const std::string& text) {
@@ -148,7 +182,16 @@ ClaimsPtr restricted(const ClaimsPtr& claims, MeshDims dims) {
   return joined(leaves);
 }
 
-std::vector<ClaimsPtr> summaries_of(const ClaimsPtr& claims) { return summed_but(claims, 0); }
+std::vector<ClaimsPtr> summaries_of(const ClaimsPtr& claims) {
+  std::vector<ClaimsPtr> sums;
+  for (const ClaimsPtr& sum : summed_but(claims, 0)) {
+    sums.push_back(sum);
+    if (const LatePtr& late = sum->claim->late) {
+      sums.push_back(claimed(with_values(*sum->claim, late->await(check_interrupt)), open_of(sum)));
+    }
+  }
+  return sums;
+}
 
 MeshDims open_values(const ClaimsPtr& claims, MeshDims dims) {
   MeshDims found = 0;
@@ -176,14 +219,30 @@ void OpenClaims::add(const Group& group, const Origin& origin, MeshDims dims) {
   if ((open_of(origin.lineage.claims) & dims) == 0) return;
   const bool is_one_line = std::has_single_bit(spanned);
   if (!is_one_line) lines_ = origin.mesh->lines;
-  roots_.push_back(origin.lineage.claims);
-  for_each_open(origin.lineage.claims, dims, [&](const ClaimsPtr& node) {
+  add_open(origin.lineage.claims, dims, is_one_line);
+}
+
+void OpenClaims::add(const ClaimsPtr& claims) { add_open(claims, kAllDims, false); }
+
+void OpenClaims::add_open(const ClaimsPtr& root, MeshDims dims, bool is_one_line) {
+  roots_.push_back(root);
+  for_each_open(root, dims, [&](const ClaimsPtr& node) {
     visited_.emplace_back(node.get(), dims);
     if (!node->claim) return;
     const Claim& claim = *node->claim;
     entries_.push_back({&claim, is_one_line ? 1 : open_of(node) & dims});
     digest_ = checksum(&claim.values, sizeof(claim.values), mixed(digest_, claim.key));
+    if (claim.late) late_.push_back(claim.late);
   });
+}
+
+OpenClaims OpenClaims::as_arrived(c10::function_ref<void()> check) const {
+  OpenClaims arrived;
+  arrived.lines_ = lines_;
+  for (const auto& [claim, dims] : entries_) {
+    if (claim->late) arrived.add(claimed(with_values(*claim, claim->late->await(check)), dims));
+  }
+  return arrived;
 }
 
 void OpenClaims::close() const {

@@ -14,7 +14,7 @@
 #include <optional>
 #include <string>
 
-#include "kernels/fingerprint.h"
+#include "comm/late_values.h"
 #include "layout/shape.h"
 
 namespace anyshard {
@@ -34,6 +34,8 @@ struct MeshGroups {
   [[nodiscard]] MeshDims dims_of(const Group& group) const;
 };
 
+constexpr MeshDims kAllDims = ~MeshDims{0};
+
 struct Claim {
   enum Kind : uint8_t {
     kOperand,    // a plain tensor
@@ -44,6 +46,7 @@ struct Claim {
     kWrite,      // that an operation wrote to the tensor, and with which numbers
     kDigest,     // of a tensor that is read, or that a backward starts from
     kEarlier,    // the sum of many older claims
+    kShared,     // indices or class weights of a call on plain tensors
   };
 
   Kind kind = kOperand;
@@ -52,8 +55,9 @@ struct Claim {
   // Of `x[index] = value`. A rank may do that alone where no other holds any of `x[index]`.
   bool is_assignment = false;
   bool may_be_alone = false;
-  uint64_t key = 0;  // the same for the claims that correspond on two ranks
-  Fingerprint values;
+  uint64_t key = 0;    // the same for the claims that correspond on two ranks
+  Fingerprint values;  // only their outline, where they are `late`
+  LatePtr late;
   double count = 1;      // of the claims that it stands for
   uint64_t subject = 0;  // tells this rank's parameters apart
 
@@ -63,6 +67,9 @@ struct Claim {
   const void* data = nullptr;
   c10::SmallVector<int64_t, 4> shape;
 };
+
+// The same claim, with its late values in place.
+Claim with_values(Claim claim, const LateValues::Values& values);
 
 // A text that lasts as long as the process.
 const std::string* interned(const std::string& text);
@@ -87,7 +94,8 @@ ClaimsPtr joined(c10::ArrayRef<ClaimsPtr> parts);
 // The same claims, along `dims` alone.
 ClaimsPtr restricted(const ClaimsPtr& claims, MeshDims dims);
 
-// All as one for each set of mesh dimensions, without those of replicas.
+// All as one for each set of mesh dimensions, without those of replicas. Late values have a sum of
+// their own, for which the host waits.
 std::vector<ClaimsPtr> summaries_of(const ClaimsPtr& claims);
 
 // Along which of `dims` a tensor's values have yet to be compared, and not only numbers or writes.
@@ -121,7 +129,10 @@ class OpenClaims {
   };
 
   // Adds what is open along those of `dims` that `group` spans.
-  void add(const Group& group, const Origin& origin, MeshDims dims = ~MeshDims{0});
+  void add(const Group& group, const Origin& origin, MeshDims dims = kAllDims);
+
+  // Adds what is open of claims that all the group's ranks share.
+  void add(const ClaimsPtr& claims);
 
   [[nodiscard]] c10::ArrayRef<Entry> entries() const { return entries_; }
   // Those of the mesh, where the group spans several of its dimensions. Otherwise none.
@@ -129,11 +140,18 @@ class OpenClaims {
   // Of the claims' bits, or 0 for none. Ranks that agree on it need compare no further.
   [[nodiscard]] uint64_t digest() const { return digest_; }
 
+  [[nodiscard]] c10::ArrayRef<LatePtr> late() const { return late_; }
+  // The claims that have late values, with those. It calls `check` while it waits for them.
+  [[nodiscard]] OpenClaims as_arrived(c10::function_ref<void()> check) const;
+
   // Once the ranks have agreed.
   void close() const;
 
  private:
+  void add_open(const ClaimsPtr& root, MeshDims dims, bool is_one_line);
+
   c10::SmallVector<ClaimsPtr, 2> roots_;
+  std::vector<LatePtr> late_;
   c10::SmallVector<std::pair<const Claims*, MeshDims>, 32> visited_;
   c10::SmallVector<Entry, 16> entries_;
   Sizes lines_;

@@ -1,6 +1,6 @@
 #include "comm/pace.h"
 
-#include <ATen/Context.h>
+#include <ATen/DeviceAccelerator.h>
 
 namespace anyshard {
 namespace {
@@ -35,7 +35,7 @@ Pace pace_for(Group& group, const Call& call) {
   if (call.trusted) return Pace::Trusted;
   if (group.size() == 1 || call.problem || call.keeps_in_step || !call.x.defined() ||
       !goes_by_backend(group, call) || needs_discovery(call) || checks_every_call() ||
-      (learns_device(call) && at::hasCUDA())) {
+      (learns_device(call) && at::accelerator::deviceCount() > 0)) {
     return Pace::InStep;
   }
   if (call.async) return Pace::Ahead;  // it gets its node in wait(), after the review

@@ -58,6 +58,7 @@ std::optional<Result> run_ahead(Group& group, const Call& call) {
   });
   try {
     Result result = meet(meeting, call);
+    if (!call.async && call.claims && !call.claims->late().empty()) expect_audit_from(review);
     result.review = std::move(review);
     return result;
   } catch (...) {

@@ -8,6 +8,7 @@
 #include "dispatch/labels.h"
 #include "dispatch/writes.h"
 #include "kernels/checksum.h"
+#include "kernels/device_fingerprint.h"
 
 namespace anyshard::dispatch {
 namespace {
@@ -39,6 +40,35 @@ Tensors parameters_behind(const at::Tensor& result) {
     }
   }
   return parameters;
+}
+
+bool is_zero(const Fingerprint& values) { return values.lanes == Fingerprint::Lanes{}; }
+
+// Late values that count only if those of `operand` turn out to be zeros.
+LatePtr if_zero(const LatePtr& operand, const LatePtr& late) {
+  return std::make_shared<LateValues>(std::vector{operand, late}, [](auto arrived) {
+    return is_zero(arrived[0].fingerprint) ? arrived[1] : LateValues::Values();
+  });
+}
+
+// Each of a layer's projections reads the same replica, and a device need do so only once.
+Claim claim_of_replica(const at::Tensor& piece, const std::string* operation, int operand) {
+  struct Reading {
+    c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> piece;
+    std::tuple<std::pair<int64_t, int64_t>, const void*, uint64_t> state;
+    std::weak_ptr<LateValues> late;
+  };
+  static auto& last = *new std::optional<Reading>;  // the GIL guards it
+  if (!is_read_on_device(piece) || is_handed_out(piece) || piece._is_zerotensor()) {
+    return claim_of(piece, Claim::kReplica, operation, operand);
+  }
+  const std::tuple state(state_of(piece), piece.const_data_ptr(), outline_of(piece).exact);
+  const bool is_same = last && last->piece._unsafe_get_target() == piece.unsafeGetTensorImpl() &&
+                       last->state == state;
+  Claim claim =
+      claim_of(piece, Claim::kReplica, operation, operand, is_same ? last->late.lock() : nullptr);
+  last = Reading{decltype(Reading::piece)(piece.getIntrusivePtr()), state, claim.late};
+  return claim;
 }
 
 }  // namespace
@@ -102,7 +132,7 @@ void OriginScope::read_sharded(size_t operand, Parts& parts) {
   if (use != Use::kShape) parts.push_back(own.memory->claims);
   const at::Tensor& piece = call_.operands[operand].tensor();
   if (use == Use::kReplica && can_claim(piece)) {
-    Claim claim = claim_of(piece, Claim::kReplica, tracking_.name, static_cast<int>(operand) + 1);
+    Claim claim = claim_of_replica(piece, tracking_.name, static_cast<int>(operand) + 1);
     claim.is_handed_out = is_handed_out(piece);
     parts.push_back(made(std::move(claim)));
   }
@@ -123,13 +153,17 @@ void OriginScope::read_plain(size_t operand, const at::Tensor& values, Parts& pa
     claim.values.tolerance = tolerance_of(at::autocast::get_autocast_dtype(device));
   }
   operands_ = mixed(operands_, claim.values.exact);
-  const bool is_zero = claim.values.lanes == Fingerprint::Lanes{} && values.numel() > 0;
+  const bool may_be_zero = is_zero(claim.values) && values.numel() > 0;
+  const LatePtr late = claim.late;
   parts.push_back(made(std::move(claim)));
   // A new adapter's result is all zeros, however its weights differ, and they would train apart.
-  if (!is_zero || x.label || !wants_grad(values) || values.is_leaf()) return;
+  if (!may_be_zero || x.label || !wants_grad(values) || values.is_leaf()) return;
   static const std::string* const behind = interned("what is behind an operand of zeros");
   for (const at::Tensor& parameter : parameters_behind(values)) {
-    if (can_claim(parameter)) parts.push_back(made(claim_of(parameter, Claim::kParameter, behind)));
+    if (!can_claim(parameter) || (late && !is_read_on_device(parameter))) continue;
+    Claim of_parameter = claim_of(parameter, Claim::kParameter, behind);
+    if (late) of_parameter.late = if_zero(late, of_parameter.late);
+    parts.push_back(made(std::move(of_parameter)));
   }
 }
 

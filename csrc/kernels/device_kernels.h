@@ -38,6 +38,13 @@ struct RowRequest {
   RowOptions options;
 };
 
+// Contiguous matrices of one shape and dtype. divergence.h has the arithmetic.
+struct RowPairs {
+  const at::TensorBase& logits;
+  const at::TensorBase& target;
+  double scale = 1;
+};
+
 // The most values of one index that a thread of masked_sorted_add adds up by itself.
 constexpr int64_t kStretch = 64;
 
@@ -72,6 +79,21 @@ void row_gradient(const Rows& rows, const at::TensorBase& factors, const at::Ten
 
 void keyed_bernoulli(const at::TensorBase& on, const KeyedBernoulli& draws);
 
+// The tensors from here on are all contiguous. A gradient that is undefined is left out.
+void divergence_stats(const RowPairs& rows, const at::TensorBase& stats);
+void divergence_gradients(const RowPairs& rows, const at::TensorBase& factors,
+                          const at::TensorBase& of_logits, const at::TensorBase& of_target);
+
+// As in moments.h. `scratch` is float64 of (rows, blocks that share a row, 3), and `both` gets the
+// means and then the variances. A row of `factors` is mean, scale, shift and other_scale.
+void row_moments(const at::TensorBase& x, const at::TensorBase& scratch,
+                 const at::TensorBase& both);
+void row_affine(const at::TensorBase& x, const at::TensorBase& other, const at::TensorBase& factors,
+                const at::TensorBase& result);
+
+// `x` has floats or signed integers. Any number of rows will do: see fingerprint_rows.h.
+void fingerprint_rows(const at::TensorBase& x, double least_special, const at::TensorBase& rows);
+
 }  // namespace cuda
 
 // A table, so that a build without them, and a test that has them on the host, can go through it.
@@ -87,6 +109,11 @@ struct DeviceKernels {
   decltype(&cuda::row_factors) row_factors = cuda::row_factors;
   decltype(&cuda::row_gradient) row_gradient = cuda::row_gradient;
   decltype(&cuda::keyed_bernoulli) keyed_bernoulli = cuda::keyed_bernoulli;
+  decltype(&cuda::divergence_stats) divergence_stats = cuda::divergence_stats;
+  decltype(&cuda::divergence_gradients) divergence_gradients = cuda::divergence_gradients;
+  decltype(&cuda::row_moments) row_moments = cuda::row_moments;
+  decltype(&cuda::row_affine) row_affine = cuda::row_affine;
+  decltype(&cuda::fingerprint_rows) fingerprint_rows = cuda::fingerprint_rows;
 };
 
 }  // namespace anyshard

@@ -16,11 +16,13 @@
 namespace anyshard {
 namespace {
 
+at::Tensor as_packed(const at::Tensor& x) { return materialized(x.contiguous()); }
+
 template <class Kernel>
 void for_pairs_of_rows(const at::Tensor& logits, const at::Tensor& target, double scale,
                        Kernel kernel) {
-  const at::Tensor x = materialized(logits.contiguous());
-  const at::Tensor y = materialized(target.contiguous());
+  const at::Tensor x = as_packed(logits);
+  const at::Tensor y = as_packed(target);
   const cpu::DivergenceRows rows{x.scalar_type(), x.const_data_ptr(), y.const_data_ptr(), x.size(1),
                                  scale};
   at::parallel_for(0, x.size(0), 1 + (kParallelGrain / (rows.width + 1)),
@@ -71,9 +73,15 @@ at::Tensor divergence_stats(const at::Tensor& logits, const at::Tensor& target, 
   TORCH_CHECK(logits.dim() == 2 && logits.sizes() == target.sizes() &&
                   logits.dtype() == target.dtype() && logits.device() == target.device(),
               "the logits and their target must be matrices of one shape, dtype and device");
-  if (!has_cpu_kernels(logits)) return divergence_stats_aten(logits, target, scale);
+  const DeviceKernels* device = device_kernels(logits);
+  if (!has_cpu_kernels(logits) && device == nullptr)
+    return divergence_stats_aten(logits, target, scale);
   at::Tensor stats = new_output({logits.size(0), divergence::kStats},
                                 at::toOpMathType(logits.scalar_type()), logits.device());
+  if (device != nullptr) {
+    device->divergence_stats({as_packed(logits), as_packed(target), scale}, stats);
+    return stats;
+  }
   void* out = stats.mutable_data_ptr();
   for_pairs_of_rows(logits, target, scale, [&](const auto& rows, int64_t begin, int64_t end) {
     vector_kernels().divergence_stats(rows, out, begin, end);
@@ -84,7 +92,8 @@ at::Tensor divergence_stats(const at::Tensor& logits, const at::Tensor& target, 
 std::array<at::Tensor, 2> divergence_gradients(const at::Tensor& logits, const at::Tensor& target,
                                                double scale, const at::Tensor& factors,
                                                std::array<bool, 2> needs) {
-  if (!has_cpu_kernels(logits) || at::GradMode::is_enabled()) {
+  const DeviceKernels* device = device_kernels(logits);
+  if ((!has_cpu_kernels(logits) && device == nullptr) || at::GradMode::is_enabled()) {
     return divergence_gradients_aten(logits, target, scale, factors, needs);
   }
   std::array<at::Tensor, 2> gradients;
@@ -95,6 +104,11 @@ std::array<at::Tensor, 2> divergence_gradients(const at::Tensor& logits, const a
     out[i] = gradients[i].mutable_data_ptr();
   }
   const at::Tensor packed = factors.contiguous();
+  if (device != nullptr) {
+    device->divergence_gradients({as_packed(logits), as_packed(target), scale}, packed,
+                                 gradients[0], gradients[1]);
+    return gradients;
+  }
   const void* in = packed.const_data_ptr();
   for_pairs_of_rows(logits, target, scale, [&](const auto& rows, int64_t begin, int64_t end) {
     vector_kernels().divergence_gradients(rows, in, out[0], out[1], begin, end);

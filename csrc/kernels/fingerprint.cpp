@@ -131,7 +131,13 @@ Fingerprint of_dense(const at::Tensor& x, uint64_t seed) {
   return result;
 }
 
-// A mask that is expanded over batch and heads is read once.
+uint64_t seed_of(const at::Tensor& x) {
+  return checksum(x.sizes().data(), x.dim() * sizeof(int64_t),
+                  static_cast<uint64_t>(x.scalar_type()));
+}
+
+}  // namespace
+
 at::Tensor without_repeats(at::Tensor x) {
   constexpr int64_t kMostRepeated = int64_t{1} << 20;
   if (x.numel() <= kMostRepeated) return x;
@@ -141,7 +147,9 @@ at::Tensor without_repeats(at::Tensor x) {
   return x;
 }
 
-}  // namespace
+Fingerprint outline_of(const at::Tensor& x) {
+  return {.exact = seed_of(x), .tolerance = tolerance_of(c10::toRealValueType(x.scalar_type()))};
+}
 
 double distance(const Fingerprint::Lanes& a, const Fingerprint::Lanes& b) {
   double squares = 0;
@@ -175,8 +183,7 @@ bool has_values(const at::Tensor& x) {
 }
 
 Fingerprint fingerprint_of(const at::Tensor& x) {
-  const uint64_t seed =
-      checksum(x.sizes().data(), x.dim() * sizeof(int64_t), static_cast<uint64_t>(x.scalar_type()));
+  const uint64_t seed = seed_of(x);
   const bool is_simple = x.is_cpu() && x.layout() == at::kStrided && !x.is_complex() &&
                          !x.is_quantized() && !x.is_neg() && !x._is_zerotensor();
   if (is_simple && x.is_contiguous()) return of_dense(x, seed);

@@ -29,6 +29,12 @@ bool has_values(const at::Tensor& x);
 // It depends on the values alone, and not on the strides. For a device's tensor the host waits.
 Fingerprint fingerprint_of(const at::Tensor& x);
 
+// What the shape and the dtype alone tell.
+Fingerprint outline_of(const at::Tensor& x);
+
+// What is read of `x`: a large mask that is expanded over batch and heads is read once.
+at::Tensor without_repeats(at::Tensor x);
+
 // Of the floats among a call's arguments. Each counts by its own size, however small.
 Fingerprint fingerprint_of(std::span<const double> numbers);
 

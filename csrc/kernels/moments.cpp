@@ -70,20 +70,17 @@ void row_moments_cpu(const at::Tensor& x, double* means, double* variances) {
 }
 
 template <class T>
-void row_affine_cpu(const at::Tensor& x, const RowAffine& affine, const at::Tensor& result) {
-  const at::Tensor other = affine.other.defined() ? materialized(affine.other).contiguous() : x;
-  const at::Tensor factors = at::stack({affine.mean, affine.scale, affine.shift,
-                                        affine.other.defined() ? affine.other_scale : affine.scale},
-                                       1);
+void row_affine_cpu(const at::Tensor& x, const at::Tensor& other, const at::Tensor& factors,
+                    const at::Tensor& result) {
   const int64_t length = x.size(2);
   T* all = result.mutable_data_ptr<T>();
   for_each_row_stretch(x, [&](int64_t row, int64_t offset) {
     const T* own = factors.const_data_ptr<T>() + (4 * row);
     const auto [mean, scale, shift, other_scale] = std::array{own[0], own[1], own[2], own[3]};
     const T* in = x.const_data_ptr<T>() + offset;
-    const T* added = other.const_data_ptr<T>() + offset;
+    const T* added = other.defined() ? other.const_data_ptr<T>() + offset : nullptr;
     T* __restrict out = all + offset;
-    if (affine.other.defined()) {
+    if (added != nullptr) {
       for (int64_t i = 0; i < length; ++i)
         out[i] = ((in[i] - mean) * scale) + shift + (added[i] * other_scale);
     } else {
@@ -97,6 +94,14 @@ void row_affine_cpu(const at::Tensor& x, const RowAffine& affine, const at::Tens
 std::pair<at::Tensor, at::Tensor> row_moments(const at::Tensor& x) {
   const at::Tensor both = at::zeros({2, x.size(1)}, x.options().dtype(at::kDouble));
   if (x.numel() == 0) return {both[0], both[1]};
+  if (const DeviceKernels* device = device_kernels(x)) {
+    // Enough blocks to fill a GPU, as long as each has a fair share.
+    constexpr int64_t kBlocks = 1024, kLeastShare = 4096;
+    const int64_t parts =
+        std::min(ceil_div(kBlocks, x.size(1)), ceil_div(x.size(0) * x.size(2), kLeastShare));
+    device->row_moments(materialized(x).contiguous(), both.new_empty({x.size(1), parts, 3}), both);
+    return {both[0], both[1]};
+  }
   if (!has_long_rows(x)) {
     const auto [variance, mean] = at::var_mean(x, {0, 2}, false);
     return {mean.to(at::kDouble), variance.to(at::kDouble)};
@@ -109,16 +114,26 @@ std::pair<at::Tensor, at::Tensor> row_moments(const at::Tensor& x) {
 }
 
 at::Tensor row_affine(const at::Tensor& x, const RowAffine& affine) {
-  if (!has_long_rows(x)) {
+  const DeviceKernels* device = device_kernels(x);
+  if (!has_long_rows(x) && device == nullptr) {
     const auto by_row = [](const at::Tensor& vector) { return vector.unsqueeze(1); };
     const at::Tensor y =
         at::addcmul(by_row(affine.shift), x - by_row(affine.mean), by_row(affine.scale));
     return affine.other.defined() ? y.addcmul_(affine.other, by_row(affine.other_scale)) : y;
   }
   at::Tensor result = new_output(x.sizes(), x.scalar_type(), x.device());
-  const auto kernel =
-      x.scalar_type() == at::kFloat ? row_affine_cpu<float> : row_affine_cpu<double>;
-  kernel(materialized(x).contiguous(), affine, result);
+  const at::Tensor values = materialized(x).contiguous();
+  const bool adds = affine.other.defined();
+  const at::Tensor other = adds ? materialized(affine.other).contiguous() : at::Tensor();
+  const at::Tensor factors = at::stack(
+      {affine.mean, affine.scale, affine.shift, adds ? affine.other_scale : affine.scale}, 1);
+  if (device != nullptr) {
+    device->row_affine(values, other, factors, result);
+  } else if (x.scalar_type() == at::kFloat) {
+    row_affine_cpu<float>(values, other, factors, result);
+  } else {
+    row_affine_cpu<double>(values, other, factors, result);
+  }
   return result;
 }
 

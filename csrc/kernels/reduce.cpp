@@ -10,16 +10,25 @@ namespace {
 void reduce_aten(const Region& to, std::span<const Region> sources, Op op) {
   const at::ScalarType dtype = to.tensor->scalar_type();
   const auto values = [&](const Region& region) { return bytes_of(region).view(dtype); };
-  at::Tensor result = values(sources[0]).to(is_narrow(dtype) ? at::toOpMathType(dtype) : dtype);
+  // ATen has no arithmetic for the wider unsigned integers. With the top bit flipped, int64 orders
+  // them rightly.
+  const bool is_bare = c10::isBarebonesUnsignedType(dtype);
+  const auto flipped = [&](const at::Tensor& x) {
+    return is_bare ? x.to(at::kLong).bitwise_xor(op == Op::Sum ? 0 : INT64_MIN) : x;
+  };
+  at::Tensor result = flipped(values(sources[0]));
+  if (is_narrow(dtype)) result = result.to(at::toOpMathType(dtype));
   for (const Region& source : sources.subspan(1)) {
+    const at::Tensor term = flipped(values(source));
     if (op == Op::Max) {
-      result = result.maximum(values(source));
+      result = result.maximum(term);
     } else if (op == Op::Min) {
-      result = result.minimum(values(source));
+      result = result.minimum(term);
     } else {
-      result = result.add(values(source));
+      result = result.add(term);
     }
   }
+  result = flipped(result);
   values(to).copy_(op == Op::Avg ? result.div(std::ssize(sources)) : result);
 }
 

@@ -5,12 +5,17 @@
 #include <gtest/gtest.h>
 
 #include "kernels/copy.h"
+#include "kernels/device_fingerprint.h"
 #include "kernels/dispatch.h"
+#include "kernels/divergence.h"
+#include "kernels/divergence_columns.h"
+#include "kernels/fingerprint_rows.h"
 #include "kernels/indices.h"
 #include "kernels/keyed_bernoulli.h"
 #include "kernels/keyed_draws.h"
 #include "kernels/loss_rows.h"
 #include "kernels/masked_gather.h"
+#include "kernels/moments.h"
 #include "kernels/reduce.h"
 #include "kernels/row_totals.h"
 
@@ -35,7 +40,12 @@ constexpr DeviceKernels kOnHost{host::masked_gather,
                                 host::row_totals,
                                 host::row_factors,
                                 host::row_gradient,
-                                host::keyed_bernoulli};
+                                host::keyed_bernoulli,
+                                host::divergence_stats,
+                                host::divergence_gradients,
+                                host::row_moments,
+                                host::row_affine,
+                                host::fingerprint_rows};
 
 template <class Kernel>
 auto on_the_device(Kernel kernel) {
@@ -256,6 +266,78 @@ TEST(CudaOnHost, LossRows) {
                               factors, /*in_place=*/true);
         });
       }
+    }
+  }
+}
+
+TEST(CudaOnHost, Divergences) {
+  constexpr double kInfinity = std::numeric_limits<double>::infinity();
+  for (const auto dtype : {at::kFloat, at::kDouble, at::kBFloat16, at::kHalf}) {
+    for (const int64_t width : {0, 3, 4500}) {
+      const at::Tensor logits = (3 * at::randn({4, width + 1})).to(dtype).slice(1, 1);
+      const at::Tensor target = (3 * at::randn({4, width})).to(dtype);
+      for (const at::Tensor& x : {logits, target}) x[0].slice(0, 0, width / 2).fill_(-kInfinity);
+      target[1].fill_(-kInfinity);
+      logits[2].add_(1e4);
+      logits[3].slice(0, 0, 1).fill_(-kInfinity);  // which the target has: the gap is infinite
+      expect_as_on_the_cpu([&] { return divergence_stats(logits, target, 0.7); });
+
+      const at::Tensor stats = divergence_stats(logits, target, 0.7);
+      const at::Tensor factors = at::rand({4, divergence::kFactors}, stats.options());
+      factors.select(1, divergence::kShift).copy_(stats.select(1, divergence::kMax).clamp_min(0));
+      factors.select(1, divergence::kTargetShift)
+          .copy_(stats.select(1, divergence::kTargetMax).clamp_min(0));
+      for (const int which : {0, 1}) {
+        expect_as_on_the_cpu([&] {
+          const at::NoGradGuard no_history;
+          return divergence_gradients(logits, target, 0.7, factors, {which == 0, true})[which];
+        });
+      }
+    }
+  }
+}
+
+TEST(CudaOnHost, NormsRows) {
+  for (const auto dtype : {at::kFloat, at::kDouble}) {
+    for (const std::vector<int64_t>& shape :
+         {std::vector<int64_t>{1, 1, 1}, {700, 3, 1}, {3, 2, 3001}, {2, 3, 0}}) {
+      // A small spread about a large mean, which a plain sum of squares would lose.
+      const at::Tensor x = at::randn(shape, dtype) + 1e4;
+      const at::Tensor exact = x.to(at::kDouble);
+      const auto [mean, variance] = on_the_device([&] { return row_moments(x); });
+      EXPECT_TRUE(mean.allclose(row_moments(exact).first, 1e-12, 0)) << x.sizes();
+      EXPECT_TRUE(variance.allclose(row_moments(exact).second, 1e-9, 0)) << x.sizes();
+
+      const auto by_row = [&] { return at::randn({shape[1]}, dtype); };
+      RowAffine affine{mean.to(dtype), by_row(), by_row()};
+      expect_as_on_the_cpu([&] { return row_affine(x, affine); });
+      affine.other = at::randn({shape[2], shape[1], shape[0]}, dtype).permute({2, 1, 0});
+      affine.other_scale = by_row();
+      expect_as_on_the_cpu([&] { return row_affine(x, affine); });
+    }
+  }
+}
+
+TEST(CudaOnHost, FingerprintsAreThoseOfTheAtenForm) {
+  using enum at::ScalarType;
+  const auto of = [](const at::Tensor& x) {
+    return fingerprint_from(fingerprint_rows(x), outline_of(x));
+  };
+  for (const auto dtype : {Half, BFloat16, Float, Double, ComplexFloat, Bool, Short, Int, Long}) {
+    for (const int64_t length : {1, 20001}) {
+      const at::Tensor x = (9 * at::randn({length}, Double)).to(dtype);
+      if (length > 1 && x.is_floating_point()) {
+        x.slice(0, 0, 3).copy_(at::tensor({std::nan(""), -HUGE_VAL, HUGE_VAL}));
+        x[9].fill_(dtype == Half ? -65504 : dtype == Double ? -1e308 : -3e38);
+      }
+      const Fingerprint ours = on_the_device([&] { return of(x); });
+      EXPECT_EQ(ours.exact, of(x).exact) << dtype;
+      EXPECT_LT(distance(ours.lanes, of(x).lanes), 1e-12) << dtype;
+      if (length == 1) continue;
+      const Fingerprint moved = of(x.roll(1));
+      EXPECT_TRUE(ours.tolerance > 0 ? distance(ours.lanes, moved.lanes) > 0.1
+                                     : ours.exact != moved.exact)
+          << dtype;
     }
   }
 }

@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <barrier>
+#include <cstring>
 #include <deque>
 #include <future>
 #include <thread>
@@ -19,7 +20,7 @@ namespace anyshard::cuda {
 struct Warp {
   std::barrier<> meeting{kLanes};
   // Used in turn, so that a lane may post its next value while another still reads the last.
-  std::array<std::array<double, kLanes>, 2> values{};
+  std::array<std::array<uint64_t, kLanes>, 2> values{};
 };
 
 class ThreadBlock {
@@ -33,9 +34,10 @@ class ThreadBlock {
   template <class T>
   [[nodiscard]] T shuffle(T value, int bits) const {
     auto& values = warp_.values[shuffles_++ % 2];
-    values[thread_ % kLanes] = value;
+    std::memcpy(&values[thread_ % kLanes], &value, sizeof(T));
     warp_.meeting.arrive_and_wait();
-    return static_cast<T>(values[(thread_ % kLanes) ^ bits]);
+    std::memcpy(&value, &values[(thread_ % kLanes) ^ bits], sizeof(T));
+    return value;
   }
 
  private:

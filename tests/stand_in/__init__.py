@@ -27,7 +27,7 @@ host_waits = _native.host_waits
 
 @contextlib.contextmanager
 def lagging(seconds):
-    """Work that is launched within it runs only that much later, or once something waits for it."""
+    """Work that is launched within it runs only that much later, or afterwards, or when waited for."""
     before = _native.exchange_lag(timedelta(seconds=seconds))
     try:
         yield

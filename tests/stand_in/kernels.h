@@ -239,10 +239,20 @@ inline void launch_kernel(const c10::OperatorHandle& op, Stack* stack) {
   std::ranges::move(results, std::back_inserter(*stack));
 }
 
+// Unlike the CPU's, CUDA's takes integers.
+inline void launch_histc(const c10::OperatorHandle& op, Stack* stack) {
+  c10::IValue& x = torch::jit::peek(*stack, 0, op.schema().arguments().size());
+  const at::ScalarType dtype = x.toTensor().scalar_type();
+  if (!at::isFloatingType(dtype)) x = x.toTensor().to(at::kDouble);
+  launch_kernel(op, stack);
+  stack->back() = stack->back().toTensor().to(dtype);
+}
+
 // The device gets a kernel wherever the CPU has one, so the same operators are composite on both.
 inline void register_kernels(torch::Library& aten) {
   static const Names choosing_by_device{"aten::convolution", "aten::_convolution",
                                         "aten::convolution_backward", "aten::_grouped_mm"};
+  aten.impl("histc", torch::CppFunction::makeFromBoxedFunction<launch_histc>());
   auto& dispatcher = c10::Dispatcher::singleton();
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     const auto op = dispatcher.findOp(name);

@@ -31,7 +31,7 @@ class DeviceMemory final : public c10::DeviceAllocator {
 
   c10::DataPtr allocate(size_t bytes) override {
     const c10::Device device(kType, current_device);
-    if (bytes == 0) return {nullptr, device};
+    if (bytes == 0) return {nullptr, nullptr, release, device};
     Queue& queue = Queue::of(current_stream(device));
     const size_t size = std::bit_ceil(std::max<size_t>(bytes, 512));
     const Lock lock(mutex_);
@@ -44,21 +44,22 @@ class DeviceMemory final : public c10::DeviceAllocator {
     if (free.empty()) {
       TORCH_CHECK_WITH(OutOfMemoryError, size <= static_cast<size_t>(end_ - next_),
                        "the stand-in is out of memory");
-      free.push_back(new Block{std::exchange(next_, next_ + size), size, &queue});
+      free.push_back(&(blocks_[next_] = {next_, size, &queue}));
+      next_ += size;
       std::memset(bytes_at(free[0]->address), 0xFF, bytes);
     }
     Block* block = free.back();
     free.pop_back();
     block->bytes = bytes;
-    return {block->address, block, release, device};
+    return {block->address, block->address, release, device};
   }
 
   void recordStream(const c10::DataPtr& data, c10::Stream stream) override {
     const Lock lock(mutex_);
-    auto* block = data.cast_context<Block>(release);
+    if (data.get() == nullptr || data.get_deleter() != release) return;
+    Block* block = &blocks_.at(data.get());
     Queue* queue = &Queue::of(stream);
-    if (block != nullptr && queue != block->queue &&
-        std::ranges::count(block->uses, queue, &Mark::queue) == 0) {
+    if (queue != block->queue && std::ranges::count(block->uses, queue, &Mark::queue) == 0) {
       block->uses.push_back({queue});
     }
   }
@@ -87,10 +88,10 @@ class DeviceMemory final : public c10::DeviceAllocator {
     std::vector<Mark> uses = {};  // by other streams
   };
 
-  static void release(void* context) {
+  static void release(void* address) {
     DeviceMemory& memory = instance();
-    auto* block = static_cast<Block*>(context);
     const Lock lock(memory.mutex_);
+    Block* block = &memory.blocks_.at(address);
     for (Mark& use : block->uses) use = use.queue->end();
     block->uses.empty() ? memory.recycle(*block) : memory.in_use_elsewhere_.push_back(block);
   }
@@ -106,6 +107,7 @@ class DeviceMemory final : public c10::DeviceAllocator {
   std::byte* next_;
   std::byte* end_;
   std::map<std::pair<Queue*, size_t>, std::vector<Block*>> free_;
+  std::map<void*, Block> blocks_;
   std::vector<Block*> in_use_elsewhere_;
 };
 

@@ -19,6 +19,8 @@ void register_device() {
   torch::Library& aten = library("aten", c10::DispatchKey::PrivateUse1);
   register_tensors(aten);
   register_kernels(aten);
+  library("aten", c10::DispatchKey::AutogradPrivateUse1)
+      .impl("_has_compatible_shallow_copy_type", can_swap_data);
   register_autocast(library("aten", c10::DispatchKey::AutocastPrivateUse1));
   library("_", c10::DispatchKey::AutocastPrivateUse1)
       .fallback(torch::CppFunction::makeFallthrough());
@@ -37,7 +39,12 @@ PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   module.def("current_device", [] { return int{current_device}; });
   module.def("generator", [](c10::DeviceIndex device) { return Generator::of({kType, device}); });
   module.def("host_waits", [] { return host_waits.load(); });
-  module.def("exchange_lag", [](std::chrono::microseconds time) { return lag.exchange(time); });
+  module.def("exchange_lag", [](std::chrono::microseconds time) {
+    for (c10::DeviceIndex device = 0; time < lag.load() && device < kDevices; ++device) {
+      for (const Mark& end : Queue::ends_on(device)) end.queue->hurry(end.count);
+    }
+    return lag.exchange(time);
+  });
   module.def("sleep", [](std::chrono::microseconds time) {
     current_queue(kType).launch([time] { std::this_thread::sleep_for(time); });
   });

@@ -89,6 +89,11 @@ inline at::Tensor copy(const at::Tensor& from, const at::Tensor& to, bool non_bl
   return to;
 }
 
+// `x.data = y` moves a tensor between the CPU and CUDA, and torch lists only its own devices.
+inline bool can_swap_data(const at::Tensor& x, const at::Tensor& y) {
+  return x.layout() == y.layout() && x.is_meta() == y.is_meta();
+}
+
 inline void register_tensors(torch::Library& aten) {
   aten.impl("empty.memory_format", empty);
   aten.impl("empty_strided", empty_strided);
@@ -114,6 +119,7 @@ inline void register_tensors(torch::Library& aten) {
   aten.impl("record_stream", [](at::Tensor& x, c10::Stream stream) {
     DeviceMemory::instance().recordStream(x.storage().data_ptr(), stream);
   });
+  aten.impl("_has_compatible_shallow_copy_type", can_swap_data);
   // The CPU's kernel would draw from the CPU's generator.
   aten.impl("native_dropout", [](const at::Tensor& x, double p, Maybe<bool> trains) {
     if (trains == false) p = 0;

@@ -1,5 +1,8 @@
 #include "comm/pairs/backend_mail.h"
 
+#include <c10/core/DeviceGuard.h>
+#include <c10/core/GeneratorImpl.h>
+
 #include "comm/faults.h"
 #include "comm/meeting.h"
 #include "kernels/copy.h"
@@ -9,111 +12,133 @@
 namespace anyshard {
 namespace {
 
-// Apart from the tags that a user is likely to choose. Only Gloo reads it.
-constexpr int kPayloadTag = 0x616E7975;
-
-int64_t announcement_tag(bool batched) { return tags::kAnnouncement + (batched ? 1 : 0); }
+// A lane's sender is its rank 0.
+BackendMail::Payload launch_on_lane(c10d::Backend& lane, const at::Tensor& x) {
+  std::vector<at::Tensor> bytes{bytes_of(region_of(x))};
+  return {x, lane.getRank() == 0 ? lane.send(bytes, 1, 0) : lane.recv(bytes, 0, 0)};
+}
 
 // It was sent before the message that it is for, so it has arrived.
-at::Tensor room_for_next(Group& group, int64_t peer, std::optional<at::Device> device,
-                         bool batched) {
-  const auto announcement = std::make_shared<pairs::Transfer>(peer, announcement_tag(batched));
+at::Tensor room_for_next(Group& group, int64_t peer, at::Device device) {
+  const auto announcement = std::make_shared<pairs::Transfer>(peer, tags::kAnnouncement);
   group.pairs().receive(announcement);
   group.pairs().wait(*announcement);
   Header header;
   read_header(header, announcement->header, peer);
-  const auto type = static_cast<at::DeviceType>(header.device);
-  return new_output(header.shape, static_cast<at::ScalarType>(header.dtype),
-                    device && device->type() == type ? *device : group.own_device(type));
+  return new_output(header.shape, static_cast<at::ScalarType>(header.dtype), device);
+}
+
+template <class Future>
+bool is_ready(const Future& future, std::chrono::milliseconds patience = {}) {
+  return future.wait_for(patience) == std::future_status::ready;
 }
 
 }  // namespace
 
-BackendMail::Launch::Launch(std::vector<c10::intrusive_ptr<c10d::Work>> works,
-                            std::vector<at::Tensor> tensors, bool blocks_host)
-    : works_(std::move(works)), tensors_(std::move(tensors)) {
-  if (!blocks_host) return;
-  // Gloo's sends and receives cannot be polled, nor waited for a little at a time.
-  std::packaged_task<void()> task([works = works_] {
-    for (const auto& work : works) work->wait();
+bool BackendMail::serves(const Group& group, at::DeviceType device) {
+  return group.has_backend(device) && !backend_blocks_host(group, device);
+}
+
+void BackendMail::connect(Group& group, Lane& lane, bool sends) {
+  std::packaged_task<Connection()> task([open = group.lane_opener(), name = lane.name, sends,
+                                         like = group.backend(lane.device.type()),
+                                         device = lane.device, is_closing = is_closing_] {
+    try {
+      const c10::DeviceGuard on(device);
+      Connection made{open(like, name, sends, [&] { return is_closing->load(); })};
+      if (made.backend) {
+        made.first_payload =
+            launch_on_lane(*made.backend, new_output({1}, at::kByte, device)).tensor;
+      }
+      return made;
+    } catch (...) {
+      TORCH_WARN("anyshard: messages between two ranks go through the host, since their backend ",
+                 "could not connect them: ", message_of(std::current_exception()));
+      return Connection();
+    }
   });
-  on_host_ = task.get_future().share();
+  lane.connection = task.get_future().share();
   std::thread(std::move(task)).detach();
 }
 
-bool BackendMail::Launch::has_ended() const {
-  if (!on_host_.valid())
-    return std::ranges::all_of(works_, [](auto& w) { return w->isCompleted(); });
-  return on_host_.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
-}
-
-void BackendMail::Launch::wait(Group& group) const {
-  if (!on_host_.valid()) {
-    for (const auto& work : works_) work->wait();
-    return;
-  }
-  while (on_host_.wait_for(Patience::kCheckEvery) != std::future_status::ready) {
-    group.check_while_waiting();
-  }
-  try {
-    on_host_.get();
-  } catch (const std::exception& error) {
-    group.abandon_soon(backend_gave_up(error).what());
-    throw backend_gave_up(error);
-  }
-}
-
-void BackendMail::announce(Group& group, Header& header, int64_t peer, bool batched) {
+std::optional<BackendMail::Payload> BackendMail::send(Group& group, const at::Tensor& x,
+                                                      int64_t peer, Header& header) {
+  const bool captures = is_capturing(x.device());
   const std::scoped_lock lock(mutex_);
-  header.tally = ++lanes_[{peer, batched}].announced;
-  const auto announcement = std::make_shared<pairs::Transfer>(peer, announcement_tag(batched));
+  Lane& lane = lanes_[{group.rank(), peer}];
+  if (lane.name == 0) {
+    TORCH_CHECK(!captures,
+                "a pair's first message connects it, which a graph cannot capture. Run "
+                "the step once beforehand.");
+    lane.name = c10::detail::getNonDeterministicRandom() | 1;
+    lane.device = x.device();
+    header.checksum = lane.name;
+    connect(group, lane, true);
+    return std::nullopt;
+  }
+  while (captures && !is_ready(lane.connection, Patience::kCheckEvery)) group.check_while_waiting();
+  if (!is_ready(lane.connection) || !lane.connection.get().backend || x.device() != lane.device) {
+    header.checksum = lane.name;
+    return std::nullopt;
+  }
+  const Payload payload = launch_on_lane(*lane.connection.get().backend,
+                                         materialized(x).clone(at::MemoryFormat::Contiguous));
+  header.tally = ++lane.launched;
+  const auto announcement = std::make_shared<pairs::Transfer>(peer, tags::kAnnouncement);
   header.encode(0, announcement->header);
   group.pairs().send(announcement);
+  if (captures) return payload;
+  while (!lane.under_way.empty() && lane.under_way[0].work->isCompleted()) {
+    lane.under_way.pop_front();
+  }
+  return lane.under_way.emplace_back(payload);
 }
 
-void BackendMail::launch(Group& group, Payload* sent, Payload* received,
-                         std::optional<at::Device> device, bool batched) {
+std::optional<BackendMail::Payload> BackendMail::receive(Group& group, int64_t peer,
+                                                         const Header& header, at::Device device) {
+  if (header.checksum == 0 && header.tally == 0) return std::nullopt;
   const std::scoped_lock lock(mutex_);
-  std::vector<Payload*> payloads;
-  if (sent != nullptr) payloads.push_back(sent);
-  Lane* lane = received != nullptr ? &lanes_[{received->peer, batched}] : nullptr;
-  while (lane != nullptr && lane->launched < received->number) {
-    Payload next{received->peer, 0, room_for_next(group, received->peer, device, batched)};
-    payloads.push_back(&(lane->unclaimed[++lane->launched] = std::move(next)));
+  Lane& lane = lanes_[{peer, group.rank()}];
+  if (lane.name == 0 && header.checksum != 0 && serves(group, device.type())) {
+    lane.name = header.checksum;
+    lane.device = c10::DeviceGuard(device).current_device();
+    connect(group, lane, false);
   }
-  c10::intrusive_ptr<c10d::Backend> coalescing;
-  std::vector<c10::intrusive_ptr<c10d::Work>> works;
-  std::vector<at::Tensor> tensors;
-  bool blocks_host = false;
-  for (const Payload* payload : payloads) {
-    const at::Device place = payload->tensor.device();
-    const auto backend = group.backend(place.type());
-    if (!place.is_cpu()) group.remember_device(place);
-    blocks_host = blocks_host || backend_blocks_host(group, place);
-    if (batched && !coalescing && backend->supportsCoalescing()) {
-      coalescing = backend;
-      backend->startCoalescing();
+  if (header.tally == 0) return std::nullopt;
+  // The sender's end is connected, so this one is about to be.
+  while (lane.name != 0 && !is_ready(lane.connection, Patience::kCheckEvery)) {
+    group.check_while_waiting();
+  }
+  if (lane.name == 0 || !lane.connection.get().backend) {
+    throw PeerError(text("rank ", peer, " sent through a backend that this rank cannot reach"));
+  }
+  while (lane.launched < header.tally) {
+    const at::Tensor room = room_for_next(group, peer, lane.device);
+    lane.unclaimed[++lane.launched] = launch_on_lane(*lane.connection.get().backend, room);
+  }
+  auto claimed = lane.unclaimed.extract(header.tally);
+  if (!claimed) throw PeerError(text("rank ", peer, " sent a corrupt header"));
+  return std::move(claimed.mapped());
+}
+
+// NCCL's shutdown may wait for the other end's, so all ranks take their lanes in one order.
+void BackendMail::close(const Group& group, bool has_failed,
+                        std::chrono::steady_clock::time_point deadline) {
+  *is_closing_ = true;
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [ends, lane] : std::exchange(lanes_, {})) {
+    if (lane.name == 0 || lane.connection.wait_until(deadline) != std::future_status::ready) {
+      continue;
     }
-    std::vector<at::Tensor> bytes{bytes_of(region_of(payload->tensor))};
-    const auto peer = static_cast<int>(payload->peer);
-    const int tag = kPayloadTag + (batched ? 1 : 0);
-    auto work = payload == sent ? backend->send(bytes, peer, tag) : backend->recv(bytes, peer, tag);
-    if (backend != coalescing) works.push_back(std::move(work));
-    tensors.push_back(bytes[0]);
+    const BackendPtr backend = lane.connection.get().backend;
+    if (!backend) continue;
+    const auto end = std::chrono::steady_clock::now() + group.timeout();
+    while (!has_failed && !lane.under_way.empty() && !lane.under_way.back().work->isCompleted()) {
+      has_failed = group.has_lost(ends.second) || std::chrono::steady_clock::now() > end;
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    }
+    has_failed ? backend->abort() : backend->shutdown();
   }
-  if (coalescing) works.push_back(coalescing->endCoalescing());
-  std::erase(works, nullptr);
-  const auto launch = std::make_shared<Launch>(std::move(works), std::move(tensors), blocks_host);
-  for (Payload* payload : payloads) payload->launch = launch;
-  if (lane == nullptr) return;
-  auto claimed = lane->unclaimed.extract(received->number);
-  if (!claimed) throw PeerError(text("rank ", received->peer, " sent a corrupt header"));
-  *received = std::move(claimed.mapped());
-}
-
-void BackendMail::clear() {
-  const std::scoped_lock lock(mutex_);
-  lanes_.clear();
 }
 
 }  // namespace anyshard

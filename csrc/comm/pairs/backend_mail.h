@@ -1,14 +1,20 @@
-// Payloads between two ranks that go through the group's own backend, as CUDA tensors do.
+// Payloads between two ranks that go through a device's backend, such as NCCL.
+//
+// Each direction has a **lane**: a backend of two ranks, of the kind that the group has. NCCL runs
+// a pair's messages in one order, in which two ranks that both send first would wait for ever.
+//
+// NCCL's first send holds the host until its receive is launched. So a thread at each end connects
+// the lane, and until they have, payloads go through the host.
 //
 // NCCL has no tags: the receiver must launch its receives in the order of the sends, whatever order
 // it waits in. So the sender numbers its payloads and announces each on the channel, and a receiver
-// that wants one first launches all that were announced before it. Shifts are launched as batches,
-// which NCCL may put on another communicator, and so are numbered apart.
+// that wants one first launches all that were announced before it.
 #pragma once
 
+#include <deque>
 #include <future>
 #include <map>
-#include <torch/csrc/distributed/c10d/Work.hpp>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include "comm/header.h"
 
@@ -18,54 +24,59 @@ class Group;
 
 class BackendMail {
  public:
-  // Sends and receives that the backend has been given.
-  class Launch {
-   public:
-    Launch(std::vector<c10::intrusive_ptr<c10d::Work>> works, std::vector<at::Tensor> tensors,
-           bool blocks_host);
-    [[nodiscard]] bool has_ended() const;
-    // On NCCL, only the current stream waits.
-    void wait(Group& group) const;
+  using BackendPtr = c10::intrusive_ptr<c10d::Backend>;
 
-   private:
-    std::vector<c10::intrusive_ptr<c10d::Work>> works_;
-    std::vector<at::Tensor> tensors_;
-    std::shared_future<void> on_host_;
-  };
+  // Makes one end of the lane that has this name, once the other end is about to. It gives null if
+  // that has left first. A sender asks `gives_up` while it waits.
+  using Open = std::function<BackendPtr(const BackendPtr& like, uint64_t name, bool sends,
+                                        const std::function<bool()>& gives_up)>;
 
   struct Payload {
-    int64_t peer = 0;
-    uint64_t number = 0;
     at::Tensor tensor;
-    std::shared_ptr<Launch> launch;
+    c10::intrusive_ptr<c10d::Work> work;  // to wait for it holds only the current stream
   };
 
-  // Gives `header` its number, as its `tally`.
-  void announce(Group& group, Header& header, int64_t peer, bool batched);
+  // Whether the group has a backend that can send from such a device.
+  static bool serves(const Group& group, at::DeviceType device);
 
-  // Either may be null. Both get their `launch`, and `received` its tensor: on `device`, if that is
-  // of the kind that it was sent from.
-  void launch(Group& group, Payload* sent, Payload* received, std::optional<at::Device> device,
-              bool batched);
+  // Sends a copy of `x`, so that nothing need wait for the receiver, and gives `header` its number
+  // as its `tally`. If the lane is not ready, it gives `header` the lane's name as its `checksum`.
+  std::optional<Payload> send(Group& group, const at::Tensor& x, int64_t peer, Header& header);
 
-  void clear();
+  // For a message with that header. It lands on `device`, or where the lane's first did.
+  std::optional<Payload> receive(Group& group, int64_t peer, const Header& header,
+                                 at::Device device);
+
+  // Waits for the sends that are under way, as long as their receivers are there.
+  void close(const Group& group, bool has_failed, std::chrono::steady_clock::time_point deadline);
 
  private:
-  struct Lane {
-    uint64_t announced = 0;
-    uint64_t launched = 0;
-    std::map<uint64_t, Payload> unclaimed;
+  struct Connection {
+    BackendPtr backend;
+    at::Tensor first_payload;
   };
 
+  struct Lane {
+    uint64_t name = 0;
+    at::Device device = at::kCPU;
+    std::shared_future<Connection> connection;
+    uint64_t launched = 0;
+    std::deque<Payload> under_way;          // at the sender
+    std::map<uint64_t, Payload> unclaimed;  // at the receiver
+  };
+
+  void connect(Group& group, Lane& lane, bool sends);
+
   std::mutex mutex_;
-  std::map<std::pair<int64_t, bool>, Lane> lanes_;
+  std::map<std::pair<int64_t, int64_t>, Lane> lanes_;  // by source and target
+  std::shared_ptr<std::atomic<bool>> is_closing_ = std::make_shared<std::atomic<bool>>(false);
 };
 
 // The tags of a channel. Those of torch.distributed have 32 bits.
 namespace tags {
 constexpr int64_t kSend = int64_t{1} << 40;
 constexpr int64_t kShift = kSend + 1;
-constexpr int64_t kAnnouncement = kSend + 2;       // and the next, for a batch
+constexpr int64_t kAnnouncement = kSend + 2;
 constexpr int64_t kGradientOf = int64_t{1} << 41;  // plus the message's number
 }  // namespace tags
 

@@ -13,14 +13,6 @@ struct Outgoing final : pairs::Transfer {
   at::Tensor tensor;
 };
 
-// Gloo sends only from the CPU, so a device's tensor crosses the host where the group has no
-// better.
-bool is_mailed(const Group& group, const at::Tensor& x, int64_t to) {
-  const at::DeviceType type = x.device().type();
-  return x.numel() > 0 && to != group.rank() && group.backend_carries(x.device()) &&
-         group.has_backend(type) && (x.is_cpu() || !backend_blocks_host(group, x.device()));
-}
-
 }  // namespace
 
 class Swap::Incoming final : public pairs::Transfer {
@@ -53,11 +45,11 @@ Swap::Swap(Group& group, SwapCall call) : group_(group), call_(std::move(call)) 
     group_.pairs().receive(incoming_);
   }
   if (call_.to != kNobody) post();
-  if (!sent_) return;
-  // A shift's send and receive must be one batch, or a ring of them would wait for ever.
+  if (!sent_ || !incoming_) return;
+  // So that a shift's payloads travel while its caller computes.
   try {
-    if (incoming_) group_.pairs().wait(*incoming_);
-    launch();
+    group_.pairs().wait(*incoming_);
+    take_mail();
   } catch (...) {
     group_.abandon_soon(message_of(std::current_exception()));
     throw;
@@ -66,7 +58,7 @@ Swap::Swap(Group& group, SwapCall call) : group_(group), call_(std::move(call)) 
 
 int64_t Swap::tag(CallId gradient_of) const {
   if (gradient_of != 0) return tags::kGradientOf + static_cast<int64_t>(gradient_of);
-  return is_batched() ? tags::kShift : tags::kSend;
+  return call_.collective == Collective::Shift ? tags::kShift : tags::kSend;
 }
 
 bool Swap::sends_with_gradient() const {
@@ -85,9 +77,12 @@ void Swap::post() {
     describe_tensor(header, x);
     if (sends_with_gradient()) header.flags |= Header::kNeedsGrad;
     if (call_.is_final) header.flags |= Header::kFinal;
-    if (is_mailed(group_, x, call_.to)) {
-      sent_ = {call_.to, 0, materialized(x).contiguous()};
-    } else {
+    if (!x.is_cpu() && x.numel() > 0 && call_.to != group_.rank() &&
+        BackendMail::serves(group_, x.device().type())) {
+      sent_ = group_.backend_mail.send(group_, x, call_.to, header);
+    }
+    if (!x.is_cpu() && !x.is_meta()) group_.remember_device(x.device());
+    if (!sent_) {
       outgoing->tensor = (x.is_cpu() ? materialized(x) : materialized(x).cpu()).contiguous();
       const Region whole = region_of(outgoing->tensor);
       outgoing->payload = {whole.data, static_cast<size_t>(whole.size())};
@@ -97,21 +92,22 @@ void Swap::post() {
     header.flags = Header::kRefused;
     header.note = message_of(call_.problem);
   }
-  if (sent_) group_.backend_mail.announce(group_, header, call_.to, is_batched());
   header.encode(0, outgoing->header);
   outgoing_ = outgoing;
   group_.pairs().send(outgoing_);
 }
 
-// Launches whichever payloads are due. The incoming header, if there is to be one, has arrived.
-void Swap::launch() {
-  const bool sends = sent_ && !sent_->launch;
-  const bool receives = incoming_ && !incoming_->error && incoming_->said.tally != 0 && !received_;
-  if (!sends && !receives) return;
-  BackendMail::Payload received{call_.from, receives ? incoming_->said.tally : 0};
-  group_.backend_mail.launch(group_, sends ? &*sent_ : nullptr, receives ? &received : nullptr,
-                             call_.result_device, is_batched());
-  if (receives) received_ = std::move(received);
+// The incoming header, if there is to be one, has arrived.
+void Swap::take_mail() {
+  if (!incoming_ || incoming_->error || incoming_->said.has(Header::kRefused) ||
+      std::exchange(has_taken_mail_, true)) {
+    return;
+  }
+  const auto type = static_cast<at::DeviceType>(incoming_->said.device);
+  const bool is_given = call_.result_device && call_.result_device->type() == type;
+  received_ =
+      group_.backend_mail.receive(group_, call_.from, incoming_->said,
+                                  is_given ? *call_.result_device : group_.own_device(type));
 }
 
 bool Swap::has_ended() {
@@ -119,17 +115,16 @@ bool Swap::has_ended() {
     return each == nullptr || group_.pairs().poll(*each);
   };
   if (!polled(incoming_.get())) return false;
-  launch();
-  return polled(outgoing_.get()) && (!sent_ || sent_->launch->has_ended()) &&
-         (!received_ || received_->launch->has_ended());
+  take_mail();
+  return polled(outgoing_.get()) && (!received_ || received_->work->isCompleted());
 }
 
 const Header& Swap::arrived_header() const { return incoming_->said; }
 
 const at::Tensor& Swap::await_arrival() {
   if (incoming_) group_.pairs().wait(*incoming_);
-  launch();
-  if (received_) received_->launch->wait(group_);
+  take_mail();
+  if (received_) received_->work->wait();
   if (call_.problem) std::rethrow_exception(call_.problem);
   if (!incoming_ || arrived_.defined()) return arrived_;
   const Header& said = incoming_->said;
@@ -147,7 +142,8 @@ const at::Tensor& Swap::await_arrival() {
 
 void Swap::await_departure() {
   if (outgoing_) group_.pairs().wait(*outgoing_);
-  if (sent_) sent_->launch->wait(group_);
+  // Only a graph must join every stream that it has given work.
+  if (sent_ && is_capturing(sent_->tensor.device())) sent_->work->wait();
 }
 
 }  // namespace anyshard

@@ -41,18 +41,18 @@ class Swap {
   class Incoming;
 
   void post();
-  [[nodiscard]] bool is_batched() const { return call_.collective == Collective::Shift; }
   [[nodiscard]] int64_t tag(CallId gradient_of) const;
-  void launch();
+  void take_mail();
 
   Group& group_;
   SwapCall call_;
   CallId number_ = 0;
   std::shared_ptr<pairs::Transfer> outgoing_;
   std::shared_ptr<Incoming> incoming_;
-  // The payloads that go through the group's own backend.
+  // The payloads that go through a device's backend.
   std::optional<BackendMail::Payload> sent_;
   std::optional<BackendMail::Payload> received_;
+  bool has_taken_mail_ = false;
   at::Tensor arrived_;
 };
 

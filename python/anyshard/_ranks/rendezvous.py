@@ -22,6 +22,7 @@ import torch.distributed as dist
 
 from anyshard import _C
 from anyshard._errors import MismatchError, PeerError
+from anyshard._torch.distributed import backend_like
 
 _T = TypeVar("_T")
 _Message = dict[str, Any]
@@ -134,6 +135,23 @@ class Rendezvous:
         with _store_errors():
             party.part()
         return links
+
+    def of_auditor(self, group: _C.Group) -> _Links:
+        """For the second group of the same ranks, in which csrc/comm/audits.h compares."""
+        store = _own_connection(dist.PrefixStore("auditor", self._store))
+        return _Party(store, group, range(group.size), self._wish or wish(), False).meet()
+
+    def of_lane(self, like: Any, name: int, sends: bool, gives_up: Callable[[], bool]) -> Any:
+        """As in csrc/comm/pairs/backend_mail.h. Nothing can stop NCCL while it connects, so the
+        two ends first settle whether both will: the first to set the state decides."""
+        try:
+            store = _own_connection(dist.PrefixStore(f"lane/{name}", self._store))
+            while sends and not store.check(["state"]) and not gives_up():
+                time.sleep(0.02)
+            state = store.compare_set("state", "", "closed" if sends else "open")
+        except (PeerError, dist.DistError):  # the store has gone with the first rank
+            return None
+        return backend_like(like, store, int(not sends), 2) if state == b"open" else None
 
 
 class _Party:

@@ -40,6 +40,7 @@ class Mesh:
         lines = [min(dist.get_process_group_ranks(group)) for group in self.process_groups]
         self.native = _C.MeshGroups(self.groups, lines)
         self.world = weakref.ref(dist.group.WORLD)
+        self._first_device = torch.empty(0, device=device_mesh.device_type).device
         self._made = 0
         self._used = set(self.groups)
         self._spans: dict[tuple[int, ...], tuple[_C.Group, list[int]]] = {}
@@ -48,6 +49,12 @@ class Mesh:
         """Raises if the ranks disagreed in a call that was launched before they compared headers."""
         for group in self._used:
             group.await_reviews()
+
+    @property
+    def device(self) -> torch.device:
+        """This rank's. A new thread's current device is the first, whichever the rank has."""
+        used = (group.own_device(self._first_device) for group in self.groups)
+        return next((device for device in used if device.index is not None), self._first_device)
 
     def goes_by_backend(self, device: torch.device) -> bool:
         """True for a GPU, and for the CPU under ANYSHARD_TRANSPORT=backend."""

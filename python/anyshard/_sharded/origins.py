@@ -1,6 +1,8 @@
 """Origins, where a tensor is made, read or saved. csrc/comm/origin.h says what one is, and the
 executor gives one to each operation's results."""
 
+import contextlib
+import contextvars
 import weakref
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
@@ -70,6 +72,26 @@ def before_reading(x: ShardedTensor, caller: str) -> None:
         compare(origin, mesh, origin.shared_dims, caller)
 
 
+_verdict_follows = contextvars.ContextVar("verdict_follows", default=False)
+
+
+@contextlib.contextmanager
+def verdict_at_end() -> Iterator[None]:
+    """What is read from a device within it is not held back until the ranks have compared it."""
+    token = _verdict_follows.set(True)
+    try:
+        yield
+    finally:
+        _verdict_follows.reset(token)
+    _C.await_verdicts()
+
+
+def after_reading() -> None:
+    """Of a result that no backward can follow, which would have ended with the verdict."""
+    if not _verdict_follows.get():
+        _C.await_verdicts()
+
+
 def mark_data_parallel(x: ShardedTensor, ranks: Collection[int]) -> None:
     """DDP keeps `x` alike among `ranks`, which may then each have a batch of their own."""
     mesh, origin = x._spec.mesh, of(x)
@@ -128,3 +150,4 @@ def before_saving(state: Any, caller: str, ranks: Collection[int] | None = None)
         else:
             for m in range(len(mesh.shape)):
                 compare(origin, mesh, dims & _dims_within(mesh, ranks) & 1 << m, caller)
+    _C.await_verdicts()

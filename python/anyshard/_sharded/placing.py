@@ -62,7 +62,7 @@ def distribute(
             _C.refuse(mesh.everyone[0], error)
         raise
     if not full.is_meta and full.device.type != device_mesh.device_type:
-        full = full.to(device_mesh.device_type)
+        full = full.to(mesh.device)
     whole, origin = target.with_parts(mesh.whole), origins.new(mesh)
     if src_data_rank is None:
         _C.refuse_tracers()
@@ -173,6 +173,7 @@ def full_tensor(x: ShardedTensor, grad: Grad) -> Tensor:
     if not (whole.requires_grad and torch.is_grad_enabled()):
         if x._spec.replicated:
             _C.hand_out(whole)
+        origins.after_reading()
         return whole
     # It must be no view: after a write to one, the gradient would pass the hook by.
     whole = whole.clone() if x._spec.replicated else _C.without_base(whole)

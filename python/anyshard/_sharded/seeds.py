@@ -15,7 +15,7 @@ from anyshard._sharded.spec import Spec
 from anyshard._sharded.step import Function
 
 
-def _default_generator(device: torch.device) -> torch.Generator:
+def default_generator(device: torch.device) -> torch.Generator:
     if device.type == "cpu":
         return torch.default_generator
     module = torch.get_device_module(device)
@@ -59,13 +59,13 @@ def seeding(call: Function, spec: Spec, device: torch.device) -> Function:
     place = _place(spec)
 
     def seeded(*args: Any, **kwargs: Any) -> Any:
-        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        if _C.is_capturing(device):
             raise NoRuleError(
                 "this operation on a ShardedTensor is random, or has no rule and may be. It reseeds "
                 "the GPU's generator, which a CUDA graph cannot replay. The dropouts and "
                 "bernoulli_(p) can be captured, and attention with dropout_p=0."
             )
-        own = _default_generator(device)
+        own = default_generator(device)
         given = [x for x in (*args, *kwargs.values()) if isinstance(x, torch.Generator)]
         if not place:
             with _in_first_ranks_state(given[0] if given else own, spec):

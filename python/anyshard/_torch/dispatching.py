@@ -28,12 +28,26 @@ def writes_first(func: Any) -> bool:
 
 
 def written_arguments(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-    """Those that an operator's schema says it writes to. For any other function, none."""
-    schemas = _schemas_of_operator(func)
-    if len(schemas) != 1:
-        return []
-    given = {**dict(zip((x.name for x in schemas[0].arguments), args, strict=False)), **kwargs}
-    return [given.get(each.name) for each in schemas[0].arguments if each.is_write]
+    """Those that an operator writes to, by the schema of any overload that has room for them all.
+    For any other function, none."""
+    written = []
+    for schema in _schemas_of_operator(func):
+        by_position = [x.name for x in schema.arguments if not x.kwarg_only]
+        given = {**dict(zip(by_position, args, strict=False)), **kwargs}
+        needed = {x.name for x in schema.arguments if not x.has_default_value()}
+        if len(args) <= len(by_position) and needed <= {*given} <= {
+            x.name for x in schema.arguments
+        }:
+            written += [given.get(each.name) for each in schema.arguments if each.is_write]
+    return written
+
+
+def is_torchs_own(func: Any) -> bool:
+    """Unlike a user's function or operator, it counts a version for whatever it writes."""
+    if schemas := _schemas_of_operator(func):
+        return bool(schemas[0].name.startswith("aten::"))
+    owner = getattr(func, "__objclass__", func)
+    return str(getattr(owner, "__module__", "")).partition(".")[0] == "torch"
 
 
 def _schemas_of_operator(func: Any) -> list[Any]:

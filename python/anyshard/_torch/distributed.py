@@ -38,6 +38,12 @@ def backend_for(group: dist.ProcessGroup, device_type: str) -> Any:
     return getattr(backend, "wrapped_pg", backend)  # under TORCH_DISTRIBUTED_DEBUG=DETAIL
 
 
+def backend_like(like: Any, store: dist.Store, rank: int, size: int) -> Any:
+    """A new one of the same kind, and with the same timeout."""
+    like = getattr(like, "wrapped_pg", like)
+    return type(like)(store, rank, size, like.options._timeout)
+
+
 def add_backend_like(model: dist.ProcessGroup, group: dist.ProcessGroup, device_type: str) -> None:
     """Gives a bare `group` a backend of the kind that `model` has for such devices.
 
@@ -45,9 +51,8 @@ def add_backend_like(model: dist.ProcessGroup, group: dist.ProcessGroup, device_
     `device_id`, because it then splits the default group's NCCL communicator.
     """
     device = torch.device(device_type)
-    like = backend_for(model, device_type)
     store = dist.PrefixStore(device_type, group.get_group_store())
-    backend = type(like)(store, group.rank(), group.size(), like.options._timeout)
+    backend = backend_like(backend_for(model, device_type), store, group.rank(), group.size())
     group._register_backend(device, dist.ProcessGroup.BackendType.CUSTOM, backend)
 
 

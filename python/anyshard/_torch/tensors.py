@@ -130,6 +130,8 @@ def past_dispatch(function: Any) -> Callable[..., Any]:
 
 def snapshot(x: Tensor) -> Tensor:
     """A differentiable copy, which costs nothing unless one of the two is written to."""
+    if not (x.is_cpu or x.is_meta) and torch.accelerator.current_stream(x.device).stream_id:
+        return x.clone()  # CUDA would make the lazy copy on the default stream
     try:
         return torch._lazy_clone(x)
     except RuntimeError:  # memory that torch's own allocators did not give, such as a mapped file

@@ -18,6 +18,7 @@ from anyshard import _C
 from anyshard._errors import MismatchError
 from anyshard._sharded import ShardedTensor, shard_module
 from anyshard._sharded.mesh import Mesh
+from anyshard._sharded.seeds import default_generator
 from anyshard._torch import hooks
 from anyshard._torch.compiler import never_compile
 
@@ -116,19 +117,17 @@ def first_ranks(value: _T, mesh: Mesh | None) -> _T:
 
 
 @never_compile
-def _random_state(on_gpu: bool) -> Any:
-    generators = [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if on_gpu else [])]
-    return random.getstate(), np.random.get_state(), [x.numpy().tobytes() for x in generators]
+def _random_state(generators: list[torch.Generator]) -> Any:
+    states = [each.get_state().numpy().tobytes() for each in generators]
+    return random.getstate(), np.random.get_state(), states
 
 
 @never_compile
-def _set_random_state(state: Any) -> None:
+def _set_random_state(generators: list[torch.Generator], state: Any) -> None:
     random.setstate(state[0])
     np.random.set_state(state[1])
-    for setter, data in zip(
-        (torch.set_rng_state, torch.cuda.set_rng_state), state[2], strict=False
-    ):
-        setter(torch.frombuffer(bytearray(data), dtype=torch.uint8))
+    for generator, data in zip(generators, state[2], strict=True):
+        generator.set_state(torch.frombuffer(bytearray(data), dtype=torch.uint8))
 
 
 @contextlib.contextmanager
@@ -140,14 +139,15 @@ def random_as_first_rank(mesh: Mesh | None, name: str) -> Iterator[None]:
     if mesh is None:
         yield
         return
-    own = _random_state(mesh.device_mesh.device_type == "cuda")
+    generators = list(map(default_generator, dict.fromkeys([torch.device("cpu"), mesh.device])))
+    own = _random_state(generators)
     digests = _C.share(mesh.everyone[0], [digest := zlib.crc32(pickle.dumps(own))], name, "")
     first_digest = digest
     if len(set(digests)) > 1:
         first, first_digest = first_ranks((own, digest), mesh)
-        _set_random_state(first)
+        _set_random_state(generators, first)
     try:
         yield
     finally:
         if first_digest != digest:
-            _set_random_state(own)
+            _set_random_state(generators, own)

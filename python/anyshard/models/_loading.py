@@ -113,7 +113,7 @@ def _read_pieces(model: nn.Module, plan: dict[str, list[Placement]], mesh: Mesh)
     """Gives a checksum of the replicated tensors."""
     checksum = 0
     found = {n: x for n, x in model.state_dict(keep_vars=True).items() if isinstance(x, Stored)}
-    device, done = mesh.device_mesh.device_type, dict[int, Tensor]()
+    device, done = mesh.device, dict[int, Tensor]()
     for name, stored in transformers.logging.tqdm(found.items(), desc="Reading weights"):
         is_weight = isinstance(stored, nn.Parameter)
         for x in sources_of(stored) if is_weight and stored.is_floating_point() else ():

@@ -14,6 +14,7 @@ from anyshard import _C
 from anyshard._sharded import ShardedTensor
 from anyshard._sharded.executor import views_may_move
 from anyshard._sharded.mesh import Mesh, mesh_of
+from anyshard._sharded.origins import verdict_at_end
 from anyshard._torch import hooks
 from anyshard._torch.compiler import never_compile
 from anyshard.models import _private
@@ -82,7 +83,7 @@ class Runner:
 
     def generate(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         was_generating = self._is_generating
-        with self._running("generate", is_random=True):
+        with self._running("generate", is_random=True), verdict_at_end():
             self._is_generating = True
             try:
                 return plain(method(*args, **kwargs))
@@ -131,8 +132,14 @@ class Runner:
     def drawing(self, name: str) -> Iterator[None]:
         """For code that works with the model's weights, and may draw random numbers."""
         mesh = None if self.is_off else mesh_of(self.device_mesh)
-        with moving_views(), random_as_first_rank(mesh, name):
+        with moving_views(), on_device_of(mesh), random_as_first_rank(mesh, name):
             yield
+
+
+def on_device_of(mesh: Mesh | None) -> contextlib.AbstractContextManager[Any]:
+    """For a thread other than the one that set the rank's device."""
+    index = mesh.device.index if mesh else None
+    return contextlib.nullcontext() if index is None else torch.accelerator.device_index(index)
 
 
 @contextlib.contextmanager

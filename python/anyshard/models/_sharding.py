@@ -27,19 +27,21 @@ _NEGLIGIBLE = 0.01  # of the weights, as routers and small heads are
 
 def mesh_of_all_ranks() -> DeviceMesh | None:
     """None under plain `python`."""
+    if not (dist.is_initialized() or "RANK" in os.environ):
+        return None
+    gpu = torch.accelerator.current_accelerator(check_available=True)
+    backend = dist.Backend.default_device_backend_map.get(gpu.type, "gloo") if gpu else "gloo"
+    on_gpus = f"{gpu.type}:{backend}" if gpu and backend != "gloo" else None
     if not dist.is_initialized():
-        if "RANK" not in os.environ:
-            return None
-        gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        gpus = torch.accelerator.device_count() if on_gpus else 0
         # NCCL refuses two ranks on one GPU.
         if has_gpu := gpus >= int(os.environ.get("LOCAL_WORLD_SIZE", 1)):
-            torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % gpus)
-        dist.init_process_group("cpu:gloo,cuda:nccl" if has_gpu else "gloo")
+            torch.accelerator.set_device_index(int(os.environ.get("LOCAL_RANK", 0)) % gpus)
+        dist.init_process_group(f"cpu:gloo,{on_gpus}" if has_gpu else "gloo")
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     assert dist.group.WORLD is not None
-    return DeviceMesh.from_group(
-        dist.group.WORLD, "cuda" if "nccl" in dist.get_backend_config() else "cpu"
-    )
+    is_on_gpus = on_gpus in dist.get_backend_config().split(",")
+    return DeviceMesh.from_group(dist.group.WORLD, gpu.type if gpu and is_on_gpus else "cpu")
 
 
 def plan_on(
@@ -104,7 +106,7 @@ def shard_like(model: nn.Module, other: nn.Module) -> None:
 
 def finished(model: _M, device_mesh: DeviceMesh, shares: tuple[float, ...] | None) -> _M:
     if not any(x.is_meta for x in model.parameters()):
-        model.to(device_mesh.device_type)
+        model.to(mesh_of(device_mesh).device)
     _foreign.avoid_packages(model)
     _peft.wrap_peft()
     _one_process.remember_given_arguments()

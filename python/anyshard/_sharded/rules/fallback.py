@@ -21,6 +21,7 @@ from anyshard._sharded.step import (
     operands_within,
 )
 from anyshard._sharded.tensor import ShardedTensor, sharded_in
+from anyshard._torch import dispatching
 
 
 def needs_no_rule(args: Sequence[Any], operands: list[Operand]) -> bool:
@@ -41,12 +42,13 @@ def on_replicas(
     partial = any([x.spec.partial for x in operands])  # noqa: C419  # each `spec` checks its mesh
     in_place = kwargs.get("inplace") or is_in_place(name_of(func))
     targets = [kwargs.get("out"), *(args[:1] if in_place else ())]
+    targets += dispatching.written_arguments(func, args, kwargs)
     written = operands_within(targets)
     for x in written:
         check_writable(x)
     if partial:
         return composite(through_out if kwargs.get("out") is not None else _on_totals)
-    scalar, indices = scalar_on(operands[0].mesh), tuple(x.index for x in written)
+    scalar, indices = scalar_on(operands[0].mesh), tuple(dict.fromkeys(x.index for x in written))
     return Step(Kind.WHOLE, scalar, written=indices, fits_any_lengths=True)
 
 

@@ -18,6 +18,7 @@ from anyshard._sharded.seeds import seeding
 from anyshard._sharded.spec import Spec, scalar_on
 from anyshard._sharded.step import Function, check_not_copied
 from anyshard._sharded.tensor import ShardedTensor, mesh_among, spec_in
+from anyshard._torch import dispatching
 from anyshard._torch.tensors import version_of
 
 _FOR_ANY = "If it can run on each piece alone, use local_map or register_rule."
@@ -50,9 +51,9 @@ def gathered(func: Function, /, *args: Any, **kwargs: Any) -> Any:
     given = _C.tensors_in((args, kwargs))
     mesh = mesh_among(given)
     apart = {id(x): x for x in given if not spec_in(x, mesh).replicated}
-    updated = []
-    if args and (kwargs.get("inplace") or is_in_place(name_of(func))):
-        updated = [x for x in _C.tensors_in(args[0]) if id(x) in apart]
+    in_place = kwargs.get("inplace") or is_in_place(name_of(func))
+    targets = [args[:1] if in_place else (), dispatching.written_arguments(func, args, kwargs)]
+    updated = [x for x in _C.tensors_in(targets) if id(x) in apart]
     for x in updated:
         check_not_copied(x._spec)
     if spread := [x for x in apart.values() if _is_spread(x._spec)]:
@@ -65,7 +66,7 @@ def gathered(func: Function, /, *args: Any, **kwargs: Any) -> Any:
         return as_copy(x, target, "an operation that gathered its operand")
 
     wholes = {key: whole_of(x) for key, x in apart.items()}
-    before = {key: (_state(whole), whole.grad_fn) for key, whole in wholes.items()}
+    before = {key: (_state(func, whole), whole.grad_fn) for key, whole in wholes.items()}
     args, kwargs = _C.substituted((args, kwargs), [wholes.get(id(x), x) for x in given])
     call = seeding(lambda *a, **k: call_again(func, a, k), scalar_on(mesh), given[0].device)
     result = call(*args, **kwargs)
@@ -73,7 +74,7 @@ def gathered(func: Function, /, *args: Any, **kwargs: Any) -> Any:
     written = [
         (apart[key], whole.clone(), whole.grad_fn is not before[key][1])
         for key, whole in wholes.items()
-        if any(apart[key] is y for y in updated) or _state(whole) != before[key][0]
+        if any(apart[key] is y for y in updated) or _state(func, whole) != before[key][0]
     ]
     for x, values, has_history in written:
         with torch.set_grad_enabled(torch.is_grad_enabled() and has_history):
@@ -82,12 +83,12 @@ def gathered(func: Function, /, *args: Any, **kwargs: Any) -> Any:
     return _C.substituted(result, [originals.get(id(y), y) for y in _C.tensors_in(result)])
 
 
-def _state(whole: Any) -> tuple[int, int]:
+def _state(func: Function, whole: Any) -> tuple[int, int]:
     """A user's function may write to any operand, and not every write counts as a version."""
     piece = whole.detach().to_local()
-    is_cheap = piece.is_cpu or piece.is_inference()
+    is_read = piece.is_cpu or piece.is_inference() or not dispatching.is_torchs_own(func)
     is_readable = piece.layout == torch.strided and not piece.is_meta
-    return version_of(whole), _C.checksum(piece, 0) if is_cheap and is_readable else 0
+    return version_of(whole), _C.checksum(piece, 0) if is_read and is_readable else 0
 
 
 def _write_back(func: Function, x: ShardedTensor, whole: Tensor) -> None:

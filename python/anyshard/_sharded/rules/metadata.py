@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from anyshard._sharded import origins
 from anyshard._sharded.spec import wrap_dim
 from anyshard._sharded.step import Function, Operand, Step, constant
 from anyshard._sharded.tensor import ShardedTensor
@@ -51,7 +52,7 @@ def is_same_size(func: Function, input: Operand, other: Operand) -> Step:
 def value(func: Function, x: ShardedTensor) -> Any:
     if func is not Tensor.tolist and x.numel() != 1:  # raises as torch does, and gathers nothing
         func(torch.zeros(()).expand(x.shape))
-    with torch.no_grad():
+    with torch.no_grad(), origins.verdict_at_end():  # when the host has waited anyway
         return func(x.full_tensor().detach())
 
 

@@ -1,0 +1,36 @@
+#include "autograd/device_pass.h"
+
+#include <torch/csrc/autograd/engine.h>
+
+#include "autograd/node.h"
+#include "comm/audits.h"
+
+namespace anyshard {
+namespace {
+
+// Its final callback owns it, so it also ends after an error.
+struct DevicePass {
+  std::shared_ptr<void> interrupts = watch_interrupts();
+  std::atomic<bool> has_ended = false;
+};
+
+}  // namespace
+
+void guard_device_pass(const at::Tensor& x) {
+  if (!x.defined() || x.is_cpu() || torch::autograd::get_current_graph_task_id() < 0) return;
+  thread_local std::weak_ptr<DevicePass> outermost;
+  if (const auto running = outermost.lock(); running && !running->has_ended) return;
+  const auto pass = std::make_shared<DevicePass>();
+  outermost = pass;
+  torch::autograd::Engine::get_default_engine().queue_callback([pass] {
+    pass->has_ended = true;
+    try {
+      await_verdicts();
+    } catch (...) {
+      rethrow_for_torch();
+      throw;
+    }
+  });
+}
+
+}  // namespace anyshard

@@ -1,0 +1,98 @@
+// Ctrl-C during a wait. Only the main thread runs Python's signal handlers, and during a device's
+// backward it sleeps until autograd's thread is done. So that thread has to hear the signal itself.
+#include <torch/csrc/autograd/graph_task.h>
+
+#include <csignal>
+
+#include "autograd/device_pass.h"
+#include "bindings/bindings.h"
+
+namespace anyshard::bindings {
+namespace {
+
+unsigned long main_thread = 0;
+std::atomic<bool> was_interrupted = false;
+
+// Stands before Python's own handler for as long as any backward holds it.
+class InterruptWatch {
+ public:
+  InterruptWatch() {
+    const std::scoped_lock lock(mutex_);
+    if (holders_++ > 0) return;
+    was_interrupted = false;
+    sigaction(SIGINT, nullptr, &usual_);
+    if ((usual_.sa_flags & SA_SIGINFO) != 0 || usual_.sa_handler == SIG_DFL ||
+        usual_.sa_handler == SIG_IGN) {
+      return;
+    }
+    struct sigaction ours = usual_;
+    ours.sa_handler = on_signal;
+    sigaction(SIGINT, &ours, nullptr);
+  }
+  InterruptWatch(const InterruptWatch&) = delete;
+  InterruptWatch& operator=(const InterruptWatch&) = delete;
+
+  ~InterruptWatch() {
+    const std::scoped_lock lock(mutex_);
+    if (--holders_ > 0) return;
+    was_interrupted = false;
+    struct sigaction current{};
+    sigaction(SIGINT, nullptr, &current);
+    if (current.sa_handler == on_signal) sigaction(SIGINT, &usual_, nullptr);
+  }
+
+ private:
+  static void on_signal(int number) {
+    was_interrupted = true;
+    usual_.sa_handler(number);
+  }
+
+  static inline std::mutex mutex_;
+  static inline int holders_ = 0;
+  static inline struct sigaction usual_{};
+};
+
+bool is_main_thread_in_backward() {
+  const py::object frames = py::module_::import("sys").attr("_current_frames")();
+  const py::object frame = frames.attr("get")(main_thread);
+  return !frame.is_none() &&
+         frame.attr("f_code").attr("co_name").cast<std::string>() == "_engine_run_backward";
+}
+
+// A main thread that is free answers the signal itself, and a user's own handler may not want the
+// backward to end.
+void check_in_backward() {
+  if (torch::autograd::get_current_graph_task_id() < 0 || !was_interrupted.exchange(false)) return;
+  const py::gil_scoped_acquire gil;
+  if (!is_main_thread_in_backward()) return;
+  const py::module_ signal = py::module_::import("signal");
+  if (!signal.attr("getsignal")(SIGINT).is(signal.attr("default_int_handler"))) return;
+  PyErr_SetNone(PyExc_KeyboardInterrupt);
+  throw py::error_already_set();
+}
+
+}  // namespace
+
+void bind_interrupts() {
+  main_thread =
+      py::module_::import("threading").attr("main_thread")().attr("ident").cast<unsigned long>();
+  watch_interrupts = []() -> std::shared_ptr<void> { return std::make_shared<InterruptWatch>(); };
+  check_interrupt = [] {
+    if (PyThread_get_thread_ident() != main_thread) {
+      check_in_backward();
+      return;
+    }
+    const py::gil_scoped_acquire gil;
+    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+  };
+  rethrow_if_interrupt = [] {
+    try {
+      throw;
+    } catch (const py::error_already_set&) {
+      throw;
+    } catch (...) {  // NOLINT(bugprone-empty-catch): the caller keeps it
+    }
+  };
+}
+
+}  // namespace anyshard::bindings
