@@ -185,6 +185,8 @@ def judge(op, function, sample, expected, place, refusals=(NoRuleError, ViewErro
 def pieces_would_do(op, sample, dim, ranks, results):
     """Whether the results of the input's pieces, each alone, join up to the right ones."""
     first, *others = (x.detach() for x in _C.tensors_in(sample))
+    if not first.is_cpu:  # where a piece is bad input, a device would assert
+        return False
     if first.shape[dim] < 2 or not results or not all(y.numel() for y in _C.tensors_in(results)):
         return False
 

@@ -289,13 +289,14 @@ def main():
     parser.add_argument("--programs", type=int, help="stop after this many")
     parser.add_argument("--seed", type=int, default=secrets.randbits(32), help="of the first batch")
     parser.add_argument("--no-layers", action="store_true", help="run only the programs")
+    parser.add_argument("--transport", help="as in pool.py, such as gpu; by default three in turn")
     args = parser.parse_args()
     minutes = args.minutes or (math.inf if args.programs else 5)
     deadline, counts = time.monotonic() + 60 * minutes, collections.Counter()
     for seed in itertools.count(args.seed):
         if time.monotonic() > deadline or counts["programs"] >= (args.programs or math.inf):
             break
-        transport = {0: "c10d", 5: "backend"}.get(seed % 10, "shm")
+        transport = args.transport or {0: "c10d", 5: "backend"}.get(seed % 10, "shm")
         print(f"{counts['programs']} passed; next --seed {seed}, on {transport}", flush=True)
         counts += run_many(250, transport, seed)
         for kind in () if args.no_layers else layers.KINDS:

@@ -11,6 +11,7 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import anyshard
+import gpus
 import pool
 from small_models import assert_same_step, held, sample, sharded_copy, small_config, small_model
 
@@ -39,11 +40,12 @@ def on_rank(group, name):
         return "not built", reason
     plain = small_model(name)
     model = sharded_copy(group, plain)
+    inputs = {key: pool.on_device(x) for key, x in sample(plain).items()}
     most = float(anyshard.comm.all_reduce(torch.tensor(held(model)), op="max", group=group))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", anyshard.GatherWarning)
         try:
-            assert_same_step(model, plain, sample(plain))
+            assert_same_step(model, plain.to(pool.device()), inputs)
         except AssertionError as error:
             return "wrong", str(error)
     gathers = sorted({str(each.message).split()[0] for each in caught})
@@ -51,10 +53,12 @@ def on_rank(group, name):
 
 
 def main():
-    counts = collections.Counter()
+    counts, transport = collections.Counter(), "gpu" if gpus.COUNT else "shm"
     for name in sys.argv[1:] or sorted(set(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())):
         try:
-            outcome, detail = max(pool.run(on_rank, RANKS, "shm", name=name))  # "wrong" sorts last
+            outcome, detail = max(
+                pool.run(on_rank, RANKS, transport, name=name)
+            )  # "wrong" sorts last
         except AssertionError as error:
             outcome, detail = "raises", str(error).strip().splitlines()[-1]
         counts[outcome] += 1

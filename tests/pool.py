@@ -123,18 +123,20 @@ def _square_mesh(transport):
     )
 
 
+_groups = {}
+
+
+def _prepare(_, key):
+    size, transport = key
+    _groups[key] = new_group(list(range(size)), transport)
+    if size == 4:
+        _meshes[_groups[key]] = _square_mesh(transport)
+
+
 def _serve(pipe):
     global _transport
     if gpus.COUNT:
         gpus.take_one()
-    transports = [*ROUTES, "hosts", GATEWAYS, *OURS, *["gpu", "gpu hosts"] * bool(gpus.COUNT)]
-    groups = {
-        (size, transport): new_group(list(range(size)), transport)
-        for size in range(1, SIZE + 1)
-        for transport in transports
-    }
-    for transport in transports:
-        _meshes[groups[4, transport]] = _square_mesh(transport)
     while True:
         job = pipe.recv_bytes()
         try:
@@ -143,14 +145,14 @@ def _serve(pipe):
             _transport = key[1]
             _C.force_aten_kernels(_transport == "hosts")
             with _as_on(_transport):
-                outcome = None, body(groups[key], **arguments)
+                outcome = None, body(_groups.get(key), **arguments)
         except BaseException:
             outcome = f"on rank {dist.get_rank()}:\n{traceback.format_exc()}", None
         pipe.send_bytes(cloudpickle.dumps(outcome))
 
 
 _running = contextlib.ExitStack()
-_pipes = []
+_pipes, _prepared = [], set()
 atexit.register(_running.close)
 
 
@@ -159,7 +161,15 @@ def run(body, size, transport, **arguments):
     if not _pipes:
         _pipes.extend(_running.enter_context(jobs.started(_serve, SIZE)))
         _running.callback(_pipes.clear)
-    job, pipes = cloudpickle.dumps((body, (size, transport), arguments)), _pipes[:size]
+        _running.callback(_prepared.clear)
+    if (key := (size, transport)) not in _prepared:
+        _run_on(_pipes, _prepare, (SIZE, "shm"), {"key": key})
+        _prepared.add(key)
+    return _run_on(_pipes[:size], body, key, arguments)
+
+
+def _run_on(pipes, body, key, arguments):
+    job = cloudpickle.dumps((body, key, arguments))
     waiting, deadline = list(pipes), time.monotonic() + PATIENCE
     failures, results = [], {}
     try:

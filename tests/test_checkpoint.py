@@ -20,7 +20,7 @@ import jobs
 import pool
 from anyshard import Partial, Shard, comm
 from layouts import numbered
-from pool import mesh_of, on_ranks
+from pool import GPU, mesh_of, on_ranks
 from sharding import both_models, loss_of, placements_for, whole
 
 X = numbered((4, 6)).float()
@@ -120,7 +120,7 @@ def test_a_pickled_piece_loads_on_its_own_rank_only(group):
 
 @pytest.mark.internals
 @pytest.mark.filterwarnings("ignore")
-@on_ranks(3, transports=["shm"])
+@on_ranks(3, transports=["shm", GPU])
 def test_async_save_stores_the_values_at_its_call(group, tmp_path):
     cuts = [p for p in placements_for(X.shape, 3) if p != Partial()]
     for stager in (None, dcp.staging.BlockingAsyncStager()):
@@ -132,7 +132,7 @@ def test_async_save_stores_the_values_at_its_call(group, tmp_path):
             x.zero_()
         saving.result()
         dcp.load(state, **where)
-        assert all(torch.equal(x.full_tensor(), X) for x in state.values())
+        assert all(torch.equal(x.full_tensor().cpu(), X) for x in state.values())
 
 
 @pytest.mark.internals

@@ -6,7 +6,6 @@ import torch
 from torch.testing import assert_close
 
 import anyshard
-import gpus
 import oracle
 from anyshard import _C, comm, ops, vocab
 from anyshard._layouts.plan import Plan
@@ -115,9 +114,7 @@ def test_reductions(dtype, length):
             assert_close(actual, _C.reduce_terms(terms, op), equal_nan=True)
 
 
-def test_keyed_draws_are_those_of_the_cpu_and_have_their_chance(device):
-    if gpus.IS_STAND_IN and device != "cpu":
-        pytest.skip("the draws have a kernel for CUDA, and no ATen form")
+def test_keyed_draws_are_those_of_the_cpu_and_have_their_chance():
     key = torch.tensor([2**61 + 5])
     drawn = _C.keyed_bernoulli(key, 3, (7, 1431), 0.3)
     assert torch.equal(drawn.cpu(), _C.keyed_bernoulli(key.cpu(), 3, (7, 1431), 0.3))

@@ -6,6 +6,7 @@
 
 namespace anyshard {
 
+// Whether there is a kernel. The ATen form takes many times as long as torch's own draws.
 bool can_draw_by_key(const at::Tensor& like);
 
 // A bool tensor that is true with the given chance. `key` holds one int64. Equal keys give equal

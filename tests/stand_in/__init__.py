@@ -10,6 +10,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import torch
+import torch.cuda.nccl
 import torch.distributed as dist
 from torch.utils import cpp_extension
 
@@ -76,6 +77,7 @@ def _pose_as_nccl():
     _native.ProcessGroup.Options = types.SimpleNamespace
     dist.ProcessGroupNCCL = dist.distributed_c10d.ProcessGroupNCCL = _native.ProcessGroup
     dist.distributed_c10d._NCCL_AVAILABLE = True
+    torch.cuda.nccl.version = lambda: (0, 0, 0)
     dist.Backend.default_device_backend_map[NAME] = "nccl"
     dist.Backend.backend_capability["nccl"] = [NAME]
 

@@ -134,6 +134,7 @@ class Launch {
   void prepare_arguments() {
     const std::vector<at::Tensor> all = tensors_in(arguments_);
     for (const size_t i : written()) {
+      std::ranges::for_each(tensors_in(arguments_[i]), before_writing);
       for (const at::Tensor& x : op_.hasTag(at::Tag::pointwise) ? all : std::vector<at::Tensor>()) {
         if (arguments_[i].isTensor()) at::assert_no_partial_overlap(arguments_[i].toTensor(), x);
       }
@@ -207,6 +208,8 @@ class Launch {
       if (const auto found = originals.find(x.unsafeGetTensorImpl()); found != originals.end()) {
         return found->second;
       }
+      TORCH_CHECK_NOT_IMPLEMENTED(x.layout() == at::kStrided && !x.is_quantized(),
+                                  "the stand-in has only dense tensors");
       return at::has_internal_overlap(x) == at::MemOverlap::Yes
                  ? empty(x.sizes(), x.scalar_type(), {}, {}, {}, {})
                  : empty_strided(x.sizes(), x.strides(), x.scalar_type());

@@ -154,6 +154,9 @@ inline at::Tensor shaped_like(const at::Tensor& x, c10::Storage storage, int64_t
   return result;
 }
 
+// Gives a tensor that is copied on write its own memory.
+inline void before_writing(const at::Tensor& x) { std::ignore = x.mutable_data_ptr(); }
+
 // How a kernel sees a tensor of the device, or a pinned one. It does not keep the memory.
 inline at::Tensor as_on_device(const at::Tensor& x) {
   const void* start = x.storage().data();

@@ -21,6 +21,9 @@ void register_device() {
   register_kernels(aten);
   library("aten", c10::DispatchKey::AutogradPrivateUse1)
       .impl("_has_compatible_shallow_copy_type", can_swap_data);
+  for (const auto lazy : {c10::DispatchKey::Conjugate, c10::DispatchKey::Negative}) {
+    library("aten", lazy).impl("_copy_from", torch::CppFunction::makeFallthrough());
+  }
   register_autocast(library("aten", c10::DispatchKey::AutocastPrivateUse1));
   library("_", c10::DispatchKey::AutocastPrivateUse1)
       .fallback(torch::CppFunction::makeFallthrough());

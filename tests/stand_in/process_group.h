@@ -227,7 +227,7 @@ class ProcessGroup final : public c10d::Backend {
     require(known.contains(c10::toRealValueType(x.scalar_type())),
             "Input tensor data type is not supported for NCCL process group: ", x.scalar_type());
     require(used_.empty() || used_[0].device() == x.device(), "Tensors must be on the same device");
-    used_.push_back(x);
+    before_writing(used_.emplace_back(x));
     const AsKernel as_kernel;
     const at::Tensor flat = as_on_device(x).as_strided({x.numel()}, {1});
     return flat.is_complex() ? at::view_as_real(flat).flatten() : flat;

@@ -72,6 +72,7 @@ inline at::Tensor copy(const at::Tensor& from, const at::Tensor& to, bool non_bl
   at::assert_no_partial_overlap(to, from);
   const at::Tensor source = from.expand_as(to);
   if (to.numel() == 0) return to;
+  before_writing(to);
   Queue& queue = current_queue((from.is_cpu() ? to : from).device());
   if (!from.is_cpu() && !to.is_cpu()) {
     Queue& of_target = current_queue(to.device());

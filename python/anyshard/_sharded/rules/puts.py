@@ -133,6 +133,8 @@ def _selector(
     locators = [locator(spec, dim) for dim in dims]
 
     def select(piece: Tensor, indices: list[Tensor], values: Tensor) -> tuple[Any, Tensor]:
+        # index_put_ takes indices and a scalar from the CPU.
+        *indices, values = (x.to(piece.device) for x in (*indices, values))
         rows = torch.stack(torch.broadcast_tensors(*indices)).long()
         before, picked, after = piece.shape[:first], rows.shape[1:], piece.shape[first + count :]
         rows = rows.reshape(count, math.prod(picked))
