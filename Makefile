@@ -16,12 +16,12 @@ unexport PYTHONDONTWRITEBYTECODE
 INSTALL := pip install --quiet --no-compile
 
 SOURCES := $(shell find csrc -type f) CMakeLists.txt setup.py tools/cuda.cmake
-CPP := $(shell find csrc tests/cpp -name '*.cpp' -o -name '*.h' -o -name '*.cu')
+CPP := $(shell find csrc tests/cpp tests/stand_in -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 TORCH_DIR = $(shell $(BIN)/python -c "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])")
 CONFIGURE = $(BIN)/cmake -S . -G Ninja -DANYSHARD_TORCH_DIR=$(TORCH_DIR) -DPython_EXECUTABLE=$(BIN)/python \
 	-DANYSHARD_WERROR=ON -DANYSHARD_GOOGLETEST_DIR=$(abspath $(BUILD))/googletest --log-level=WARNING -Wno-deprecated
 
-.PHONY: demo test test-cuda gpu-check fuzz bench lint format sanitize test-install clean
+.PHONY: demo test test-stand-in test-cuda gpu-check fuzz bench lint format sanitize test-install clean
 
 demo: $(VENV)/.built
 	$(BIN)/torchrun --nproc-per-node 5 examples/chat.py
@@ -33,6 +33,11 @@ test: $(VENV)/.built $(BUILD)/googletest
 	$(BIN)/cmake --build $(BUILD)/main --target cpp_tests
 	$(BIN)/ctest --test-dir $(BUILD)/main --output-on-failure -j $(JOBS)
 	$(BIN)/pytest $(ARGS)
+	$(if $(ARGS),,$(MAKE) test-stand-in)
+
+# In a run of their own, since the stand-in gives its whole process an accelerator.
+test-stand-in: $(VENV)/.built
+	STAND_IN=1 $(BIN)/pytest -m "gpu and not by_hand" $(ARGS)
 
 # What differs with CUDA and on other releases of torch and transformers. It needs nvcc, but no GPU.
 test-cuda: $(VENV)-cuda/.built

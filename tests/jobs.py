@@ -1,13 +1,16 @@
 """Ranks for tests. They are forked from a server that has done the imports, so they start at once."""
 
 import contextlib
+import faulthandler
 import gc
 import multiprocessing
 import os
+import signal
 import socket
 import sys
 import time
 import traceback
+import weakref
 from datetime import timedelta
 from multiprocessing.connection import wait
 
@@ -28,6 +31,20 @@ _preloaded += ["torch.distributed.fsdp", "torch.distributed.checkpoint.state_dic
 _context.set_forkserver_preload(_preloaded)
 
 
+_ranks_behind = weakref.WeakKeyDictionary()  # by pipe
+PATIENCE = float(os.environ.get("PATIENCE", 300))  # seconds until a test counts as hung
+HUNG = "the ranks hung"
+
+
+def hung(pipes):
+    """The error for ranks that have not answered. They print where they are."""
+    for pipe in pipes:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(_ranks_behind[pipe].pid, signal.SIGUSR2)
+        time.sleep(0.1)
+    return AssertionError(HUNG)
+
+
 def preload(*modules):
     """For a test file to call when it is imported: one import then serves all of its ranks."""
     _preloaded.extend(modules)
@@ -36,6 +53,7 @@ def preload(*modules):
 
 def _main(body, rank, ranks, port, backend, environment, pipe):
     gc.freeze()  # else each collection walks, and so copies, all that the server imported
+    faulthandler.register(signal.SIGUSR2)
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
     store = dist.TCPStore("127.0.0.1", port)
@@ -59,6 +77,7 @@ def started(body, ranks, backend="gloo", **environment):
             processes[-1].start()
             far_end.close()
             pipes.append(pipe)
+            _ranks_behind[pipe] = processes[-1]
         yield pipes
     finally:
         for process in processes:
@@ -67,7 +86,7 @@ def started(body, ranks, backend="gloo", **environment):
         del store
 
 
-def run(body, ranks, transport="auto", *, timeout=60, lost=(), patience=120, backend="gloo"):
+def run(body, ranks, transport="auto", *, timeout=60, lost=(), patience=None, backend="gloo"):
     """Runs body(rank) on throwaway ranks, and gives the results of those that are not to be `lost`."""
 
     def report(pipe):
@@ -81,11 +100,12 @@ def run(body, ranks, transport="auto", *, timeout=60, lost=(), patience=120, bac
         pipe.recv()  # stays alive, so that only the faults that a test makes are seen
 
     with started(report, ranks, backend, ANYSHARD_TRANSPORT=transport) as pipes:
-        deadline, results = time.monotonic() + patience, {}
+        deadline, results = time.monotonic() + (patience or min(120, PATIENCE)), {}
         waiting = {pipes[rank]: rank for rank in range(ranks) if rank not in lost}
         while waiting:
             ready = wait(list(waiting), deadline - time.monotonic())
-            assert ready, f"ranks {list(waiting.values())} hung"
+            if not ready:
+                raise hung(waiting)
             for pipe in ready:
                 results[waiting.pop(pipe)] = outcome = pipe.recv()
                 if isinstance(outcome, AssertionError):

@@ -12,7 +12,6 @@ import atexit
 import contextlib
 import functools
 import inspect
-import os
 import time
 import traceback
 from multiprocessing.connection import wait
@@ -29,7 +28,6 @@ from anyshard import _C
 from anyshard._ranks import rendezvous
 
 SIZE = 5
-PATIENCE = float(os.environ.get("PATIENCE", 300))  # seconds until a test counts as hung
 TRANSPORTS = ("shm", "c10d")
 ROUTES = (*TRANSPORTS, "backend")
 GPU = pytest.param("gpu", marks=pytest.mark.gpu)
@@ -170,7 +168,7 @@ def run(body, size, transport, **arguments):
 
 def _run_on(pipes, body, key, arguments):
     job = cloudpickle.dumps((body, key, arguments))
-    waiting, deadline = list(pipes), time.monotonic() + PATIENCE
+    waiting, deadline = list(pipes), time.monotonic() + jobs.PATIENCE
     failures, results = [], {}
     try:
         for pipe in waiting:
@@ -182,11 +180,11 @@ def _run_on(pipes, body, key, arguments):
                 if failure:
                     failures.append(failure)
                     deadline = min(deadline, time.monotonic() + 1)
+        if failures or waiting:
+            raise AssertionError(failures[0]) if failures else jobs.hung(waiting)
     finally:
         if waiting or failures:  # the ranks may be out of step, so the next test gets new ones
             _running.close()
-    if waiting or failures:
-        raise AssertionError(failures[0] if failures else "the ranks hung")
     return [results[pipe] for pipe in pipes]
 
 

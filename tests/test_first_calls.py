@@ -1,4 +1,5 @@
-"""On NCCL the first call of each kind connects the ranks, and holds the host until they all come."""
+"""What only a device can get wrong: a first call, which on NCCL connects the ranks and holds the
+host until they come, and autograd's own thread."""
 
 import os
 import signal
@@ -112,6 +113,26 @@ def test_a_first_message_that_is_taken_after_its_sender_has_left():
     assert jobs.run_on_gpus(body, 2) == [None, [1, 1, 1]]
 
 
+def test_a_second_derivative_keeps_its_order_whatever_each_rank_did_before():
+    def loss_of(x, total):
+        first = total(x.sin()).square().sum()
+        (grad,) = torch.autograd.grad(first, x, create_graph=True)
+        return grad.square().sum() + total(x.cos()[:2]).square().sum()
+
+    def body(rank):
+        x, plain = filled(3, 1).requires_grad_(), torch.ones(3, requires_grad=True)
+        # Each thread numbers its own nodes: on rank 1 autograd's gets ahead of this one.
+        y = x.clone()
+        y.register_hook(torch.enable_grad()(lambda _: [x * 2 for _ in range(300 * rank)] and None))
+        torch.autograd.grad(y.sum(), x)
+        _ = [x * 2 for _ in range(100)]
+        loss_of(x, lambda y: comm.all_reduce(y, grad="sum") / 2).backward()
+        loss_of(plain, lambda y: y).backward()
+        assert_close(x.grad.cpu(), plain.grad)
+
+    jobs.run_on_gpus(body, 2)
+
+
 def waiting_backward(rank):
     x = filled(3, 1).requires_grad_()
     y = comm.all_reduce(x, grad="sum")
@@ -120,10 +141,12 @@ def waiting_backward(rank):
     return x, y.sum()
 
 
-def test_ctrl_c_reaches_a_backward_on_autograds_thread():
+@pytest.mark.parametrize("on_autograds_thread", [False, True])
+def test_ctrl_c_reaches_a_backward_that_waits(on_autograds_thread):
     def body(rank):
         signal.signal(signal.SIGINT, signal.default_int_handler)
         _, loss = waiting_backward(rank)
+        torch.autograd.set_multithreading_enabled(on_autograds_thread)
         start = time.monotonic()
         if rank == 0:
             with pytest.raises(KeyboardInterrupt):
@@ -142,6 +165,7 @@ def test_a_signal_that_is_not_for_the_backward_leaves_it_alone(case):
         handler = (lambda *_: heard.append(True)) if is_own else signal.default_int_handler
         signal.signal(signal.SIGINT, handler)
         x, loss = waiting_backward(rank)
+        torch.autograd.set_multithreading_enabled(True)
         time.sleep(rank)
         if is_own or rank:
             loss.backward()

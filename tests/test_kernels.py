@@ -114,6 +114,21 @@ def test_reductions(dtype, length):
             assert_close(actual, _C.reduce_terms(terms, op), equal_nan=True)
 
 
+@each_float
+@pytest.mark.parametrize("width", [1, 50257])
+def test_divergences(dtype, width):
+    logits, target = (4 * torch.randn(2, 3, width)).to(dtype)
+    target[1, 1:99] = -torch.inf
+    assert_as_aten(lambda *xs: vocab.kl_div(*xs, temperature=2, reduction="none"), logits, target)
+
+
+@pytest.mark.parametrize("dtype", FLOATS[:2], ids=str)
+@pytest.mark.parametrize("shape", [(300, 4, 1), (3, 4, 5001)], ids=str)
+def test_norms(dtype, shape):
+    x, weight, bias = (torch.randn(each, dtype=dtype) for each in (shape, 4, 4))
+    assert_as_aten(lambda *xs: _C.standardize([], *xs, 2, 1e-5)[0], x + 100, weight, bias)
+
+
 def test_keyed_draws_are_those_of_the_cpu_and_have_their_chance():
     key = torch.tensor([2**61 + 5])
     drawn = _C.keyed_bernoulli(key, 3, (7, 1431), 0.3)

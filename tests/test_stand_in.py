@@ -38,7 +38,8 @@ def test_each_device_has_its_own_generator():
 def test_backward_runs_on_autograds_own_thread():
     x, threads = ones().requires_grad_(), []
     x.register_hook(lambda _: threads.append(threading.get_ident()))
-    x.sum().backward()
+    with torch.autograd.set_multithreading_enabled(True):
+        x.sum().backward()
     assert len(threads) == 1 and threads != [threading.get_ident()]
 
 

@@ -7,6 +7,7 @@ import argparse
 import contextlib
 import importlib.util
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -15,6 +16,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,11 +29,21 @@ PROGRAMS = "cmake ninja nvcc"
 # In seconds from the start. The benchmarks come last, because they need the GPU to themselves.
 TESTS_END, ALL_ENDS = 440, 580
 
-# The files in tests/ that have tests marked `gpu`.
-IN_ONE_PROCESS = "kernels ops devices"
-COLLECTIVES = "backend_route going_ahead cuda_graphs comm pairs nests vocab head kl_div training"
-SHARDED = "precision origins saving sampling vocab_sharded algorithms rules programs model_files"
-SHARDED += " windows sequence"
+# The files in tests/ that have tests marked `gpu`, with the most basic first in each stage.
+ONE_PROCESS = {"kernels and devices": "kernels ops devices"}
+OVER_NCCL = {
+    "collectives": "comm backend_route pairs vocab first_calls going_ahead head kl_div nests cuda_graphs",
+    "models": "training model_files models_on_gpus peft",
+    "halos and the ring": "windows sequence",
+}
+# Ranks that share a GPU take turns on it, and each of NCCL's kernels spins through a turn. So these,
+# which make very many small calls, go over NCCL only where each rank has a GPU.
+SMALL_CALLS = {
+    "ShardedTensor": "late_verdicts origins precision saving checkpoint gathering sampling "
+    "vocab_sharded rules algorithms programs opinfo"
+}
+SANITIZERS = "memcheck", "racecheck", "synccheck"
+PATIENCE = 60  # seconds for one test on ranks, their start included
 
 
 class Outcome(NamedTuple):
@@ -43,19 +55,21 @@ class Outcome(NamedTuple):
     @property
     def summary(self) -> str:
         last_line = self.log.strip().rpartition("\n")[2]
-        return f"{self.name:32} {self.verdict:12} {self.seconds:4.0f} s  {last_line[:90]}"
+        return f"{self.name:36} {self.verdict:12} {self.seconds:4.0f} s  {last_line[:90]}"
 
 
 class Check:
     def __init__(self, scratch: Path, output: Path, *, rehearses: bool) -> None:
         self.start, self.output, self.rehearses = time.monotonic(), output, rehearses
-        self.site = scratch / "site"
+        self.site, self.failures = scratch / "site", output / "failures.txt"
         self.outcomes: list[Outcome] = []
 
     def run(self, name: str, command: list[str], until: float, **environment: str) -> Outcome:
         began = time.monotonic()
         limit = None if self.rehearses else max(self.start + until - began, 0)
-        env = {**os.environ, "PYTHONPATH": str(self.site), "PYTHONUNBUFFERED": "1", **environment}
+        path = os.pathsep.join(map(str, (self.site, ROOT / "tests")))
+        env = {**os.environ, "PYTHONPATH": path, "PYTHONUNBUFFERED": "1", **environment}
+        env["STAND_IN"] = str(int(self.rehearses))
         with tempfile.TemporaryFile("w+", errors="replace") as log:
             process = subprocess.Popen(
                 command, cwd=ROOT, env=env, stdout=log, stderr=log, start_new_session=True
@@ -87,12 +101,11 @@ class Check:
         return self.record(self.run(f"build for {capability}", command, TESTS_END, **options))
 
     def test(self, name: str, files: str, before: str = "", **environment: str) -> None:
-        chosen = ["-m", "gpu"]
-        if self.rehearses:
-            chosen = ["-m", "not gpu and not by_hand", "-k", "backend or hosts or cpu"]
-        command = [*before.split(), sys.executable, *"-m pytest -v -p no:cacheprovider".split()]
-        command += [*chosen, *(f"tests/test_{file}.py" for file in files.split())]
-        outcome = self.run(name, command, TESTS_END, **environment)
+        command = [*before.split(), sys.executable, "-m", "pytest", "-m", "gpu and not by_hand"]
+        command += "-v -p no:cacheprovider -p early_reports --continue-on-collection-errors".split()
+        command += ["--tb=short", f"--timeout={3 * PATIENCE}", f"--failures-to={self.failures}"]
+        command += [f"tests/test_{file}.py" for file in files.split()]
+        outcome = self.run(name, command, TESTS_END, PATIENCE=str(PATIENCE), **environment)
         if outcome.verdict == "passed" and " PASSED" not in outcome.log:
             outcome = outcome._replace(verdict="NONE RAN")
         self.record(outcome)
@@ -104,30 +117,33 @@ class Check:
         sanitizer += " --launch-timeout 0 --report-api-errors no"
         self.test(tool, "kernels", sanitizer, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
 
-    def on_ranks(self, what: str, files: str, backend: str) -> None:
-        label = "Gloo, on the CPU" if self.rehearses else {"nccl": "NCCL", "gloo": "Gloo"}[backend]
-        self.test(f"{what} over {label}", files, TEST_GPU_BACKEND=backend, PATIENCE="90")
-
-    def collectives(self) -> None:
+    def nccl_works(self) -> bool:
         probe = self.run("NCCL alone", [sys.executable, "tests/nccl_probe.py"], TESTS_END)
-        works = probe.verdict == "passed"
-        self.record(probe if works else probe._replace(verdict="unavailable"))
-        self.on_ranks("collectives", COLLECTIVES, "nccl" if works else "gloo")
+        return self.record(
+            probe if probe.verdict == "passed" else probe._replace(verdict="unavailable")
+        )
 
-    def tests(self, gpus: int) -> None:
-        # Ranks that share a GPU take turns on it, and each of NCCL's kernels spins through a turn.
-        # So the many small calls of the ShardedTensor tests go over Gloo.
-        stages: list[Callable[[], None]] = [
-            lambda: self.test("kernels and devices", IN_ONE_PROCESS),
-            self.collectives,
-            lambda: self.on_ranks("ShardedTensor", SHARDED, "nccl" if gpus >= 5 else "gloo"),
-        ]
-        tools = [] if self.rehearses else ["memcheck", "racecheck", "synccheck"]
-        with ThreadPoolExecutor(1 if self.rehearses else len(stages) + len(tools)) as threads:
-            running = [
-                *map(threads.submit, stages),
-                *(threads.submit(self.sanitize, t) for t in tools),
-            ]
+    def on_ranks(self, what: str, files: str, may_use_nccl: Callable[[], bool]) -> None:
+        backend = "NCCL" if may_use_nccl() else "Gloo"
+        label = "the stand-in" if self.rehearses else backend
+        self.test(f"{what} over {label}", files, TEST_GPU_BACKEND=backend.lower())
+
+    def tests(self, gpus: int, is_wanted: Callable[[str], bool]) -> None:
+        with ThreadPoolExecutor(1 if self.rehearses else 16) as threads:
+            has_nccl = threads.submit(self.nccl_works).result
+            has_own = has_nccl if gpus >= 5 or self.rehearses else lambda: False
+            stages: dict[str, Callable[[], None]] = {
+                **{name: partial(self.test, name, files) for name, files in ONE_PROCESS.items()},
+                **{
+                    name: partial(self.on_ranks, name, x, has_nccl) for name, x in OVER_NCCL.items()
+                },
+                **{
+                    name: partial(self.on_ranks, name, x, has_own)
+                    for name, x in SMALL_CALLS.items()
+                },
+                **{name: partial(self.sanitize, name) for name in SANITIZERS if not self.rehearses},
+            }
+            running = [threads.submit(stage) for name, stage in stages.items() if is_wanted(name)]
         for stage in running:
             stage.result()
 
@@ -153,8 +169,11 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=ROOT / "build" / "gpu-check")
     parser.add_argument(
         "--rehearse", action="store_true",
-        help="without a GPU: build for an H100, and run the stages' CPU forms one at a time",
+        help="without a GPU: build for an H100, and run the stages on the stand-in, one at a time",
     )  # fmt: skip
+    parser.add_argument(
+        "--only", default="", metavar="PATTERN", help="the stages whose names match"
+    )
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         check = Check(Path(scratch), args.output.resolve(), rehearses=args.rehearse)
@@ -175,11 +194,14 @@ def main() -> None:
         print(heading, flush=True)
         check.output.mkdir(parents=True, exist_ok=True)
         (check.output / "log.txt").write_text(heading + "\n")
+        check.failures.write_text("")
         if check.build(capability):
-            check.tests(torch.cuda.device_count())
-            check.benchmarks()
+            check.tests(torch.cuda.device_count(), lambda name: bool(re.search(args.only, name)))
+            if re.search(args.only, "benchmarks"):
+                check.benchmarks()
     print(f"\n{heading}", *(outcome.summary for outcome in check.outcomes), sep="\n")
-    print(f"{time.monotonic() - check.start:.0f} s in all. The log is {check.output / 'log.txt'}.")
+    print(f"{time.monotonic() - check.start:.0f} s in all.")
+    print(f"The log is {check.output / 'log.txt'}, and the tracebacks are in {check.failures}.")
     sys.exit(any(each.verdict not in ("passed", "unavailable") for each in check.outcomes))
 
 

@@ -228,6 +228,8 @@ void finish(const GroupPtr& group, const Call& call, CallId id, std::optional<ui
             Result& result) {
   const at::AutoGradMode as_issued(call.grad_mode);
   if (call.claims) call.claims->close();
+  if (group->size() > 1)
+    keep_backward_on_this_thread(result.list.empty() ? result.tensor : result.list[0]);
   if (result.is_packed_nest) {
     finish_nest(group, call, id, sequence, result);
     return;

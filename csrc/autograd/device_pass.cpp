@@ -1,5 +1,6 @@
 #include "autograd/device_pass.h"
 
+#include <c10/core/AutogradState.h>
 #include <torch/csrc/autograd/engine.h>
 
 #include "autograd/node.h"
@@ -15,6 +16,12 @@ struct DevicePass {
 };
 
 }  // namespace
+
+void keep_backward_on_this_thread(const at::Tensor& result) {
+  if (result.defined() && !result.is_cpu() && !result.is_meta()) {
+    c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
+  }
+}
 
 void guard_device_pass(const at::Tensor& x) {
   if (!x.defined() || x.is_cpu() || torch::autograd::get_current_graph_task_id() < 0) return;

@@ -3,6 +3,7 @@
 #include <ATen/SequenceNumber.h>
 #include <torch/csrc/autograd/engine.h>
 
+#include "autograd/device_pass.h"
 #include "comm/meeting.h"
 #include "comm/profiling.h"
 #include "layout/errors.h"
@@ -108,6 +109,7 @@ at::Tensor finish_swap(const GroupPtr& group, Swap& swap, std::optional<uint64_t
   const ProfiledTransfer profiled(*group, bytes);
   for (const auto& trace : call.traces) trace->add({collective_name(call.collective), bytes});
   const at::AutoGradMode as_issued(call.grad_mode);
+  keep_backward_on_this_thread(result);
   record_swap(group, swap, result, sequence);
   return arrived && call.result_device ? result.to(*call.result_device) : result;
 }

@@ -1,5 +1,6 @@
-// Ctrl-C during a wait. Only the main thread runs Python's signal handlers, and during a device's
-// backward it sleeps until autograd's thread is done. So that thread has to hear the signal itself.
+// Ctrl-C during a wait. Only the main thread runs Python's signal handlers, and where a backward
+// is on autograd's thread for a device, it sleeps until that is done. So that thread has to hear
+// the signal itself.
 #include <torch/csrc/autograd/graph_task.h>
 
 #include <csignal>
