@@ -114,18 +114,23 @@ def test_a_first_message_that_is_taken_after_its_sender_has_left():
 
 
 def test_a_second_derivative_keeps_its_order_whatever_each_rank_did_before():
+    @torch.enable_grad()
+    def make_nodes(x, count):
+        for _ in range(count):
+            x.neg()
+
     def loss_of(x, total):
         first = total(x.sin()).square().sum()
         (grad,) = torch.autograd.grad(first, x, create_graph=True)
-        return grad.square().sum() + total(x.cos()[:2]).square().sum()
+        return total(x.cos()[:2]).square().sum() + grad.square().sum()
 
     def body(rank):
         x, plain = filled(3, 1).requires_grad_(), torch.ones(3, requires_grad=True)
         # Each thread numbers its own nodes: on rank 1 autograd's gets ahead of this one.
         y = x.clone()
-        y.register_hook(torch.enable_grad()(lambda _: [x * 2 for _ in range(300 * rank)] and None))
+        y.register_hook(lambda _: make_nodes(x, 300 * rank))
         torch.autograd.grad(y.sum(), x)
-        _ = [x * 2 for _ in range(100)]
+        make_nodes(x, 100)
         loss_of(x, lambda y: comm.all_reduce(y, grad="sum") / 2).backward()
         loss_of(plain, lambda y: y).backward()
         assert_close(x.grad.cpu(), plain.grad)

@@ -23,7 +23,7 @@ auto to_the_end(Group& group, Swap& swap, Wait wait) {
   try {
     return wait();
   } catch (...) {
-    if (!swap.has_ended()) group.abandon_soon(message_of(std::current_exception()));
+    if (!swap.has_ended_on_host()) group.abandon_soon(message_of(std::current_exception()));
     throw;
   }
 }

@@ -325,7 +325,7 @@ TEST(CudaOnHost, FingerprintsAreThoseOfTheAtenForm) {
   };
   for (const auto dtype : {Half, BFloat16, Float, Double, ComplexFloat, Bool, Short, Int, Long}) {
     for (const int64_t length : {1, 20001}) {
-      const at::Tensor x = (9 * at::randn({length}, Double)).to(dtype);
+      const at::Tensor x = (9 * at::randn({length}, Double)).round().to(dtype);
       if (length > 1 && x.is_floating_point()) {
         x.slice(0, 0, 3).copy_(at::tensor({std::nan(""), -HUGE_VAL, HUGE_VAL}));
         x[9].fill_(dtype == Half ? -65504 : dtype == Double ? -1e308 : -3e38);

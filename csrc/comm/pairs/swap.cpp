@@ -110,13 +110,17 @@ void Swap::take_mail() {
                                   is_given ? *call_.result_device : group_.own_device(type));
 }
 
-bool Swap::has_ended() {
+bool Swap::has_ended_on_host() {
   const auto polled = [&](const pairs::Transfer* each) {
     return each == nullptr || group_.pairs().poll(*each);
   };
   if (!polled(incoming_.get())) return false;
   take_mail();
-  return polled(outgoing_.get()) && (!received_ || received_->work->isCompleted());
+  return polled(outgoing_.get());
+}
+
+bool Swap::has_ended() {
+  return has_ended_on_host() && (!received_ || received_->work->isCompleted());
 }
 
 const Header& Swap::arrived_header() const { return incoming_->said; }

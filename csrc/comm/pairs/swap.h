@@ -30,6 +30,7 @@ class Swap {
   [[nodiscard]] CallId number() const { return number_; }
   [[nodiscard]] bool sends_with_gradient() const;
 
+  [[nodiscard]] bool has_ended_on_host();
   [[nodiscard]] bool has_ended();
   // Undefined where nothing was to arrive. A problem with either rank's arguments is thrown only
   // once the message has, so the two stay in step.
