@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 import gpus
 import jobs
-from anyshard import comm
+from anyshard import MismatchError, comm, vocab
 
 pytestmark = pytest.mark.gpu
 needs_nccl = pytest.mark.skipif(gpus.BACKEND != "nccl", reason="Gloo's messages cross the host")
@@ -95,6 +95,25 @@ def test_messages_keep_apart_from_the_users_own_and_outlive_their_sender():
         dist.recv(theirs := filled(5, 0), 0, group=group)
         time.sleep(0.5)
         assert_close((comm.recv(group_src=0, group=group), theirs), (filled(3, 1), filled(5, 2)))
+
+    jobs.run_on_gpus(body, 2)
+
+
+@needs_nccl
+@pytest.mark.parametrize("for_the_cpu", ["", "cpu:anyshard,"], ids=["NCCL alone", "beside ours"])
+def test_a_group_without_gloo(for_the_cpu):
+    def body(rank):
+        group = dist.new_group(backend=f"{for_the_cpu}{gpus.TYPE}:nccl")
+
+        def step():
+            y = comm.shift(filled(3, rank), group=group)
+            return lambda: assert_close(y, filled(3, 1 - rank))
+
+        until_connected(step)
+        logits, own = filled(2, 0)[None].requires_grad_(), filled(1, rank).long()
+        with pytest.raises(MismatchError, match="same indices"):
+            vocab.cross_entropy(logits, own, group=group).backward()
+        dist.destroy_process_group(group)
 
     jobs.run_on_gpus(body, 2)
 

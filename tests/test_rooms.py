@@ -123,3 +123,9 @@ def test_no_rule_turns_torch_functions_off_or_labels():
         assert not re.search(r"as_pieces|\blabel\(|\._spec = |import.*\bpieces\b", SOURCES[name]), (
             name
         )
+
+
+def test_only_what_reports_on_cuda_or_wraps_it_names_it():
+    """The rest asks `torch.accelerator` or the tensor, and so runs on the stand-in too."""
+    naming = {name for name, text in SOURCES.items() if re.search(r'torch\.cuda|"cuda|nccl', text)}
+    assert naming == {"_pictures.cli", "_torch.hooks", "models._private"}

@@ -329,3 +329,11 @@ def test_grouped_products(group, dim, sizes):
     torch.testing.assert_close(
         (y.full_tensor(), ours[0], ours[1].full_tensor()), (expected, *theirs)
     )
+
+
+@on_ranks(3, transports=[pool.GPU])
+def test_a_devices_tensor_takes_indices_and_a_scalar_from_the_cpu(group):
+    full, rows = pool.on_device(torch.arange(12.0).view(4, 3)), torch.tensor([0, 3])
+    x = anyshard.distribute(full, pool.mesh_of(group), [Shard(0)])
+    for call in (lambda y: y[rows], lambda y: y.index_put((rows,), torch.tensor(7.0))):
+        torch.testing.assert_close(call(x).full_tensor(), call(full))

@@ -32,7 +32,8 @@ TESTS_END, ALL_ENDS = 440, 580
 # The files in tests/ that have tests marked `gpu`, with the most basic first in each stage.
 ONE_PROCESS = {"kernels and devices": "kernels ops devices"}
 OVER_NCCL = {
-    "collectives": "comm backend_route pairs vocab first_calls going_ahead head kl_div nests cuda_graphs",
+    "collectives": "comm backend_route pairs vocab going_ahead head kl_div nests cuda_graphs",
+    "first calls": "first_calls",  # each of which starts its own ranks
     "models": "training model_files models_on_gpus peft",
     "halos and the ring": "windows sequence",
 }

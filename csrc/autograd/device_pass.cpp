@@ -18,7 +18,8 @@ struct DevicePass {
 }  // namespace
 
 void keep_backward_on_this_thread(const at::Tensor& result) {
-  if (result.defined() && !result.is_cpu() && !result.is_meta()) {
+  if (result.defined() && !result.is_cpu() && !result.is_meta() &&
+      torch::autograd::get_current_graph_task_id() < 0) {
     c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
   }
 }

@@ -187,6 +187,7 @@ std::vector<ClaimsPtr> summaries_of(const ClaimsPtr& claims) {
   for (const ClaimsPtr& sum : summed_but(claims, 0)) {
     sums.push_back(sum);
     if (const LatePtr& late = sum->claim->late) {
+      LateValues::fetch(late);
       sums.push_back(claimed(with_values(*sum->claim, late->await(check_interrupt)), open_of(sum)));
     }
   }

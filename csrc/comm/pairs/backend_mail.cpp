@@ -81,8 +81,8 @@ std::optional<BackendMail::Payload> BackendMail::send(Group& group, const at::Te
     header.checksum = lane.name;
     return std::nullopt;
   }
-  const Payload payload = launch_on_lane(*lane.connection.get().backend,
-                                         materialized(x).clone(at::MemoryFormat::Contiguous));
+  Payload payload = launch_on_lane(*lane.connection.get().backend,
+                                   materialized(x).clone(at::MemoryFormat::Contiguous));
   header.tally = ++lane.launched;
   const auto announcement = std::make_shared<pairs::Transfer>(peer, tags::kAnnouncement);
   header.encode(0, announcement->header);
@@ -133,11 +133,16 @@ void BackendMail::close(const Group& group, bool has_failed,
     const BackendPtr backend = lane.connection.get().backend;
     if (!backend) continue;
     const auto end = std::chrono::steady_clock::now() + group.timeout();
-    while (!has_failed && !lane.under_way.empty() && !lane.under_way.back().work->isCompleted()) {
-      has_failed = group.has_lost(ends.second) || std::chrono::steady_clock::now() > end;
-      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    try {
+      while (!has_failed && !lane.under_way.empty() && !lane.under_way.back().work->isCompleted()) {
+        has_failed = group.has_lost(ends.second) || std::chrono::steady_clock::now() > end;
+        std::this_thread::sleep_for(std::chrono::milliseconds(1));
+      }
+      has_failed ? backend->abort() : backend->shutdown();
+    } catch (...) {
+      TORCH_WARN("anyshard: messages to rank ", ends.second,
+                 " may not have arrived: ", message_of(std::current_exception()));
     }
-    has_failed ? backend->abort() : backend->shutdown();
   }
 }
 

@@ -113,7 +113,10 @@ def _whole(x: Tensor) -> Tensor:
 
 
 def read(
-    x: Tensor, device: str, dim: int = 0, runs: Sequence[tuple[int, int]] | None = None
+    x: Tensor,
+    device: str | torch.device,
+    dim: int = 0,
+    runs: Sequence[tuple[int, int]] | None = None,
 ) -> Tensor:
     """A new tensor with these runs along `dim`, each a start and a length, or else with all."""
     if x.dim() == 0:
