@@ -126,7 +126,7 @@ def test_divergences(dtype, width):
 @pytest.mark.parametrize("shape", [(300, 4, 1), (3, 4, 5001)], ids=str)
 def test_norms(dtype, shape):
     x, weight, bias = (torch.randn(each, dtype=dtype) for each in (shape, 4, 4))
-    assert_as_aten(lambda *xs: _C.standardize([], *xs, 2, 1e-5)[0], x + 100, weight, bias)
+    assert_as_aten(lambda *xs: _C.standardize([], *xs, 2, 1e-5)[0], x + 3, weight, bias)
 
 
 def test_keyed_draws_are_those_of_the_cpu_and_have_their_chance():

@@ -68,20 +68,21 @@ std::exception_ptr Audits::settle(int64_t last_call) {
       due.push_back(pending_[i]);
     }
   }
+  const auto check = [&] {
+    check_interrupt();
+    auditor_->check_usable();
+  };
   // The latest first: once that is here, so are the others.
   for (const Audit& audit : std::views::reverse(due)) {
     if (ends_within(audit.verdict) || !audit.claims) continue;
     for (const LatePtr& late : audit.claims->late()) {
       if (is_capturing(late->device())) return nullptr;
-      late->await([&] {
-        check_interrupt();
-        auditor_->check_usable();
-      });
+      late->await(check);
     }
   }
   std::exception_ptr first;
   for (const Audit& audit : due) {
-    while (!ends_within(audit.verdict, Patience::kCheckEvery)) check_interrupt();
+    while (!ends_within(audit.verdict, Patience::kCheckEvery)) check();
     try {
       audit.verdict.get();
     } catch (...) {
