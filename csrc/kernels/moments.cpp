@@ -103,7 +103,7 @@ std::pair<at::Tensor, at::Tensor> row_moments(const at::Tensor& x) {
     return {both[0], both[1]};
   }
   if (!has_long_rows(x)) {
-    const auto [variance, mean] = at::var_mean(x, {0, 2}, false);
+    const auto [variance, mean] = at::var_mean(x, at::IntArrayRef{0, 2}, /*unbiased=*/false);
     return {mean.to(at::kDouble), variance.to(at::kDouble)};
   }
   auto* first = both.mutable_data_ptr<double>();
