@@ -42,7 +42,7 @@ struct Standardizer {
   [[nodiscard]] at::Tensor in_plain_operations(const Tensors& inputs,
                                                const at::Tensor& count) const {
     const auto mean = [&](const at::Tensor& y) {
-      return (total(y.sum({0, 2})) / count).unsqueeze(1);
+      return (total(y.sum(at::IntArrayRef{0, 2})) / count).unsqueeze(1);
     };
     const at::Tensor x = inputs[0].to(count.dtype());
     const at::Tensor centred = x - mean(x);
