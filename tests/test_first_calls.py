@@ -182,6 +182,21 @@ def test_ctrl_c_reaches_a_backward_that_waits(on_autograds_thread):
     assert 0.2 < jobs.run_on_gpus(body, 2)[0] < 1.3
 
 
+def test_ctrl_c_in_a_backward_that_never_waits_comes_at_its_end():
+    def body(_):
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        x = filled(3, 1).requires_grad_()
+        x.register_hook(lambda _: os.kill(os.getpid(), signal.SIGINT) or time.sleep(0.1))
+        loss = comm.all_reduce(x, grad="local").sum()
+        with pytest.raises(KeyboardInterrupt), torch.autograd.set_multithreading_enabled(True):
+            loss.backward()
+            for _ in range(100):
+                time.sleep(0.01)
+        return x.grad.tolist()
+
+    assert jobs.run_on_gpus(body, 2) == [[1] * 3] * 2
+
+
 @pytest.mark.parametrize("case", ["a handler of the user's", "a backward on another thread"])
 def test_a_signal_that_is_not_for_the_backward_leaves_it_alone(case):
     def body(rank):

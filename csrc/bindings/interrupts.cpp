@@ -14,19 +14,16 @@ namespace {
 unsigned long main_thread = 0;
 std::atomic<bool> was_interrupted = false;
 
-// Stands before Python's own handler for as long as any backward holds it.
+// Takes the place of Python's handler for as long as any backward holds it. A signal that no wait
+// has answered is passed on at the end, or with the next.
 class InterruptWatch {
  public:
   InterruptWatch() {
     const std::scoped_lock lock(mutex_);
     if (holders_++ > 0) return;
-    was_interrupted = false;
     sigaction(SIGINT, nullptr, &usual_);
-    if ((usual_.sa_flags & SA_SIGINFO) != 0 || usual_.sa_handler == SIG_DFL ||
-        usual_.sa_handler == SIG_IGN) {
-      return;
-    }
     struct sigaction ours = usual_;
+    ours.sa_flags &= ~SA_SIGINFO;
     ours.sa_handler = on_signal;
     sigaction(SIGINT, &ours, nullptr);
   }
@@ -36,16 +33,15 @@ class InterruptWatch {
   ~InterruptWatch() {
     const std::scoped_lock lock(mutex_);
     if (--holders_ > 0) return;
-    was_interrupted = false;
     struct sigaction current{};
     sigaction(SIGINT, nullptr, &current);
     if (current.sa_handler == on_signal) sigaction(SIGINT, &usual_, nullptr);
+    if (was_interrupted.exchange(false)) PyErr_SetInterrupt();
   }
 
  private:
-  static void on_signal(int number) {
-    was_interrupted = true;
-    usual_.sa_handler(number);
+  static void on_signal(int /*number*/) {
+    if (was_interrupted.exchange(true)) PyErr_SetInterrupt();
   }
 
   static inline std::mutex mutex_;
@@ -53,23 +49,17 @@ class InterruptWatch {
   static inline struct sigaction usual_{};
 };
 
-bool is_main_thread_in_backward() {
+// A main thread that is free answers the signal itself, and a user's own handler may not want the
+// backward to end.
+bool needs_watch() {
+  if (PyThread_get_thread_ident() == main_thread) return false;
+  const py::gil_scoped_acquire gil;
+  const py::module_ signal = py::module_::import("signal");
+  if (!signal.attr("getsignal")(SIGINT).is(signal.attr("default_int_handler"))) return false;
   const py::object frames = py::module_::import("sys").attr("_current_frames")();
   const py::object frame = frames.attr("get")(main_thread);
   return !frame.is_none() &&
          frame.attr("f_code").attr("co_name").cast<std::string>() == "_engine_run_backward";
-}
-
-// A main thread that is free answers the signal itself, and a user's own handler may not want the
-// backward to end.
-void check_in_backward() {
-  if (torch::autograd::get_current_graph_task_id() < 0 || !was_interrupted.exchange(false)) return;
-  const py::gil_scoped_acquire gil;
-  if (!is_main_thread_in_backward()) return;
-  const py::module_ signal = py::module_::import("signal");
-  if (!signal.attr("getsignal")(SIGINT).is(signal.attr("default_int_handler"))) return;
-  PyErr_SetNone(PyExc_KeyboardInterrupt);
-  throw py::error_already_set();
 }
 
 }  // namespace
@@ -77,14 +67,16 @@ void check_in_backward() {
 void bind_interrupts() {
   main_thread =
       py::module_::import("threading").attr("main_thread")().attr("ident").cast<unsigned long>();
-  watch_interrupts = []() -> std::shared_ptr<void> { return std::make_shared<InterruptWatch>(); };
+  watch_interrupts = []() -> std::shared_ptr<void> {
+    return needs_watch() ? std::make_shared<InterruptWatch>() : nullptr;
+  };
   check_interrupt = [] {
-    if (PyThread_get_thread_ident() != main_thread) {
-      check_in_backward();
-      return;
-    }
+    const bool was_heard = was_interrupted && torch::autograd::get_current_graph_task_id() >= 0 &&
+                           was_interrupted.exchange(false);
+    if (!was_heard && PyThread_get_thread_ident() != main_thread) return;
     const py::gil_scoped_acquire gil;
-    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+    if (was_heard) PyErr_SetNone(PyExc_KeyboardInterrupt);
+    if (was_heard || PyErr_CheckSignals() != 0) throw py::error_already_set();
   };
   rethrow_if_interrupt = [] {
     try {
