@@ -4,6 +4,7 @@ import contextlib
 import os
 import warnings
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -16,6 +17,7 @@ module = torch.get_device_module(TYPE)
 COUNT = module.device_count()
 BACKEND = os.environ.get("TEST_GPU_BACKEND", "nccl")
 BACKENDS = f"cpu:gloo,{TYPE}:{BACKEND}"
+needs_nccl = pytest.mark.skipif(BACKEND != "nccl", reason="Gloo makes the host wait")
 
 
 def take_one():

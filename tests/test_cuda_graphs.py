@@ -14,8 +14,10 @@ from anyshard import NoRuleError, Replicate, Shard, comm, vocab
 from anyshard._torch import operators
 from pool import mesh_of, on_device, on_ranks
 
-NEEDS_NCCL = pytest.mark.skipif(gpus.BACKEND != "nccl", reason="Gloo cannot be captured")
-CAPTURABLE = ("backend", pytest.param("gpu", marks=[pytest.mark.gpu, pytest.mark.cuda, NEEDS_NCCL]))
+CAPTURABLE = (
+    "backend",
+    pytest.param("gpu", marks=[pytest.mark.gpu, pytest.mark.cuda, gpus.needs_nccl]),
+)
 
 
 def captured(step):

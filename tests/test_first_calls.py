@@ -16,7 +16,6 @@ import jobs
 from anyshard import MismatchError, comm, vocab
 
 pytestmark = pytest.mark.gpu
-needs_nccl = pytest.mark.skipif(gpus.BACKEND != "nccl", reason="Gloo's messages cross the host")
 
 
 def filled(length, value):
@@ -36,7 +35,7 @@ def until_connected(step):
     raise AssertionError("the messages still go through the host")
 
 
-@needs_nccl
+@gpus.needs_nccl
 def test_a_shift_in_which_one_rank_neither_sends_nor_receives():
     def body(rank):
         def step():
@@ -50,7 +49,7 @@ def test_a_shift_in_which_one_rank_neither_sends_nor_receives():
     jobs.run_on_gpus(body, 3)
 
 
-@needs_nccl
+@gpus.needs_nccl
 @pytest.mark.parametrize("is_eager", [False, True])
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_a_ring_of_asynchronous_sends_and_receives(ranks, is_eager):
@@ -77,7 +76,7 @@ def test_a_ring_of_asynchronous_sends_and_receives(ranks, is_eager):
     jobs.run_on_gpus(body, ranks)
 
 
-@needs_nccl
+@gpus.needs_nccl
 def test_messages_keep_apart_from_the_users_own_and_outlive_their_sender():
     def body(rank):
         group = dist.new_group()
@@ -99,7 +98,7 @@ def test_messages_keep_apart_from_the_users_own_and_outlive_their_sender():
     jobs.run_on_gpus(body, 2)
 
 
-@needs_nccl
+@gpus.needs_nccl
 @pytest.mark.parametrize("for_the_cpu", ["", "cpu:anyshard,"], ids=["NCCL alone", "beside ours"])
 def test_a_group_without_gloo(for_the_cpu):
     def body(rank):

@@ -20,7 +20,6 @@ from pool import GPU, mesh_of, on_device, on_ranks
 from sharding import counting
 
 DEVICES = [GPU, pool.ACROSS_HOSTS[1]]
-needs_nccl = pytest.mark.skipif(gpus.BACKEND != "nccl", reason="Gloo makes the host wait")
 
 
 def differing(group, *shape):
@@ -193,7 +192,7 @@ def test_an_operand_is_read_on_its_own_stream_and_before_it_is_overwritten(group
     assert y.sum().item() == 36
 
 
-@needs_nccl
+@gpus.needs_nccl
 @pytest.mark.parametrize("reentrant", [None, False, True])
 @on_ranks(2, transports=DEVICES)
 def test_backward_waits_once_however_its_passes_nest(group, reentrant):

@@ -21,7 +21,6 @@ from small_models import assert_same_step, sample, sharded_copy, small_model
 models = pytest.importorskip("anyshard.models")  # which needs accelerate
 jobs.preload("anyshard.models", "small_models")
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:.* stay replicated")]
-needs_nccl = pytest.mark.skipif(gpus.BACKEND != "nccl", reason="Gloo makes the host wait")
 
 
 def both(group, name="LlamaForCausalLM"):
@@ -46,7 +45,7 @@ def waits_of(step):
     return count
 
 
-@needs_nccl
+@gpus.needs_nccl
 @on_ranks(3, transports=[GPU, pool.ACROSS_HOSTS[1]])
 def test_the_host_waits_as_for_the_unsharded_model_and_once_for_the_verdict(group):
     *pair, inputs = both(group)

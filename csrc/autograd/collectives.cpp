@@ -373,7 +373,7 @@ Pending::Pending(GroupPtr group, Call call, bool uses_accelerator)
   // A nest's leaves on a device take calls of their own, which must keep their place among the
   // rest.
   try {
-    while (future_.wait_for(Patience::kCheckEvery) != std::future_status::ready) check_interrupt();
+    while (!ends_within(future_, Patience::kCheckEvery)) check_interrupt();
     if (future_.get().is_packed_nest) wait();
   } catch (...) {
     rethrow_if_interrupt();  // `wait` throws any other again
@@ -381,7 +381,7 @@ Pending::Pending(GroupPtr group, Call call, bool uses_accelerator)
 }
 
 bool Pending::is_completed() const {
-  if (future_.wait_for(std::chrono::seconds(0)) != std::future_status::ready) return false;
+  if (!ends_within(future_)) return false;
   try {
     const auto& route = future_.get().route;
     return !route || route->has_ended();
@@ -391,7 +391,7 @@ bool Pending::is_completed() const {
 }
 
 const Result& Pending::wait() {
-  while (future_.wait_for(Patience::kCheckEvery) != std::future_status::ready) check_interrupt();
+  while (!ends_within(future_, Patience::kCheckEvery)) check_interrupt();
   const std::scoped_lock lock(mutex_);
   if (const auto& route = future_.get().route) route->join();
   if (!result_) {

@@ -18,11 +18,6 @@ struct AllAudits {
   std::vector<std::shared_future<bool>> reviews;
 };
 
-template <class Future>
-bool ends_within(const Future& future, std::chrono::milliseconds patience = {}) {
-  return future.wait_for(patience) == std::future_status::ready;
-}
-
 AllAudits& all_audits() {
   static auto* const all = new AllAudits;
   return *all;

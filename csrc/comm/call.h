@@ -15,6 +15,11 @@ namespace anyshard {
 class BackendRoute;
 struct Nest;
 
+template <class Future>
+bool ends_within(const Future& future, std::chrono::milliseconds patience = {}) {
+  return future.wait_for(patience) == std::future_status::ready;
+}
+
 struct Call {
   Collective collective = Collective::AllGather;
   at::Tensor x;  // undefined for None

@@ -52,7 +52,7 @@ std::optional<Result> run_ahead(Group& group, const Call& call) {
     // Gloo aborts the process where two ranks' lengths differ. After a moment's wait the last rank
     // to arrive has the verdict, and launches nothing.
     if (call.async && backend_blocks_host(group, call.x.device()) &&
-        review.wait_for(Patience::kCheckEvery) == std::future_status::ready) {
+        ends_within(review, Patience::kCheckEvery)) {
       review.get();
     }
   });

@@ -28,11 +28,6 @@ at::Tensor room_for_next(Group& group, int64_t peer, at::Device device) {
   return new_output(header.shape, static_cast<at::ScalarType>(header.dtype), device);
 }
 
-template <class Future>
-bool is_ready(const Future& future, std::chrono::milliseconds patience = {}) {
-  return future.wait_for(patience) == std::future_status::ready;
-}
-
 }  // namespace
 
 bool BackendMail::serves(const Group& group, at::DeviceType device) {
@@ -76,8 +71,10 @@ std::optional<BackendMail::Payload> BackendMail::send(Group& group, const at::Te
     connect(group, lane, true);
     return std::nullopt;
   }
-  while (captures && !is_ready(lane.connection, Patience::kCheckEvery)) group.check_while_waiting();
-  if (!is_ready(lane.connection) || !lane.connection.get().backend || x.device() != lane.device) {
+  while (captures && !ends_within(lane.connection, Patience::kCheckEvery))
+    group.check_while_waiting();
+  if (!ends_within(lane.connection) || !lane.connection.get().backend ||
+      x.device() != lane.device) {
     header.checksum = lane.name;
     return std::nullopt;
   }
@@ -106,7 +103,7 @@ std::optional<BackendMail::Payload> BackendMail::receive(Group& group, int64_t p
   }
   if (header.tally == 0) return std::nullopt;
   // The sender's end is connected, so this one is about to be.
-  while (lane.name != 0 && !is_ready(lane.connection, Patience::kCheckEvery)) {
+  while (lane.name != 0 && !ends_within(lane.connection, Patience::kCheckEvery)) {
     group.check_while_waiting();
   }
   if (lane.name == 0 || !lane.connection.get().backend) {
