@@ -59,6 +59,7 @@ endfunction()
 
 # Everything that needs no torch.
 add_library(core STATIC
+  csrc/layout/adaptive_pool.cpp
   csrc/layout/balance.cpp
   csrc/layout/dealing.cpp
   csrc/layout/gather_plan.cpp
@@ -73,18 +74,18 @@ add_library(core STATIC
   csrc/layout/wording.cpp
   csrc/kernels/cpu/copy_cpu.cpp
   csrc/kernels/cpu/strided_copy_cpu.cpp
-  csrc/comm/brief.cpp
-  csrc/comm/header.cpp
-  csrc/comm/turns.cpp
-  csrc/comm/pairs/channel.cpp
-  csrc/comm/pairs/duplex.cpp
-  csrc/comm/pairs/pairs.cpp
-  csrc/comm/shm/board.cpp
-  csrc/comm/shm/chunks.cpp
-  csrc/comm/shm/direct_reads.cpp
-  csrc/comm/shm/peer_memory.cpp
-  csrc/comm/shm/segment.cpp
-  csrc/comm/shm/shm_transport.cpp)
+  csrc/comm/handshake/header_digest.cpp
+  csrc/comm/handshake/header.cpp
+  csrc/comm/serial_queue.cpp
+  csrc/comm/p2p/channel.cpp
+  csrc/comm/p2p/duplex.cpp
+  csrc/comm/p2p/pairs.cpp
+  csrc/comm/transport/shm/board.cpp
+  csrc/comm/transport/shm/chunks.cpp
+  csrc/comm/transport/shm/direct_reads.cpp
+  csrc/comm/transport/shm/peer_memory.cpp
+  csrc/comm/transport/shm/segment.cpp
+  csrc/comm/transport/shm/shm_transport.cpp)
 target_link_libraries(core PUBLIC options)
 
 add_torch_layer(kernels
@@ -104,8 +105,11 @@ add_torch_layer(kernels
   csrc/kernels/plan.cpp
   csrc/kernels/reduce.cpp
   csrc/kernels/row_totals.cpp
-  csrc/kernels/taps.cpp
+  csrc/kernels/resample.cpp
+  csrc/kernels/sampling.cpp
+  csrc/kernels/scans.cpp
   csrc/kernels/top_indices.cpp
+  csrc/kernels/vector_norm.cpp
   csrc/kernels/cpu/masked_gather_cpu.cpp)
 target_link_libraries(kernels PUBLIC core OpenMP::OpenMP_CXX)
 
@@ -134,35 +138,36 @@ include(tools/cuda.cmake)
 if(ANYSHARD_EXTENSION)
   # With backend/, which needs the same headers.
   add_torch_layer(comm
-    csrc/comm/agreement.cpp
-    csrc/comm/audits.cpp
-    csrc/comm/backend_route.cpp
-    csrc/comm/claims.cpp
-    csrc/comm/collectives.cpp
+    csrc/comm/handshake/agreement.cpp
+    csrc/comm/device/audits.cpp
+    csrc/comm/device/backend_route.cpp
+    csrc/comm/handshake/claims.cpp
+    csrc/comm/collectives/collectives.cpp
     csrc/comm/group.cpp
-    csrc/comm/late_values.cpp
-    csrc/comm/links.cpp
-    csrc/comm/meeting.cpp
-    csrc/comm/meeting_claims.cpp
-    csrc/comm/meeting_headers.cpp
-    csrc/comm/nest.cpp
-    csrc/comm/origin.cpp
-    csrc/comm/pace.cpp
+    csrc/comm/device/late_values.cpp
+    csrc/comm/transport/links.cpp
+    csrc/comm/handshake/meeting.cpp
+    csrc/comm/handshake/meeting_claims.cpp
+    csrc/comm/handshake/meeting_headers.cpp
+    csrc/comm/collectives/nest.cpp
+    csrc/comm/handshake/origin.cpp
+    csrc/comm/handshake/pace.cpp
     csrc/comm/run.cpp
     csrc/comm/trace.cpp
-    csrc/comm/c10d/gloo_transport.cpp
-    csrc/comm/c10d/hosts_transport.cpp
-    csrc/comm/c10d/movement.cpp
-    csrc/comm/c10d/parcels.cpp
-    csrc/comm/c10d/relay.cpp
-    csrc/comm/pairs/backend_mail.cpp
-    csrc/comm/pairs/swap.cpp
-    csrc/backend/backend.cpp
-    csrc/backend/listed.cpp
-    csrc/backend/messages.cpp
-    csrc/backend/reductions.cpp
-    csrc/backend/work.cpp)
+    csrc/comm/transport/gloo/gloo_transport.cpp
+    csrc/comm/transport/gloo/hosts_transport.cpp
+    csrc/comm/device/movement.cpp
+    csrc/comm/transport/gloo/parcels.cpp
+    csrc/comm/p2p/relay.cpp
+    csrc/comm/p2p/backend_mail.cpp
+    csrc/comm/p2p/swap.cpp
+    csrc/process_group/backend.cpp
+    csrc/process_group/listed.cpp
+    csrc/process_group/messages.cpp
+    csrc/process_group/reductions.cpp
+    csrc/process_group/work.cpp)
   add_torch_layer(autograd
+    csrc/autograd/aliases.cpp
     csrc/autograd/backward_pass.cpp
     csrc/autograd/collective_operators.cpp
     csrc/autograd/collectives.cpp
@@ -176,6 +181,7 @@ if(ANYSHARD_EXTENSION)
     csrc/autograd/link.cpp
     csrc/autograd/loss_rows.cpp
     csrc/autograd/masked_gather.cpp
+    csrc/autograd/move.cpp
     csrc/autograd/node.cpp
     csrc/autograd/operator.cpp
     csrc/autograd/pairs.cpp
@@ -183,11 +189,10 @@ if(ANYSHARD_EXTENSION)
     csrc/autograd/ring_blocks.cpp
     csrc/autograd/ring_pass.cpp
     csrc/autograd/standardize.cpp)
-  # The two folders that include Python's headers.
+  # The three folders that include Python's headers.
   add_torch_layer(bindings
     csrc/dispatch/aten_calls.cpp
     csrc/dispatch/executor.cpp
-    csrc/dispatch/intercept.cpp
     csrc/dispatch/invocation.cpp
     csrc/dispatch/labels.cpp
     csrc/dispatch/methods.cpp
@@ -195,6 +200,9 @@ if(ANYSHARD_EXTENSION)
     csrc/dispatch/origins.cpp
     csrc/dispatch/steps.cpp
     csrc/dispatch/writes.cpp
+    csrc/patches/frameless.cpp
+    csrc/patches/intercept.cpp
+    csrc/patches/shortcuts.cpp
     csrc/bindings/arguments.cpp
     csrc/bindings/collectives.cpp
     csrc/bindings/devices.cpp
@@ -206,9 +214,9 @@ if(ANYSHARD_EXTENSION)
     csrc/bindings/module.cpp
     csrc/bindings/origins.cpp
     csrc/bindings/pairs.cpp
+    csrc/bindings/patches.cpp
     csrc/bindings/sequence.cpp
     csrc/bindings/sharded.cpp
-    csrc/bindings/shortcut.cpp
     csrc/bindings/vocab.cpp
     csrc/bindings/windows.cpp)
 

@@ -16,42 +16,58 @@ unexport PYTHONDONTWRITEBYTECODE
 INSTALL := pip install --quiet --no-compile
 
 SOURCES := $(shell find csrc -type f) CMakeLists.txt setup.py tools/cuda.cmake
-CPP := $(shell find csrc tests/cpp tests/stand_in -name '*.cpp' -o -name '*.h' -o -name '*.cu')
+CPP := $(shell find csrc tests/cpp tests/support/stand_in -name '*.cpp' -o -name '*.h' -o -name '*.cu')
 TORCH_DIR = $(shell $(BIN)/python -c "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])")
 CONFIGURE = $(BIN)/cmake -S . -G Ninja -DANYSHARD_TORCH_DIR=$(TORCH_DIR) -DPython_EXECUTABLE=$(BIN)/python \
 	-DANYSHARD_WERROR=ON -DANYSHARD_GOOGLETEST_DIR=$(abspath $(BUILD))/googletest --log-level=WARNING -Wno-deprecated
 
-.PHONY: demo test test-stand-in test-cuda gpu-check fuzz bench lint format sanitize test-install clean
+.PHONY: demo test-quick test test-long test-stand-in test-cuda gpu-check census fuzz bench headlines \
+	lint format sanitize test-install clean
 
 demo: $(VENV)/.built
 	$(BIN)/torchrun --nproc-per-node 5 examples/chat.py
 	$(BIN)/python -m anyshard info
 	$(BIN)/python examples/gpt2_vocab_parallel.py $(ARGS)
 
+test-quick: $(VENV)/.built
+	$(BIN)/pytest --no-ranks $(ARGS)
+
 test: $(VENV)/.built $(BUILD)/googletest
 	$(CONFIGURE) -B $(BUILD)/main -DANYSHARD_TESTS=ON
 	$(BIN)/cmake --build $(BUILD)/main --target cpp_tests
 	$(BIN)/ctest --test-dir $(BUILD)/main --output-on-failure -j $(JOBS)
 	$(BIN)/pytest $(ARGS)
-	$(if $(ARGS),,$(MAKE) test-stand-in)
+
+test-long: $(VENV)/.built
+	$(BIN)/pytest -m long --timeout 3600 $(ARGS)
+	STAND_IN=1 $(BIN)/pytest -m "gpu and long" --timeout 3600 $(ARGS)
 
 # In a run of their own, since the stand-in gives its whole process an accelerator.
 test-stand-in: $(VENV)/.built
-	STAND_IN=1 $(BIN)/pytest -m "gpu and not by_hand" $(ARGS)
+	STAND_IN=1 $(BIN)/pytest -m "gpu and not long" $(ARGS)
 
 # What differs with CUDA and on other releases of torch and transformers. It needs nvcc, but no GPU.
 test-cuda: $(VENV)-cuda/.built
-	$(VENV)-cuda/bin/pytest -m "(gpu or internals) and not by_hand" $(ARGS)
+	$(VENV)-cuda/bin/pytest -m "(gpu or internals) and not long" $(ARGS)
 
 # For a machine with a GPU and maybe no network: it uses $(PYTHON) as it is, and all the cores.
 gpu-check:
 	CMAKE_BUILD_PARALLEL_LEVEL=$$(nproc) PATH="$(OWN_PATH)" $(PYTHON) tools/gpu_check.py $(ARGS)
 
-fuzz: $(VENV)/.built
-	$(BIN)/python tests/fuzz.py $(ARGS)
+# OF names another script of tests/censuses, such as model_census.
+OF ?= census
+census: $(VENV)/.built
+	PYTHONPATH=tests/support $(BIN)/python tests/censuses/$(OF).py $(ARGS)
+
+fuzz:
+	$(MAKE) census OF=fuzz
 
 bench: $(VENV)/.built $(VENV)/.peers
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+# The README's figures and chart. A test fails until its text has the new figures too.
+headlines: $(VENV)/.built
+	$(BIN)/python benchmarks/run.py tp-plan backend loss sampling --json docs/results.json --chart docs/speed.svg
 
 lint: $(VENV)/.built
 	$(BIN)/ruff check .
@@ -72,14 +88,14 @@ format: $(VENV)/.tools
 sanitize: $(VENV)/.tools $(BUILD)/googletest
 	$(CONFIGURE) -B $(BUILD)/tsan -DANYSHARD_TESTS=ON -DANYSHARD_EXTENSION=OFF -DANYSHARD_SANITIZE=thread
 	$(BIN)/cmake --build $(BUILD)/tsan --target cpp_tests
-	setarch -R $(BUILD)/tsan/tests/cpp/core_test --gtest_filter='Shm.*:Turns.*:Pairs.*'
+	setarch -R $(BUILD)/tsan/tests/cpp/core_test --gtest_filter='Shm.*:SerialQueue.*:Pairs.*'
 	OMP_NUM_THREADS=1 setarch -R $(BUILD)/tsan/tests/cpp/kernels_test --gtest_filter='CudaOnHost.*'
 	$(CONFIGURE) -B $(BUILD)/asan -DANYSHARD_TESTS=ON -DANYSHARD_EXTENSION=OFF -DANYSHARD_SANITIZE=address,undefined
 	$(BIN)/cmake --build $(BUILD)/asan --target cpp_tests
 	setarch -R $(BIN)/ctest --test-dir $(BUILD)/asan --output-on-failure -j $(JOBS)
 
 test-install: $(VENV)/.tools
-	tests/check_install.sh $(ARGS)
+	tests/support/check_install.sh $(ARGS)
 
 clean:
 	rm -rf $(BUILD) $(VENV)/.built python/anyshard/*.so python/anyshard/_built_with.txt

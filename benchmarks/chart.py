@@ -1,40 +1,63 @@
-"""The README's chart: how many times faster anyshard is than each peer at its best."""
+"""The README's four figures, and its chart of them. Both come from one file of results."""
 
 from pathlib import Path
-
-from timing import Row
-
-# A suite, and the starts of the names of its works and peers.
-PANELS = {
-    "Open MPI, at its best settings": ("open-mpi", "", "Open MPI"),
-    "Gloo: pad, gather and trim": ("gloo", "all-gather", "Gloo"),
-    "DTensor's loss_parallel": ("loss", "loss", "DTensor"),
-    "DTensor, on a pretrained model": ("model", "", "DTensor"),
-}
+from typing import Any, NamedTuple
 
 
-def draw(results: dict[str, list[Row]], file: Path) -> None:
+class Headline(NamedTuple):
+    label: str
+    suite: str
+    work: str
+    peer: str
+
+
+HEADLINES = [
+    Headline(
+        "generate, against the tensor parallelism of transformers",
+        "tp-plan", "a token of generate", 'tp_plan="auto"',
+    ),
+    Headline("an all-reduce of 4 MiB, against Gloo", "backend", "dist.all_reduce 4 MiB", "Gloo"),
+    Headline(
+        "the loss, against DTensor's loss_parallel",
+        "loss", "loss, 512 x 50,257, float32", "DTensor loss_parallel",
+    ),
+    Headline(
+        "sampling, against gathering the vocabulary first",
+        "sampling", "multinomial, 1 of 64 x 152,000", "gathering, then a running sum",
+    ),
+]  # fmt: skip
+
+
+def ratios_in(results: dict[str, Any]) -> dict[str, float]:
+    """The ratio of each headline that these results have."""
+    return {
+        label: row["ratio"]
+        for label, suite, work, peer in HEADLINES
+        for row in results["suites"].get(suite, [])
+        if (row["work"], row["peer"]) == (work, peer)
+    }
+
+
+def rounded(ratio: float) -> str:
+    return f"{ratio:.1f}×" if ratio < 9.95 else f"{ratio:.0f}×"
+
+
+def draw(results: dict[str, Any], file: Path) -> None:
+    import matplotlib
     from matplotlib.figure import Figure
 
-    panels: dict[str, dict[str, float]] = {}
-    for title, (suite, work, peer) in PANELS.items():
-        for row in results.get(suite, []):
-            if row.work.startswith(work) and row.peer.startswith(peer):
-                bars = panels.setdefault(title, {})
-                bars[row.work] = min(row.ratio, bars.get(row.work, row.ratio))
-    if not panels:
+    if not (ratios := ratios_in(results)):
         return
-    figure = Figure(figsize=(11, 5.2), layout="constrained")
-    first, *rest = panels
-    mosaic = [[first, title] for title in rest] or [[first]]
-    heights = [len(panels[title]) + 0.5 for title in rest] or [1]
-    for title, axes in figure.subplot_mosaic(mosaic, height_ratios=heights).items():  # type: ignore[arg-type]
-        works, ratios = list(panels[str(title)]), list(panels[str(title)].values())
-        drawn = axes.barh(works, ratios, color=["#2a7ab0" if r >= 1 else "#c9563c" for r in ratios])
-        axes.bar_label(drawn, [f"{ratio:.3g}×" for ratio in ratios], padding=3)
-        axes.axvline(1, color="black", linewidth=0.8)
-        axes.set(xlim=(0, 1.15 * max(ratios)), ylim=(len(works) - 0.4, -0.6), xticks=[])
-        axes.set_title(f"against {title}", loc="left", fontsize=11)
-        axes.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.suptitle("How many times faster anyshard is: 2 ranks, 1 thread each, called from Python")
-    figure.savefig(file, dpi=90)
+    figure = Figure(figsize=(9, 2.4), layout="constrained")
+    axes = figure.subplots()
+    bars = axes.barh(
+        list(ratios), [ratio - 1 for ratio in ratios.values()], left=1, color="#2a7ab0"
+    )
+    axes.bar_label(bars, list(map(rounded, ratios.values())), padding=3)
+    axes.set(xscale="log", xlim=(1, 1.6 * max(ratios.values())), ylim=(len(ratios) - 0.4, -0.6))
+    axes.set_xlabel("times as fast, on 2 ranks of 1 CPU thread each (log scale)")
+    axes.set_xticks([1, 10], ["1", "10"])
+    axes.spines[["top", "right"]].set_visible(False)
+    # Text stays text, so that a test can read the figures.
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "anyshard"}):
+        figure.savefig(file, metadata={"Date": None, "Creator": None})

@@ -1,6 +1,7 @@
 """An unmodified SmolLM2 on ShardedTensors, against hand-placed collectives and no sharding."""
 
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,7 +12,6 @@ from torch import Tensor, nn
 
 import anyshard
 from anyshard import comm, vocab
-from anyshard._sharded import caches
 from model import example
 from timing import Contender, Row, compare
 
@@ -20,6 +20,10 @@ BY_HAND, ONE_THREAD, TWO_THREADS = (
     "collectives by hand",
     "unsharded, 1 thread",
     "unsharded, 2 threads",
+)
+# By its name alone, since released.py runs this file on a build that has it in another folder.
+caches = next(
+    m for name, m in sys.modules.items() if name.startswith("anyshard.") and "caches" in name
 )
 
 

@@ -35,6 +35,7 @@ import post_training
 import released
 import sampling
 import sharded
+import shortcuts
 import tp_plan
 from backend import hosts
 from timing import Row
@@ -61,6 +62,7 @@ SUITES = {
     "sharded": Suite([sharded.extra_costs, sharded.beside_dtensor]),
     "sampling": Suite([sampling.along_the_vocabulary, sampling.kl_div]),
     "llama": Suite([llama.beside_hand_placed]),
+    "shortcuts": Suite([shortcuts.each_turned_off]),
     "sft": Suite([post_training.beside_one_process]),
     "released": Suite([released.beside_the_release]),
     "tp-plan": Suite([tp_plan.speed]),
@@ -174,7 +176,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; all by default")
     parser.add_argument("--json", type=Path, default=Path("build/benchmarks.json"))
-    parser.add_argument("--chart", type=Path, default=Path("build/speed.png"))
+    parser.add_argument("--chart", type=Path, default=Path("build/speed.svg"))
     parser.add_argument("--inside", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.inside:
@@ -195,8 +197,9 @@ def main() -> None:
     }
     for file in (args.json, args.chart):
         file.parent.mkdir(parents=True, exist_ok=True)
-    args.json.write_text(json.dumps({"machine": machine, "suites": suites}, indent=1))
-    chart.draw(results, args.chart)
+    written = {"machine": machine, "suites": suites}
+    args.json.write_text(json.dumps(written, indent=1) + "\n")
+    chart.draw(written, args.chart)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 import contextlib
 import io
 import os
+import subprocess
 
 import hypothesis
 import pytest
@@ -27,6 +28,17 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-ranks", action="store_true", help="skip the tests that start processes")
+
+
+@pytest.fixture(autouse=True)
+def _without_ranks(request, monkeypatch):
+    if request.config.option.no_ranks:
+        for owner, name in ((jobs, "started"), (subprocess, "Popen")):
+            monkeypatch.setattr(owner, name, lambda *_, **__: pytest.skip("starts processes"))
 
 
 def pytest_runtest_setup(item):

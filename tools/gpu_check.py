@@ -32,7 +32,7 @@ TESTS_END, ALL_ENDS = 440, 580
 # The files in tests/ that have tests marked `gpu`, with the most basic first in each stage.
 ONE_PROCESS = {"kernels and devices": "kernels ops devices"}
 OVER_NCCL = {
-    "collectives": "comm backend_route pairs vocab going_ahead head kl_div nests cuda_graphs",
+    "collectives": "comm backend_route pairs vocab deferred_checks head kl_div nests cuda_graphs",
     "first calls": "first_calls",  # each of which starts its own ranks
     "models": "training model_files models_on_gpus peft",
     "halos and the ring": "windows sequence",
@@ -68,7 +68,7 @@ class Check:
     def run(self, name: str, command: list[str], until: float, **environment: str) -> Outcome:
         began = time.monotonic()
         limit = None if self.rehearses else max(self.start + until - began, 0)
-        path = os.pathsep.join(map(str, (self.site, ROOT / "tests")))
+        path = os.pathsep.join(map(str, (self.site, ROOT / "tests" / "support")))
         env = {**os.environ, "PYTHONPATH": path, "PYTHONUNBUFFERED": "1", **environment}
         env["STAND_IN"] = str(int(self.rehearses))
         with tempfile.TemporaryFile("w+", errors="replace") as log:
@@ -102,10 +102,10 @@ class Check:
         return self.record(self.run(f"build for {capability}", command, TESTS_END, **options))
 
     def test(self, name: str, files: str, before: str = "", **environment: str) -> None:
-        command = [*before.split(), sys.executable, "-m", "pytest", "-m", "gpu and not by_hand"]
+        command = [*before.split(), sys.executable, "-m", "pytest", "-m", "gpu and not long"]
         command += "-v -p no:cacheprovider -p early_reports --continue-on-collection-errors".split()
         command += ["--tb=short", f"--timeout={3 * PATIENCE}", f"--failures-to={self.failures}"]
-        command += [f"tests/test_{file}.py" for file in files.split()]
+        command += [str(next(ROOT.glob(f"tests/**/test_{x}.py"))) for x in files.split()]
         outcome = self.run(name, command, TESTS_END, PATIENCE=str(PATIENCE), **environment)
         if outcome.verdict == "passed" and " PASSED" not in outcome.log:
             outcome = outcome._replace(verdict="NONE RAN")
@@ -119,7 +119,7 @@ class Check:
         self.test(tool, "kernels", sanitizer, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
 
     def nccl_works(self) -> bool:
-        probe = self.run("NCCL alone", [sys.executable, "tests/nccl_probe.py"], TESTS_END)
+        probe = self.run("NCCL alone", [sys.executable, "tests/support/nccl_probe.py"], TESTS_END)
         return self.record(
             probe if probe.verdict == "passed" else probe._replace(verdict="unavailable")
         )

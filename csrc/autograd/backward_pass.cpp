@@ -5,13 +5,13 @@
 
 #include "autograd/collectives.h"
 #include "autograd/device_pass.h"
-#include "comm/claims.h"
+#include "comm/handshake/claims.h"
 
 namespace anyshard {
 namespace {
 
-// By their number in the engine. Each pass's final callback owns it, so it also ends after an
-// error.
+// The running backward passes, by their id in autograd's engine. A pass's final callback owns its
+// entry, so the entry is also freed after an error.
 struct Passes {
   std::mutex mutex;
   std::unordered_map<int, std::weak_ptr<BackwardPass>> running;
@@ -23,7 +23,7 @@ Passes& passes() {
 }
 
 Tensors accumulated_leaves() {
-  // It is empty unless the pass was given `inputs`.
+  // Autograd's list of needed nodes is empty unless backward was given `inputs`.
   const auto& needed = *torch::autograd::get_current_graph_task_exec_info();
   Tensors leaves;
   for (torch::autograd::Node* node : *torch::autograd::get_current_graph_task_nodes_in_graph()) {

@@ -11,14 +11,14 @@ namespace anyshard {
 
 class BackwardPass {
  public:
-  // Null outside a backward, and in one that no origin has entered.
+  // Null outside a backward pass, and in a pass that has met no ShardedTensor yet.
   static std::shared_ptr<BackwardPass> current();
 
-  // Adds to the running pass, if there is one.
+  // Adds `origin` to what the running backward pass must compare, if one is running.
   static void enter(const Origin& origin);
 
-  // Gets the leaves whose `grad` a pass has added to, if it ends with claims that are still open.
-  // The bindings set it.
+  // Called if a pass ends with claims that no collective has checked, with the leaves whose `grad`
+  // it changed. Those inherit the claims. The bindings set it.
   static inline void (*at_open_end)(const BackwardPass& pass, const Tensors& leaves) = nullptr;
 
   [[nodiscard]] std::vector<Origin> origins() const;
@@ -31,8 +31,8 @@ class BackwardPass {
   std::vector<Origin> origins_;
 };
 
-// When backward reaches `x`, `origin` enters the pass, with a claim of the gradient along `dims`.
-// If there is a `group`, the ranks then compare that at once.
+// When backward reaches `x`, adds `origin` to the pass, with the claim that the gradient of `x` is
+// equal along the mesh dimensions `dims`. Given a `group`, the ranks check that claim at once.
 void watch_gradient(const at::Tensor& x, const Origin& origin, MeshDims dims,
                     const std::string* operation, const GroupPtr& group = nullptr);
 

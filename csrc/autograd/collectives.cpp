@@ -7,17 +7,17 @@
 
 #include "autograd/backward_pass.h"
 #include "autograd/device_pass.h"
-#include "comm/backend_route.h"
-#include "comm/nest.h"
-#include "comm/pace.h"
+#include "comm/collectives/nest.h"
+#include "comm/device/backend_route.h"
+#include "comm/handshake/pace.h"
 #include "comm/run.h"
 #include "layout/errors.h"
 
 namespace anyshard {
 namespace {
 
-// A forward call as its backward sees it. Each adjoint is made of differentiable collectives, which
-// gives higher derivatives for free.
+// What the backward of a collective needs to know of its forward call. Each backward is made of
+// differentiable collectives, so higher derivatives need no code of their own.
 struct Undo {
   Link link;
   CallId id;
@@ -27,15 +27,15 @@ struct Undo {
 
   [[nodiscard]] at::Tensor call(const SymCall& back) const {
     if (back.collective == Collective::SumGrad && !at::GradMode::is_enabled()) return back.x;
-    if (link.is_operator()) return call_operator_in_backward(link, back);
+    if (link.uses_operators()) return call_operator_in_backward(link, back);
     Call call = back.concrete(link);
     call.undoes = id;
     call.trusted = !moves_data(back.collective);
     return collective(link.group, std::move(call)).tensor;
   }
 
-  // Only an operator reads the shape of a result, and that always had an input. To a gather, a
-  // scalar is a vector of one.
+  // The shape of this rank's input, which only the operator form of backward needs. A gathered
+  // scalar counts as a vector of length 1.
   [[nodiscard]] SymSizes own_shape() const {
     return input_shape && !input_shape->empty() ? *input_shape : SymSizes{1};
   }
@@ -66,7 +66,8 @@ struct Undo {
     return call({.collective = which, .x = g, .shape = g.sym_sizes().vec(), .grad = how});
   }
 
-  // From the gradient of a reduction, and the reduction itself where `op` picks, to this rank's.
+  // Turns the gradient of a reduction into the gradient of this rank's input. A maximum or minimum
+  // also needs the reduced values, to see which ranks had them.
   [[nodiscard]] at::Tensor through_op(const at::Tensor& g, const at::Tensor& x,
                                       const at::Tensor& reduced) const {
     if (forward.op == Op::Sum) return g;
@@ -117,7 +118,7 @@ struct Undo {
       case Collective::Gather: {
         const bool gathers = forward.collective == Collective::Scatter;
         SymSizes shape = own_shape();
-        if (gathers && !is_root() && link.is_operator()) shape[forward.dim] = 0;
+        if (gathers && !is_root() && link.uses_operators()) shape[forward.dim] = 0;
         return call({.collective = gathers ? Collective::Gather : Collective::Scatter,
                      .x = g,
                      .shape = shape,
@@ -136,18 +137,18 @@ struct Undo {
     const bool all_hold_result =
         which == AllGather || which == AllGatherList || which == AllReduce || which == Broadcast;
     if (all_hold_result && forward.grad == Grad::Unsaid) {
-      if (!link.is_operator()) throw_unsaid_gradient(which);
+      if (!link.uses_operators()) throw_unsaid_gradient(which);
       return {unsaid_gradient(grads[0], *input_shape, which)};
     }
     const at::Tensor g = gradient(grads, saved);
     if (!input_shape) return {at::Tensor()};
-    const bool added_nothing = link.is_operator()
+    const bool added_nothing = link.uses_operators()
                                    ? (which == Broadcast || which == Scatter) && !is_root()
                                    : g.numel() == 0;
-    // Such an input may have any shape. Its zeros are still computed from `g`, so that a second
-    // backward from them joins the other ranks'.
+    // An input that added nothing to the result may have any shape. Its zero gradient is still
+    // computed from `g`, so that this rank takes part in the collectives of a second backward.
     if (added_nothing) return {at::real(g.sum()).to(input_device).expand_symint(*input_shape)};
-    const bool fits = !link.is_operator() && g.sym_sizes().equals(*input_shape);
+    const bool fits = !link.uses_operators() && g.sym_sizes().equals(*input_shape);
     return {fits ? g : g.reshape_symint(*input_shape)};
   }
 };
@@ -169,7 +170,8 @@ Adjoint adjoint_of(Link link, CallId id, SymCall call, const at::Tensor& kept_in
           std::move(saved)};
 }
 
-// In backward, a call that serves ShardedTensors also compares what has entered the pass.
+// Lists the claims that this call's header will compare. In backward, a call on behalf of
+// ShardedTensors also compares the claims of the whole pass.
 void list_claims(const Group& group, Call& call) {
   if ((call.origin.digest == 0 && !call.shared) || call.trusted || call.claims) return;
   OpenClaims claims;
@@ -180,7 +182,8 @@ void list_claims(const Group& group, Call& call) {
   if (!claims.entries().empty()) call.claims = std::make_shared<OpenClaims>(std::move(claims));
 }
 
-// Claims from before a graph's capture stay open through it.
+// Starts copying the fingerprints of GPU tensors to the host. That cannot be done while a CUDA
+// graph is captured, so earlier claims stay unchecked until after it.
 void fetch_late_values(Call& call) {
   if (!call.claims || call.claims->late().empty()) return;
   if (is_capturing(call.claims->late()[0]->device())) {
@@ -204,15 +207,16 @@ void issue(const Group& group, Call& call) {
   }
 }
 
-// No gradient may come from calls that the ranks disagree on. So the first call of a backward pass
-// waits for the others, which shows a rank that is not there, and the pass ends with every review.
+// Makes sure that no gradient comes from calls that the ranks disagree on. The first call of a
+// backward pass waits for the other ranks, which shows if one is missing, and the end of the pass
+// waits for all deferred checks.
 void guard_backward(const GroupPtr& group, Call& call) {
   const int pass = torch::autograd::get_current_graph_task_id();
   if (pass < 0 || group->last_backward.exchange(pass) == pass) return;
   call.keeps_in_step = true;
   torch::autograd::Engine::get_default_engine().queue_callback([group] {
     try {
-      await_reviews(*group);
+      await_deferred_checks(*group);
     } catch (...) {
       rethrow_for_torch();
       throw;
@@ -223,7 +227,7 @@ void guard_backward(const GroupPtr& group, Call& call) {
 void finish_nest(const GroupPtr& group, const Call& call, CallId id,
                  std::optional<uint64_t> sequence, Result& result);
 
-// The part of a call that belongs to autograd. It runs on the caller's thread.
+// Attaches the autograd node to a call's result. It runs on the caller's thread.
 void finish(const GroupPtr& group, const Call& call, CallId id, std::optional<uint64_t> sequence,
             Result& result) {
   const at::AutoGradMode as_issued(call.grad_mode);
@@ -236,11 +240,12 @@ void finish(const GroupPtr& group, const Call& call, CallId id, std::optional<ui
   }
   if (result.needs_grad && call.grad_mode) {
     if (call.collective == Collective::SumGrad) {
-      // Nothing writes to a trusted result, so it needs no guard against that. It must be no view:
-      // a ShardedTensor remembers its sum_grad, and a view would refer back to that tensor.
+      // The user never gets the result of a trusted call, so it needs no guard against writes. It
+      // must not be a view: a ShardedTensor caches this result, and a view would refer back to it
+      // in a cycle.
       result.tensor = call.trusted ? call.x.detach() : alias_for_node(call.x);
     }
-    const auto symbolic = [](const Sizes& sizes) { return SymSizes(sizes.begin(), sizes.end()); };
+    const auto lengths = [](const Sizes& sizes) { return SymSizes(sizes.begin(), sizes.end()); };
     const bool overwritten = (call.op == Op::Max || call.op == Op::Min) && call.out.defined() &&
                              call.out.is_alias_of(call.x);
     Adjoint adjoint = adjoint_of(
@@ -251,8 +256,8 @@ void finish(const GroupPtr& group, const Call& call, CallId id, std::optional<ui
          result.dim,
          result.cat_dim,
          call.root,
-         symbolic(result.sizes),
-         symbolic(result.recv_sizes),
+         lengths(result.sizes),
+         lengths(result.recv_sizes),
          call.op,
          call.grad},
         overwritten ? call.x.detach().clone() : call.x, result.tensor);
@@ -286,7 +291,8 @@ void finish_nest(const GroupPtr& group, const Call& call, CallId id,
       own.keeps_in_step = true;
       leaf = collective(group, std::move(own));
     } else if (leaf.tensor.defined()) {
-      // Numbered from the top, apart from the calls that exchange nothing.
+      // The leaves' ids count down from the top of this call's range, so they cannot collide with
+      // those of calls that exchange nothing, which count up.
       const CallId part = id + Group::kLocalCalls - 1 - (i % (Group::kLocalCalls / 2));
       finish(group, own, part, sequence && call.nest ? std::optional(*sequence + i) : std::nullopt,
              leaf);
@@ -311,6 +317,17 @@ void record_collective(const Link& link, const SymCall& call, const at::Tensor& 
 }
 
 Result collective(const GroupPtr& group, Call call) {
+  std::optional<Untraced> untraced;
+  if (is_traced()) {
+    if (!call.on_host && !call.problem) {
+      SymCall symbolic = SymCall::of(call);
+      return {.tensor = call_operator({group, call.caller, call.settings}, symbolic)};
+    }
+    // A call that only exchanges metadata, or reports an error, runs now and is not recorded.
+    if (call.problem && is_traced_without_data()) std::rethrow_exception(call.problem);
+    if (is_traced_without_data()) refuse_tracers("a call that discovers its sizes");
+    untraced.emplace();
+  }
   issue(*group, call);
   if (call.collective == Collective::SumGrad && !call.problem && call.x.defined() &&
       !call.has_backward.value_or(false) &&
@@ -370,8 +387,8 @@ Pending::Pending(GroupPtr group, Call call, bool uses_accelerator)
   call_ = std::make_shared<const Call>(std::move(call));
   future_ = start(*group_, call_, on_this_thread);
   if (!on_this_thread || !(call_->nest || learns_device(*call_))) return;
-  // A nest's leaves on a device take calls of their own, which must keep their place among the
-  // rest.
+  // Each GPU tensor in a nest is gathered by a call of its own, which must be issued now to keep
+  // the order of calls the same on all ranks.
   try {
     while (!ends_within(future_, Patience::kCheckEvery)) check_interrupt();
     if (future_.get().is_packed_nest) wait();

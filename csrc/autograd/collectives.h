@@ -7,17 +7,20 @@
 
 namespace anyshard {
 
+// Under a tracer it calls the operator, and the result has only its tensor.
 Result collective(const GroupPtr& group, Call call);
 
 at::Tensor all_reduce(const Link& link, const at::Tensor& x, Op op, Grad grad);
 
-// Exchanges only the call's header, and gives each rank's tally. Traces do not list it.
+// Exchanges only the call's header, and returns the `tally` field of each rank's. anyshard.trace()
+// does not list it.
 Sizes compare(const GroupPtr& group, Call call);
-// The same, for the claims of `origin` along `dims`, and not for its digest.
+// Checks the claims of `origin` between the ranks along the mesh dimensions `dims`, but not its
+// digest.
 void compare_origin(const GroupPtr& group, const Origin& origin, MeshDims dims,
                     const std::string& caller);
 
-// Gives the result of a collective's operator the history that `collective` gives its own.
+// Attaches to an operator's result the same autograd node that an eager `collective` would.
 void record_collective(const Link& link, const SymCall& call, const at::Tensor& result);
 
 [[noreturn]] void throw_unsaid_gradient(Collective forward);
@@ -25,7 +28,7 @@ void record_collective(const Link& link, const SymCall& call, const at::Tensor& 
 // An asynchronous collective.
 class Pending {
  public:
-  // With `uses_accelerator`, a rank with nothing expects that the others' pieces may be on one.
+  // `uses_accelerator` tells a rank that passes no tensor that the others' may be on a GPU.
   Pending(GroupPtr group, Call call, bool uses_accelerator);
 
   [[nodiscard]] bool is_completed() const;

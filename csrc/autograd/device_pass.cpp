@@ -4,12 +4,12 @@
 #include <torch/csrc/autograd/engine.h>
 
 #include "autograd/node.h"
-#include "comm/audits.h"
+#include "comm/device/audits.h"
 
 namespace anyshard {
 namespace {
 
-// Its final callback owns it, so it also ends after an error.
+// The pass's final callback owns this, so it is also freed after an error.
 struct DevicePass {
   std::shared_ptr<void> interrupts = watch_interrupts();
   std::atomic<bool> has_ended = false;

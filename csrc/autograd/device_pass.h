@@ -1,12 +1,12 @@
-// A backward pass on a device.
+// What a backward pass needs when its tensors are on a GPU.
 #pragma once
 
 #include <ATen/core/Tensor.h>
 
 namespace anyshard {
 
-// While what it gives is held, Ctrl-C also reaches a backward that waits on another thread than the
-// main one. The bindings set it.
+// Returns a guard. While that lives, Ctrl-C also interrupts a backward that is waiting on a thread
+// other than the main one. The bindings set it.
 inline std::shared_ptr<void> (*watch_interrupts)() = nullptr;
 
 // For the result of a call between ranks. If it is on a device, this thread runs its backward
@@ -17,8 +17,9 @@ inline std::shared_ptr<void> (*watch_interrupts)() = nullptr;
 // Either way the ranks would reach their collectives in different orders.
 void keep_backward_on_this_thread(const at::Tensor& result);
 
-// If a pass is running and `x` is on a device, the pass heeds Ctrl-C from now on, and ends with the
-// verdicts of all audits. Where passes nest, only the outermost waits for those.
+// If a backward pass is running and `x` is on a GPU, makes the pass respond to Ctrl-C, and wait at
+// its end for the background comparisons of comm/device/audits.h. Of nested passes only the
+// outermost waits.
 void guard_device_pass(const at::Tensor& x);
 
 }  // namespace anyshard

@@ -4,7 +4,7 @@
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
-#include "comm/agreement.h"
+#include "comm/handshake/agreement.h"
 #include "kernels/output.h"
 #include "layout/wording.h"
 

@@ -10,12 +10,12 @@
 namespace anyshard {
 namespace {
 
-// What is known of each row. The first three are differentiable: a second derivative needs the
-// history of the two normalizers.
+// The results for each row. The first three are differentiable, since a second derivative needs the
+// gradients of the two log-sum-exps.
 enum RowResult : uint8_t { kDivergence, kOwnLogSum, kTargetLogSum, kOwnRowMax, kTargetRowMax };
 constexpr int kDifferentiable = 3;
 
-// Joins the ranks' stats, which are (ranks, rows, columns).
+// Combines the ranks' statistics, of shape (ranks, rows, columns), into each row's results.
 Tensors joined_divergences(const at::Tensor& stats, double scale) {
   const auto column = [&](int64_t which) { return stats.select(2, which); };
   const at::Tensor max = column(divergence::kMax).amax(0);
@@ -64,13 +64,10 @@ const Operator& divergence_gradients_operator() {
         const at::Tensor& logits = v[0].toTensor();
         const double scale = v[2].toDouble();
         const Tensors rows = v[3].toTensorVector();
-        Values results;
-        for (const at::Tensor& g :
-             gradients_from(divergence_factors(rows, v[4].toTensorVector(), scale), rows, logits,
-                            v[1].toTensor(), scale, {v[5].toBool(), v[6].toBool()})) {
-          results.emplace_back(g.defined() ? g.contiguous() : logits.new_empty({0}));
-        }
-        return results;
+        const auto both =
+            gradients_from(divergence_factors(rows, v[4].toTensorVector(), scale), rows, logits,
+                           v[1].toTensor(), scale, {v[5].toBool(), v[6].toBool()});
+        return with_empties({both[0], both[1]}, logits);
       });
   return instance;
 }
@@ -101,7 +98,7 @@ Tensors differentiable_divergences(const Link& link, const at::Tensor& logits,
   const std::array needs{wants_grad(logits), wants_grad(target)};
   bool needs_grad = needs[0] || needs[1];
   Tensors rows =
-      link.is_operator()
+      link.uses_operators()
           ? tensors_of(divergence_operator().below_autograd(link.after({logits, target, scale})))
           : exchange_divergences(link, logits, target, scale, needs_grad);
   if (!needs_grad) return rows;
@@ -109,7 +106,8 @@ Tensors differentiable_divergences(const Link& link, const at::Tensor& logits,
                                                            const Tensors& saved) {
     const Tensors kept(saved.begin() + 2, saved.end());
     if (at::GradMode::is_enabled()) {
-      // All ranks hold the factors, and each applies them to its own classes.
+      // Every rank has the same factors and applies them to its own classes, so the factors'
+      // gradient is summed over the ranks.
       const Call shared{.collective = Collective::SumGrad,
                         .x = divergence_factors(kept, grads, scale),
                         .trusted = true};
@@ -117,12 +115,9 @@ Tensors differentiable_divergences(const Link& link, const at::Tensor& logits,
           gradients_from(collective(group, shared).tensor, kept, saved[0], saved[1], scale, needs);
       return Tensors(both.begin(), both.end());
     }
-    Tensors both = tensors_of(divergence_gradients_operator()(
-        {saved[0], saved[1], scale, kept, grads, needs[0], needs[1]}));
-    for (size_t i = 0; i < 2; ++i) {
-      if (!needs[i]) both[i].reset();
-    }
-    return both;
+    return without_empties(divergence_gradients_operator()(
+                               {saved[0], saved[1], scale, kept, grads, needs[0], needs[1]}),
+                           needs);
   };
   Tensors saved{logits, target};
   saved.insert(saved.end(), rows.begin(), rows.end());

@@ -6,8 +6,8 @@
 namespace anyshard {
 namespace {
 
-// Torch's own replay of views would do, but each view keeps a copy of the whole chain that led to
-// it, and the chain knows nothing of a later `transpose_`.
+// Rebuilds an empty view from its base. Torch's own replay of views could do that, but it keeps in
+// each view a copy of the whole chain that led to it, and misses a later `transpose_`.
 class NothingOf final : public torch::autograd::ViewFunc {
  public:
   explicit NothingOf(const at::Tensor& view)
@@ -37,7 +37,8 @@ class NothingOf final : public torch::autograd::ViewFunc {
     return owner_ != nullptr ? owner_->sizes() : at::IntArrayRef(shape_);
   }
 
-  // The view's own follows its shape. A clone, which may outlive the view, keeps the shape it saw.
+  // The view whose current shape is to be rebuilt. A clone of this object may outlive the view, and
+  // so keeps a copy of the shape instead.
   const c10::TensorImpl* owner_;
   at::DimVector shape_;
   bool is_complex_;

@@ -4,7 +4,7 @@
 #include <torch/csrc/autograd/saved_variable.h>
 
 #include "autograd/link.h"
-#include "kernels/taps.h"
+#include "kernels/resample.h"
 #include "layout/halo.h"
 
 namespace anyshard {
@@ -36,9 +36,8 @@ class Joined {
   at::Tensor arrived_;
 };
 
-// This rank's outputs, out of what the kernel made of the joined tensor.
-at::Tensor pick(const Halo& halo, const at::Tensor& computed);
-
 at::Tensor resample(const Taps& taps, const at::Tensor& x);
+
+void define_halo_operators();
 
 }  // namespace anyshard

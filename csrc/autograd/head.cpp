@@ -34,21 +34,6 @@ Needs needs_of(const c10::IValue& value) {
   return {list[0], list[1], list[2]};
 }
 
-// An operator cannot return None, so there a gradient that is not needed is an empty tensor.
-Values with_empties(Values values, const Tensors& gradients, const Head& head) {
-  for (const at::Tensor& g : gradients)
-    values.emplace_back(g.defined() ? g : head.input.new_empty(0));
-  return values;
-}
-
-Tensors without_empties(std::span<const c10::IValue> values, Needs needs) {
-  Tensors gradients = tensors_of(values.last(needs.size()));
-  for (size_t i = 0; i < needs.size(); ++i) {
-    if (!needs[i]) gradients[i].reset();
-  }
-  return gradients;
-}
-
 const Operator& head_gradients_operator() {
   static const Operator instance(
       text("head_gradients(", head_schema(),
@@ -56,15 +41,16 @@ const Operator& head_gradients_operator() {
       [](const Values& v) {
         const Head head = head_of(v);
         const auto rest = std::span(v).subspan(kHeadValues);
-        return with_empties({},
-                            chunked_gradients(head, rest[0].toTensorVector(),
+        return with_empties(chunked_gradients(head, rest[0].toTensorVector(),
                                               rest[1].toTensorVector(), needs_of(rest[2])),
-                            head);
+                            head.input);
       });
   return instance;
 }
 
-// The forward part of both functions, with no history.
+void record_head(const Link& link, const Head& head, const LogProbs& results);
+
+// The operator that both head_log_probs and head_total call in forward.
 const Operator& head_chunks_operator() {
   static const Operator instance(
       text("head_chunks(", head_schema(), ", Tensor[] seeds, bool[] needs, ", Link::kSchema,
@@ -74,23 +60,32 @@ const Operator& head_chunks_operator() {
         const auto [results, gradients] =
             chunked_log_probs(Link::of_operator(v), head, v[kHeadValues].toTensorVector(),
                               needs_of(v[kHeadValues + 1]));
-        const Tensors all = results.all();
-        return with_empties({all.begin(), all.end()}, gradients, head);
+        Tensors all = results.all();
+        all.insert(all.end(), gradients.begin(), gradients.end());
+        return with_empties(all, head.input);
+      },
+      [](const Values& v) {
+        Values results = head_chunks_operator().below_autograd(v);
+        record_head(Link::of_operator(v), head_of(v), LogProbs::of(tensors_of(results)));
+        return results;
       });
   return instance;
 }
 
 std::pair<LogProbs, Tensors> head_forward(const Link& link, const Head& head, const Tensors& seeds,
                                           Needs needs) {
-  if (!link.is_operator()) return chunked_log_probs(link, head, seeds, needs);
-  const Values values = head_chunks_operator()(link.after(head_values(head, {seeds, needs})));
+  if (!link.uses_operators()) return chunked_log_probs(link, head, seeds, needs);
+  const Values values =
+      head_chunks_operator().below_autograd(link.after(head_values(head, {seeds, needs})));
   return {LogProbs::of(tensors_of(values)), without_empties(values, needs)};
 }
 
-// For a second derivative, which does keep all the logits.
+// The gradients with a history of their own, for a second derivative. This keeps all the logits in
+// memory.
 Tensors differentiable_head_gradients(const Link& link, const Head& head, const Tensors& seeds,
                                       Needs needs) {
-  // One of these may be computed from another, as with tied weights. Views keep them apart.
+  // With tied weights, one of these tensors may be computed from another. Differentiating with
+  // respect to views of them keeps their gradients separate.
   Tensors own{head.input, head.weight, head.bias};
   Tensors wanted;
   for (size_t i = 0; i < own.size(); ++i) {
@@ -129,6 +124,13 @@ struct HeadAdjoint {
   }
 };
 
+void record_head(const Link& link, const Head& head, const LogProbs& results) {
+  if (needs_of(head) == Needs{}) return;
+  record({head.input, head.weight, head.bias}, results.differentiable(),
+         {"anyshard::head_log_probs_backward", HeadAdjoint(link, head),
+          HeadAdjoint::to_save(head, results)});
+}
+
 Tensors seeds_of(const at::Tensor& of_picked, const at::Tensor& of_weighted) {
   const at::Tensor zeros = at::zeros_like(of_picked);
   return {of_picked.unsqueeze(1), zeros, zeros, of_weighted};
@@ -138,16 +140,13 @@ Tensors seeds_of(const at::Tensor& of_picked, const at::Tensor& of_weighted) {
 
 LogProbs head_log_probs(const Link& link, const Head& head) {
   LogProbs results = head_forward(link, head, {}, {}).first;
-  if (needs_of(head) != Needs{}) {
-    record({head.input, head.weight, head.bias}, results.differentiable(),
-           {"anyshard::head_log_probs_backward", HeadAdjoint(link, head),
-            HeadAdjoint::to_save(head, results)});
-  }
+  record_head(link, head, results);
   return results;
 }
 
 at::Tensor head_total(const Link& link, const Head& head, const Tensors& factors) {
-  // In float16 a gradient would underflow before the loss's scale was known.
+  // Float16 gradients are not computed during forward: they would underflow, since GradScaler's
+  // factor is not known yet.
   const Needs ahead = head.weight.scalar_type() == at::kHalf ? Needs{} : needs_of(head);
   auto [results, gradients] = head_forward(link, head, seeds_of(factors[0], factors[1]), ahead);
   const at::Tensor terms = results.picked.squeeze(1) * factors[0] + results.weighted * factors[1];
@@ -157,9 +156,9 @@ at::Tensor head_total(const Link& link, const Head& head, const Tensors& factors
   const auto ready = std::make_shared<Tensors>(ahead == Needs{} ? Tensors() : std::move(gradients));
   const auto backward = [ready, again = HeadAdjoint(link, head)](const Tensors& grads,
                                                                  const Tensors& saved) {
-    // A graph may not write to what its forward made. An eager backward hands these over without a
-    // copy, so that a further one has to compute them again.
-    const bool keeps = again.link.is_operator();
+    // A compiled backward may not modify tensors that forward saved, so it copies the gradients. An
+    // eager one gives them away without a copy, and a second backward has to compute them again.
+    const bool keeps = again.link.uses_operators();
     Tensors scaled = keeps ? *ready : std::exchange(*ready, {});
     if (scaled.empty() || at::GradMode::is_enabled()) {
       return again(seeds_of(saved[9] * grads[0], saved[10] * grads[0]), saved);
@@ -179,18 +178,6 @@ at::Tensor head_total(const Link& link, const Head& head, const Tensors& factors
 void define_head_operators() {
   head_chunks_operator();
   head_gradients_operator();
-  Operator::define_composite(
-      text("head_log_probs(", head_schema(), ", ", Link::kSchema, ") -> (", LogProbs::kSchema, ")"),
-      [](const Values& v) {
-        const Tensors all = head_log_probs(Link::of_operator(v), head_of(v)).all();
-        return Values(all.begin(), all.end());
-      });
-  Operator::define_composite(
-      text("head_total(", head_schema(), ", Tensor[] factors, ", Link::kSchema, ") -> Tensor"),
-      [](const Values& v) {
-        return Values{
-            head_total(Link::of_operator(v), head_of(v), v[kHeadValues].toTensorVector())};
-      });
 }
 
 }  // namespace anyshard

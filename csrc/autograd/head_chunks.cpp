@@ -9,8 +9,8 @@
 namespace anyshard {
 namespace {
 
-// A chunk has one of `parts` equal parts of the rows, within bounds: fewer rows slow the products
-// down. It must not depend on a rank's classes, since each chunk is a collective.
+// How many rows a chunk has: 1/`parts` of all rows, within bounds, since small products are slow.
+// It must not depend on this rank's number of classes, because each chunk is one collective.
 struct Chunking {
   int64_t parts;
   int64_t fewest_rows;
@@ -41,7 +41,8 @@ struct Chunk {
   }
 };
 
-// All chunks' logits use one buffer. No rows are one chunk, so that the ranks still meet.
+// Calls `visit` for each chunk of rows, with one buffer for all their logits. An input with no rows
+// still has one chunk, so that the ranks make the same collective.
 void for_each_chunk(const Head& head, const std::function<void(const Chunk&)>& visit) {
   const int64_t count = head.input.size(0);
   const Chunking& how = chunking_of(head);

@@ -1,7 +1,7 @@
 #include "autograd/link.h"
 
-#include "comm/claims.h"
-#include "comm/pace.h"
+#include "comm/handshake/claims.h"
+#include "comm/handshake/pace.h"
 #include "kernels/dispatch.h"
 #include "kernels/indices.h"
 #include "layout/errors.h"
@@ -9,17 +9,21 @@
 
 namespace anyshard {
 
-bool may_read(const at::Tensor& x) { return has_cpu_kernels(x) || checks_every_call(); }
+bool may_read(const at::Tensor& x) {
+  return (has_cpu_kernels(x) || checks_every_call()) && !is_traced();
+}
 
 Link Link::of_operator(const Values& arguments) {
   const auto own = std::span(arguments).last(4);
-  const std::string& name = own[0].toStringRef();
-  return {group_named(name), name, own[1].toStringRef(), own[2].toStringRef(),
-          own[3].toTensorVector()};
+  return {.group = group_named(own[0].toStringRef()),
+          .caller = own[1].toStringRef(),
+          .settings = own[2].toStringRef(),
+          .shared = own[3].toTensorVector(),
+          .is_from_operator = true};
 }
 
 Values Link::after(Values arguments) const {
-  arguments.insert(arguments.end(), {*group_name, caller, settings, shared});
+  arguments.insert(arguments.end(), {group->name, caller, settings, shared});
   return arguments;
 }
 
@@ -30,7 +34,8 @@ Call Link::call() const {
     if (may_read(tensor) && !tensor.is_meta()) {
       call.checksum = checksum_of(tensor, call.checksum);
     } else if (group->size() > 1 && origin.digest == 0 && !tensor.is_cpu() && can_claim(tensor)) {
-      // The operands of a ShardedTensor's operation are in its origin.
+      // Inside a ShardedTensor's operation the tensors need no fingerprint here, since its origin
+      // already covers them.
       call.shared = joined(
           {call.shared, claimed(claim_of(tensor, Claim::kShared, interned(caller)), kAllDims)});
     }
@@ -38,6 +43,40 @@ Call Link::call() const {
   }
   if (!shared.empty()) call.settings = text("(shapes ", shapes, "; ", settings, ")");
   return call;
+}
+
+std::string Neighbours::schema(const char* suffix) {
+  return text("int[] ranks", suffix, ", str? group", suffix, ", str caller", suffix,
+              ", str settings", suffix);
+}
+
+Neighbours Neighbours::of_operator(std::span<const c10::IValue> arguments) {
+  return {{.group = arguments[1].isNone() ? nullptr : group_named(arguments[1].toStringRef()),
+           .caller = arguments[2].toStringRef(),
+           .settings = arguments[3].toStringRef(),
+           .is_from_operator = true},
+          arguments[0].toIntVector()};
+}
+
+Values Neighbours::after(Values arguments) const {
+  const c10::IValue name = link.group ? c10::IValue(link.group->name) : c10::IValue();
+  arguments.insert(arguments.end(), {ranks, name, link.caller, link.settings});
+  return arguments;
+}
+
+c10::IValue names_of(const std::vector<Link>& links) {
+  c10::List<std::string> names;
+  for (const Link& link : links) names.push_back(link.group->name);
+  return names;
+}
+
+std::vector<Link> links_named(const c10::IValue& names, const std::string& caller,
+                              const std::string& settings) {
+  std::vector<Link> links;
+  for (const c10::IValue& name : names.toListRef()) {
+    links.push_back({group_named(name.toStringRef()), caller, settings});
+  }
+  return links;
 }
 
 Call exchange_with(const Neighbours& neighbours, const at::Tensor& packed,

@@ -14,12 +14,14 @@ at::Tensor factors_of(const RowQuery& rows, const Tensors& kept, const Tensors& 
   return row_factors(rows.index, kept, grads, rows.class_weight.defined(), rows.settings);
 }
 
-// For a second derivative. `log_sum` has no history of its own, and borrows that of `lse`.
+// The gradient of the logits with a history, for a second derivative. `log_sum` was computed
+// without a history, so it takes that of `lse`, which differs from it by a constant.
 at::Tensor differentiable_logits_gradient(const GroupPtr& group, const at::Tensor& logits,
                                           const RowQuery& rows, Tensors kept, const at::Tensor& lse,
                                           const Tensors& grads) {
   kept[2] = kept[2] + (lse - lse.detach());
-  // All ranks hold the factors, and each applies them to its own classes. The shift is a constant.
+  // Every rank has the same factors and applies them to its own classes, so the factors' gradient
+  // is summed over the ranks. The row's maximum counts as a constant.
   const at::Tensor factors = factors_of(rows, kept, grads);
   const Call shared{
       .collective = Collective::SumGrad, .x = factors.slice(1, kOfExp), .trusted = true};
@@ -62,13 +64,20 @@ const Operator& log_probs_operator() {
   return instance;
 }
 
-}  // namespace
-
-Tensors tensors_of(std::span<const c10::IValue> values) {
-  Tensors tensors;
-  for (const c10::IValue& value : values) tensors.push_back(value.toTensor());
-  return tensors;
+const Operator& checked_index_operator() {
+  static const Operator instance(
+      "checked_index(Tensor index, SymInt length, SymInt? ignored, str what, str range, str group) "
+      "-> Tensor",
+      [](const Values& v) {
+        return Values{checked_index(group_named(v[5].toStringRef()), v[0].toTensor(), v[1].toInt(),
+                                    v[2].toOptional<int64_t>(), v[3].toStringRef(),
+                                    v[4].toStringRef())
+                          .clone(at::MemoryFormat::Contiguous)};
+      });
+  return instance;
 }
+
+}  // namespace
 
 RowQuery RowQuery::of_operator(const Values& arguments, size_t first) {
   const auto v = std::span(arguments).subspan(first);
@@ -114,7 +123,8 @@ at::Tensor gather_stats(const GroupPtr& group, Call meeting,
   } catch (...) {
     meeting.problem = std::current_exception();
   }
-  // This only sets the header's flag: the history of the gathered stats is dropped.
+  // `requires_grad` here only tells the other ranks, through the header, that this rank needs a
+  // gradient. The gathered statistics keep no history.
   if (needs_grad && !meeting.problem) meeting.x = meeting.x.detach().requires_grad_();
   const Result gathered = collective(group, std::move(meeting));
   needs_grad = gathered.needs_grad && at::GradMode::is_enabled();
@@ -131,7 +141,7 @@ LogProbs exchange_stats(const GroupPtr& group, Call meeting, const at::Tensor& l
 LogProbs log_probs(const Link& link, const at::Tensor& logits, const RowQuery& rows) {
   bool needs_grad = wants_grad(logits);
   LogProbs result =
-      link.is_operator()
+      link.uses_operators()
           ? LogProbs::of(
                 tensors_of(log_probs_operator().below_autograd(link.after(rows.after({logits})))))
           : exchange_stats(link.group, link.call(), logits, rows, needs_grad);
@@ -152,11 +162,17 @@ LogProbs log_probs(const Link& link, const at::Tensor& logits, const RowQuery& r
   return result;
 }
 
-at::Tensor checked_index(const GroupPtr& group, const at::Tensor& index, int64_t classes,
-                         std::optional<int64_t> ignored, const std::string& what) {
+at::Tensor checked_index(const GroupPtr& group, const at::Tensor& index, const c10::SymInt& length,
+                         const std::optional<c10::SymInt>& ignored, const std::string& what,
+                         const std::string& range) {
+  if (is_traced())
+    return checked_index_operator()({index, length, ignored, what, range, group->name})[0]
+        .toTensor();
   try {
-    check_range(index, classes, ignored, what, "a vocabulary", may_read(index));
+    const auto skipped = ignored ? std::optional(ignored->expect_int()) : std::nullopt;
+    check_range(index, length.expect_int(), skipped, what, range, may_read(index));
   } catch (...) {
+    if (!group->is_real) throw;
     collective(
         group,
         {.collective = Collective::AllReduce, .x = index, .problem = std::current_exception()});
@@ -167,13 +183,7 @@ at::Tensor checked_index(const GroupPtr& group, const at::Tensor& index, int64_t
 void define_loss_operators() {
   gradient_operator();
   log_probs_operator();
-  static const Operator check(
-      "checked_index(Tensor index, SymInt classes, SymInt? ignored, str what, str group) -> Tensor",
-      [](const Values& v) {
-        return Values{checked_index(group_named(v[4].toStringRef()), v[0].toTensor(), v[1].toInt(),
-                                    v[2].toOptional<int64_t>(), v[3].toStringRef())
-                          .clone(at::MemoryFormat::Contiguous)};
-      });
+  checked_index_operator();
 }
 
 }  // namespace anyshard

@@ -23,7 +23,8 @@ struct RowQuery {
 
   [[nodiscard]] RowOptions options() const;
   [[nodiscard]] Values after(Values arguments) const;
-  // A node saves the tensors apart from the rest, so that autograd can check and free them.
+  // A copy with other tensors. Autograd saves the tensors separately, so that it can check their
+  // versions and free them.
   [[nodiscard]] RowQuery with(at::Tensor new_index, at::Tensor new_class_weight) const;
 };
 
@@ -59,7 +60,7 @@ LogProbs log_probs(const Link& link, const at::Tensor& logits, const RowQuery& r
 at::Tensor gather_stats(const GroupPtr& group, Call meeting,
                         c10::function_ref<at::Tensor()> own_stats, bool& needs_grad);
 
-// The same for the loss's stats, which it also joins.
+// Calls gather_stats for the loss, and combines the ranks' statistics.
 LogProbs exchange_stats(const GroupPtr& group, Call meeting, const at::Tensor& logits,
                         const RowQuery& rows, bool& needs_grad);
 
@@ -67,11 +68,11 @@ LogProbs exchange_stats(const GroupPtr& group, Call meeting, const at::Tensor& l
 at::Tensor logits_gradient(const at::Tensor& logits, const RowQuery& rows, const Tensors& kept,
                            const Tensors& grads, bool in_place);
 
-// Every rank hears of an index out of range before it raises. Gives `index`.
-at::Tensor checked_index(const GroupPtr& group, const at::Tensor& index, int64_t classes,
-                         std::optional<int64_t> ignored, const std::string& what);
-
-Tensors tensors_of(std::span<const c10::IValue> values);
+// Checks that `index` is in range, and returns it. If it is not, every rank of `group` gets the
+// error.
+at::Tensor checked_index(const GroupPtr& group, const at::Tensor& index, const c10::SymInt& length,
+                         const std::optional<c10::SymInt>& ignored, const std::string& what,
+                         const std::string& range);
 
 void define_loss_operators();
 

@@ -1,11 +1,12 @@
 #include "autograd/masked_gather.h"
 
 #include "autograd/operator.h"
+#include "kernels/keyed_draws.h"
 #include "kernels/masked_gather.h"
 #include "kernels/top_indices.h"
 
-// Each lookup has a sum as its adjoint, and that has the lookup, which gives all higher
-// derivatives.
+// The derivative of a lookup is a scatter-add, and that of a scatter-add is the lookup. So the pair
+// gives all higher derivatives.
 namespace anyshard {
 namespace {
 
@@ -14,7 +15,8 @@ const Operator& scatter_add_operator();
 const Operator& embedding_operator();
 const Operator& embedding_add_operator();
 
-// All four take a tensor to map and an index first. `rest` gives the adjoint's other arguments.
+// The autograd kernel of a lookup or a scatter-add, whose backward calls the other of the pair.
+// Each takes a tensor and an index first, and `rest` gives the backward's further arguments.
 Operator::Kernel with_adjoint(const char* name, const Operator& (*forward)(),
                               const Operator& (*adjoint)(), Values (*rest)(const Values&)) {
   return [=](const Values& arguments) {
@@ -90,27 +92,51 @@ const Operator& embedding_add_operator() {
   return instance;
 }
 
+const Operator& top_operator() {
+  static const Operator instance(
+      "top_indices(Tensor logits, SymInt k) -> Tensor",
+      [](const Values& v) { return Values{top_indices(v[0].toTensor(), v[1].toInt())}; });
+  return instance;
+}
+
+const Operator& bernoulli_operator() {
+  static const Operator instance(
+      "keyed_bernoulli(Tensor key, SymInt[] shape, int stream, float chance) -> Tensor",
+      [](const Values& v) {
+        const std::vector<c10::SymInt> shape = v[1].toSymIntVector();
+        return Values{keyed_bernoulli(v[0].toTensor(), v[2].toInt(), C10_AS_INTARRAYREF_SLOW(shape),
+                                      v[3].toDouble())};
+      });
+  return instance;
+}
+
 }  // namespace
 
-at::Tensor differentiable::masked_gather(const at::Tensor& shard, int64_t dim,
-                                         const at::Tensor& index, const c10::SymInt& start) {
+at::Tensor by_operator::top_indices(const at::Tensor& logits, const c10::SymInt& k) {
+  return top_operator()({logits, k})[0].toTensor();
+}
+
+at::Tensor by_operator::keyed_bernoulli(const at::Tensor& key, uint64_t stream,
+                                        const std::vector<int64_t>& shape, double chance) {
+  return bernoulli_operator()({key, shape, static_cast<int64_t>(stream), chance})[0].toTensor();
+}
+
+at::Tensor by_operator::masked_gather(const at::Tensor& shard, int64_t dim, const at::Tensor& index,
+                                      const c10::SymInt& start) {
   return gather_operator()({shard, index, dim, start})[0].toTensor();
 }
 
-at::Tensor differentiable::masked_embedding(const at::Tensor& index, const at::Tensor& weight,
-                                            const c10::SymInt& start,
-                                            const c10::SymInt& padding_index) {
+at::Tensor by_operator::masked_embedding(const at::Tensor& index, const at::Tensor& weight,
+                                         const c10::SymInt& start,
+                                         const c10::SymInt& padding_index) {
   return embedding_operator()({weight, index, start, padding_index, true})[0].toTensor();
 }
 
 void define_lookup_operators() {
-  for (const auto define :
-       {gather_operator, scatter_add_operator, embedding_operator, embedding_add_operator}) {
+  for (const auto define : {gather_operator, scatter_add_operator, embedding_operator,
+                            embedding_add_operator, top_operator, bernoulli_operator}) {
     define();
   }
-  static const Operator top("top_indices(Tensor logits, SymInt k) -> Tensor", [](const Values& v) {
-    return Values{top_indices(v[0].toTensor(), v[1].toInt())};
-  });
 }
 
 }  // namespace anyshard

@@ -1,11 +1,11 @@
-// The differentiable forms of kernels/masked_gather.h, and top_indices, as operators.
+// The kernels that need no other rank, as operators. The lookups are differentiable.
 #pragma once
 
 #include <ATen/core/Tensor.h>
 
 namespace anyshard {
 
-namespace differentiable {
+namespace by_operator {
 
 at::Tensor masked_gather(const at::Tensor& shard, int64_t dim, const at::Tensor& index,
                          const c10::SymInt& start);
@@ -14,7 +14,12 @@ at::Tensor masked_gather(const at::Tensor& shard, int64_t dim, const at::Tensor&
 at::Tensor masked_embedding(const at::Tensor& index, const at::Tensor& weight,
                             const c10::SymInt& start, const c10::SymInt& padding_index);
 
-}  // namespace differentiable
+at::Tensor top_indices(const at::Tensor& logits, const c10::SymInt& k);
+
+at::Tensor keyed_bernoulli(const at::Tensor& key, uint64_t stream,
+                           const std::vector<int64_t>& shape, double chance);
+
+}  // namespace by_operator
 
 void define_lookup_operators();
 

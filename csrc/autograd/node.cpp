@@ -56,8 +56,6 @@ class AdjointNode final : public autograd::Node {
   std::vector<autograd::SavedVariable> saved_;
 };
 
-Tensors pass_on(const Tensors& grads, const Tensors& /*saved*/) { return grads; }
-
 }  // namespace
 
 void record(at::TensorList inputs, at::TensorList outputs, Adjoint adjoint) {
@@ -73,7 +71,8 @@ void record(at::TensorList inputs, at::TensorList outputs, Adjoint adjoint) {
 
 Tensors gradients_through(const std::function<at::Tensor(const Tensors&)>& forward,
                           const Tensors& inputs, const at::Tensor& grad) {
-  // Aliases, so that each gets only its own gradient where one input is, or comes from, another.
+  // Differentiate with respect to aliases, so that each input gets only its own gradient even if
+  // one is, or was computed from, another.
   Tensors aliases, wanted;
   for (const at::Tensor& x : inputs) {
     aliases.push_back(wants_grad(x) ? wanted.emplace_back(x.view_as(x)) : x);
@@ -97,19 +96,6 @@ at::Tensor alias_for_node(const at::Tensor& input) {
   autograd::impl::get_view_autograd_meta(alias)->set_creation_meta(
       autograd::CreationMeta::IN_CUSTOM_FUNCTION);
   return alias;
-}
-
-at::Tensor without_base(const at::Tensor& input) {
-  if (!input.is_view()) return input;
-  at::Tensor result = input.detach();
-  if (wants_grad(input)) record(input, result, {"anyshard::alias_backward", pass_on});
-  return result;
-}
-
-at::Tensor with_gradient_of(const at::Tensor& value, const at::Tensor& carrier) {
-  at::Tensor result = value.detach().clone();
-  if (wants_grad(carrier)) record(carrier, result, {"anyshard::alias_backward", pass_on});
-  return result;
 }
 
 }  // namespace anyshard

@@ -25,7 +25,8 @@ struct Adjoint {
   // From the outputs' gradients, zeros where unused, and the saved tensors, to the inputs'.
   std::function<Tensors(const Tensors& grads, const Tensors& saved)> backward;
   Tensors saved = {};
-  // The call's place in the order of backward, where it was issued earlier than it is recorded.
+  // The node's sequence number, which orders backward. It is set for an asynchronous call, whose
+  // node is made later than the call.
   std::optional<uint64_t> sequence = {};
 };
 
@@ -42,14 +43,5 @@ bool wants_grad(const at::Tensor& input);
 
 // A second tensor on the memory of `input`, to be given a history of its own.
 at::Tensor alias_for_node(const at::Tensor& input);
-
-// `input`, as a tensor that autograd does not know to be a view. Autograd refuses some writes to
-// views, which would surprise a caller who expects a new tensor. Nothing else may go on using
-// `input`, since the two share their memory.
-at::Tensor without_base(const at::Tensor& input);
-
-// A copy of `value` whose gradient goes to `carrier`, which equals it but for rounding or a
-// constant.
-at::Tensor with_gradient_of(const at::Tensor& value, const at::Tensor& carrier);
 
 }  // namespace anyshard

@@ -33,9 +33,9 @@ torch::Library& library() {
   return *instance;
 }
 
-c10::OperatorHandle declared(const std::string& schema, bool waits = false) {
+c10::OperatorHandle declared(const std::string& schema, bool waits) {
   std::vector<at::Tag> tags;
-  if (waits || schema.find("str group") != std::string::npos) {
+  if (waits || schema.find(" group") != std::string::npos) {
     tags.push_back(at::Tag::cudagraph_unsafe);
   }
   library().def(schema.c_str(), std::as_const(tags));
@@ -63,10 +63,6 @@ Operator::Operator(const std::string& schema, const Kernel& run, Kernel differen
   implement(handle_, c10::DispatchKey::Autograd, std::move(differentiable));
 }
 
-void Operator::define_composite(const std::string& schema, Kernel kernel) {
-  implement(declared(schema), c10::DispatchKey::CompositeImplicitAutograd, std::move(kernel));
-}
-
 Values Operator::operator()(Values arguments) const {
   handle_.callBoxed(&arguments);
   return arguments;
@@ -75,6 +71,27 @@ Values Operator::operator()(Values arguments) const {
 Values Operator::below_autograd(Values arguments) const {
   const at::AutoDispatchBelowAutograd guard;
   return (*this)(std::move(arguments));
+}
+
+Tensors tensors_of(std::span<const c10::IValue> values) {
+  Tensors tensors;
+  for (const c10::IValue& value : values) tensors.push_back(value.toTensor());
+  return tensors;
+}
+
+Values with_empties(const Tensors& tensors, const at::Tensor& like) {
+  Values values;
+  for (const at::Tensor& x : tensors)
+    values.emplace_back(x.defined() ? x.contiguous() : like.new_empty(0));
+  return values;
+}
+
+Tensors without_empties(std::span<const c10::IValue> values, std::span<const bool> needs) {
+  Tensors tensors = tensors_of(values.last(needs.size()));
+  for (size_t i = 0; i < needs.size(); ++i) {
+    if (!needs[i]) tensors[i].reset();
+  }
+  return tensors;
 }
 
 c10::IValue optional_value(const at::Tensor& tensor) {

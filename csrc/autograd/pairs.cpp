@@ -4,7 +4,7 @@
 #include <torch/csrc/autograd/engine.h>
 
 #include "autograd/device_pass.h"
-#include "comm/meeting.h"
+#include "comm/handshake/meeting.h"
 #include "comm/profiling.h"
 #include "layout/errors.h"
 
@@ -17,7 +17,8 @@ SwapCall issued(SwapCall call) {
   return call;
 }
 
-// A synchronous call that is left half done, as by Ctrl-C, ends the group.
+// Waits for a synchronous call. If the wait is interrupted, as by Ctrl-C, the message is half sent,
+// so the group is abandoned.
 template <class Wait>
 auto to_the_end(Group& group, Swap& swap, Wait wait) {
   try {
@@ -60,7 +61,8 @@ struct SwapBack {
         to_the_end(*group, *swap, [&] { return finish_swap(group, *swap, std::nullopt); });
     if (!input_shape) return {at::Tensor()};
     if (back.from != kNobody) return {g};
-    // The input went nowhere. Its zeros come from `g`, so that a second backward gets there.
+    // The input was sent to nobody, so its gradient is zero. That is still computed from `g`, so
+    // that a second backward reaches this node.
     return {at::real(g.sum()).to(*back.result_device).expand(*input_shape)};
   }
 };

@@ -2,11 +2,12 @@
 #pragma once
 
 #include "autograd/link.h"
-#include "comm/pairs/swap.h"
+#include "comm/p2p/swap.h"
 
 namespace anyshard {
 
-// Each gives what arrived, or else an empty tensor, which has the history of what was sent.
+// Returns the tensor that was received, or an empty one if there is none. Its backward also fetches
+// the gradient of what was sent.
 at::Tensor swap(const GroupPtr& group, SwapCall call);
 
 class PendingSwap {

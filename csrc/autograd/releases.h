@@ -19,21 +19,25 @@ auto make_node(Arguments&&... arguments) {
   }
 }
 
+template <class To, class From>
+To function_cast(From function) {
+  return reinterpret_cast<To>(reinterpret_cast<void (*)()>(function));
+}
+
 #ifdef Py_PYTHON_H
 // The native `Function.apply` takes no keywords in 2.11, and does in later releases. These two
 // treat either kind of method as one that does.
 inline PyObject* call_method(const PyMethodDef& method, PyObject* self, PyObject* args,
                              PyObject* kwargs) {
   if ((method.ml_flags & METH_KEYWORDS) == 0) return method.ml_meth(self, args);
-  const auto untyped = reinterpret_cast<void (*)()>(method.ml_meth);
-  return reinterpret_cast<PyCFunctionWithKeywords>(untyped)(self, args, kwargs);
+  return function_cast<PyCFunctionWithKeywords>(method.ml_meth)(self, args, kwargs);
 }
 
 template <class Call>
 void replace_method(PyMethodDef& method, Call call) {
   method.ml_meth = [](PyObject* self, PyObject* args) { return Call()(self, args, nullptr); };
   if ((method.ml_flags & METH_KEYWORDS) == 0) return;
-  method.ml_meth = reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(+call));
+  method.ml_meth = function_cast<PyCFunction>(+call);
 }
 #endif
 

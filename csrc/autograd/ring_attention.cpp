@@ -3,11 +3,13 @@
 #include <ATen/ATen.h>
 #include <ATen/autocast_mode.h>
 
+#include "layout/encoding.h"
+
 namespace anyshard {
 namespace {
 
-// The query, key, value and mask, as autocast would have them. Every rank finds the same faults,
-// also one that computes nothing.
+// Checks the query, key, value and mask, and casts them as autocast would. Every rank raises the
+// same errors, even one that has nothing to compute.
 Tensors checked(Tensors inputs) {
   const at::DeviceType device = inputs[0].device().type();
   if (at::autocast::is_autocast_available(device) && at::autocast::is_autocast_enabled(device)) {
@@ -56,16 +58,115 @@ Shape make_four_dims(Tensors& inputs) {
   return {shape.end() - ndim, shape.end()};
 }
 
-// A mask may hide a whole row by a huge finite number. That absorbs the scores, so torch weighs its
-// keys equally, and it would also absorb the sums by which tiles are merged.
+// A mask may hide a whole row by adding a huge finite number. In floating point that swallows the
+// scores, so torch weighs the row's keys equally. It would also swallow the log-sum-exps by which
+// tiles are merged, so this shifts such a row's mask to zero, and zeroes its query.
 void level_absorbed_rows(at::Tensor& query, at::Tensor& mask) {
   if (!mask.defined() || !mask.is_floating_point() || mask.size(3) == 0) return;
   const at::Tensor most = mask.detach().amax(3, true);
   const double huge = query.scalar_type() == at::kDouble ? 0x1p58 : 0x1p29;
   const at::Tensor far = (most.abs() > 64) & most.isfinite();
-  if (mask.is_cpu() && !far.any().item<bool>()) return;
+  if (mask.is_cpu() && !is_traced() && !far.any().item<bool>()) return;
   mask = mask.to(at::promote_types(mask.scalar_type(), at::kFloat)) - most.masked_fill(~far, 0);
   query = query.masked_fill(far & (most.abs() >= huge), 0);
+}
+
+// An operator takes the four inputs and the seed first, and the call last.
+std::string ring_schema(const char* name, const char* more) {
+  return text(name, "(Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? seed, ", more,
+              "int[] ring, str[] merging_groups, float dropout, float scale, bool keys_need_grad, "
+              "bool mask_needs_grad, ",
+              Neighbours::schema(), ")");
+}
+
+Values ring_values(const RingCall& call, const Tensors& inputs, const at::Tensor& seed,
+                   const Tensors& more = {}) {
+  Values values{inputs[0], inputs[1], inputs[2], optional_value(inputs[3]), optional_value(seed)};
+  values.insert(values.end(), more.begin(), more.end());
+  values.insert(values.end(), {encoded_plan(*call.ring), names_of(call.merging), call.dropout,
+                               *call.scale, call.keys_need_grad, call.mask_needs_grad});
+  Neighbours neighbours = call.neighbours;
+  if (!call.merging.empty()) neighbours.link.settings = call.merging[0].settings;
+  return neighbours.after(std::move(values));
+}
+
+RingCall ring_call_of(const Values& values) {
+  const auto v = std::span(values).last(6 + Neighbours::kValues);
+  const Neighbours neighbours = Neighbours::of_operator(v.subspan(6));
+  return {decoded_plan<Ring>(v[0].toIntVector()),
+          neighbours,
+          links_named(v[1], "attention", neighbours.link.settings),
+          v[2].toDouble(),
+          v[3].toDouble(),
+          v[4].toBool(),
+          v[5].toBool()};
+}
+
+Tensors ring_inputs(const Values& v) {
+  return {v[0].toTensor(), v[1].toTensor(), v[2].toTensor(), optional_tensor(v[3])};
+}
+
+const Operator& ring_gradients_operator() {
+  static const Operator instance(
+      ring_schema("ring_attention_gradients", "Tensor result, Tensor log_sum, Tensor grad, ") +
+          " -> (Tensor, Tensor, Tensor, Tensor)",
+      [](const Values& v) {
+        const Tensors results{v[5].toTensor(), v[6].toTensor()};
+        return with_empties(ring_backward(ring_call_of(v), ring_inputs(v), optional_tensor(v[4]),
+                                          results, v[7].toTensor()),
+                            results[1]);
+      });
+  return instance;
+}
+
+Tensors attend(RingCall call, const Tensors& inputs, const at::Tensor& seed);
+
+const Operator& ring_operator() {
+  static const Operator instance(
+      ring_schema("ring_attention", "") + " -> (Tensor, Tensor)",
+      [](const Values& v) {
+        const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+        return with_empties(ring_forward(ring_call_of(v), ring_inputs(v), optional_tensor(v[4])),
+                            {});
+      },
+      [](const Values& v) {
+        const Tensors results = attend(ring_call_of(v), ring_inputs(v), optional_tensor(v[4]));
+        return Values(results.begin(), results.end());
+      });
+  return instance;
+}
+
+// The result with its history, and each row's log-sum-exp.
+Tensors attend(RingCall call, const Tensors& inputs, const at::Tensor& seed) {
+  call.keys_need_grad = inputs[1].requires_grad() || inputs[2].requires_grad();
+  call.mask_needs_grad = inputs[3].defined() && inputs[3].requires_grad();
+  const bool uses_operators = call.neighbours.link.uses_operators();
+  Tensors results =
+      uses_operators ? tensors_of(ring_operator().below_autograd(ring_values(call, inputs, seed)))
+                     : ring_forward(call, inputs, seed);
+  if (std::ranges::none_of(inputs, wants_grad)) return results;
+  call.neighbours.link.caller += ", backward";
+  const auto backward = [call, seed](const Tensors& grads, const Tensors& saved) {
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    const Tensors inputs(saved.begin(), saved.begin() + 4);
+    if (at::GradMode::is_enabled())
+      return differentiable_ring_backward(call, inputs, seed, grads[0]);
+    if (!call.neighbours.link.uses_operators()) {
+      return ring_backward(call, inputs, seed, {saved[4], saved[5]}, grads[0]);
+    }
+    const Values arguments = ring_values(call, inputs, seed, {saved[4], saved[5], grads[0]});
+    const std::array needs{true, call.keys_need_grad, call.keys_need_grad, call.mask_needs_grad};
+    return without_empties(ring_gradients_operator()(arguments), needs);
+  };
+  // Torch's unfused attention lets a program modify its result before backward, so backward needs a
+  // copy. Copy-on-write makes that free on the CPU. On a GPU it is a real copy, since the allocator
+  // would not know which stream uses a lazy one.
+  const bool is_lazy = results[0].is_cpu() && !uses_operators;
+  Tensors saved = inputs;
+  saved.push_back(is_lazy ? at::_lazy_clone(results[0]) : results[0].clone());
+  saved.push_back(results[1]);
+  record(inputs, results[0], {"anyshard::ring_attention_backward", backward, std::move(saved)});
+  return results;
 }
 
 }  // namespace
@@ -86,21 +187,12 @@ at::Tensor ring_attention(const RingCall& given, const at::Tensor& query, const 
     seed = at::randint(int64_t{1} << 62, {1}, query.options().dtype(at::kLong)) +
            (call.ring->keys.empty() ? 0 : call.ring->keys[0].begin);
   }
-  const Tensors results = ring_forward(call, inputs, seed);
-  if (std::ranges::none_of(inputs, wants_grad)) return results[0].view(shape);
-  call.neighbours.link.caller += ", backward";
-  const auto backward = [call, seed](const Tensors& grads, const Tensors& saved) {
-    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-    return ring_backward(call, {saved.begin(), saved.begin() + 4}, seed, {saved[4], saved[5]},
-                         grads[0]);
-  };
-  Tensors saved = inputs;
-  // Where torch has no fused kernel, it lets the result be written to. This copies only then,
-  // but on a device at once: its allocator records no stream for memory that is copied lazily.
-  saved.push_back(results[0].is_cpu() ? at::_lazy_clone(results[0]) : results[0].clone());
-  saved.push_back(results[1]);
-  record(inputs, results[0], {"anyshard::ring_attention_backward", backward, std::move(saved)});
-  return results[0].view(shape);
+  return attend(std::move(call), inputs, seed)[0].view(shape);
+}
+
+void define_ring_operators() {
+  ring_operator();
+  ring_gradients_operator();
 }
 
 }  // namespace anyshard

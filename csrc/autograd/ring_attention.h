@@ -11,4 +11,6 @@ namespace anyshard {
 at::Tensor ring_attention(const RingCall& call, const at::Tensor& query, const at::Tensor& key,
                           const at::Tensor& value, const at::Tensor& mask);
 
+void define_ring_operators();
+
 }  // namespace anyshard

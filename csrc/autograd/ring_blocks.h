@@ -12,12 +12,12 @@ struct KeysAndValues {
   at::Tensor value;
 
   [[nodiscard]] KeysAndValues rows(Span span) const;
-  // Both in one vector, with only these positions.
+  // The keys and values at these positions, packed into one vector.
   [[nodiscard]] at::Tensor packed(const Spans& positions) const;
-  // Views of such a vector, for as many `positions` and otherwise in this one's shapes.
+  // The reverse of `packed`: keys and values for that many positions, as views of `vector`.
   [[nodiscard]] KeysAndValues unpacked(const at::Tensor& vector, int64_t positions) const;
   [[nodiscard]] int64_t elements_of(const Spans& positions) const;
-  // Adds what `packed` would have read, as a gradient.
+  // Adds a packed vector of gradients to the keys and values at these positions.
   void add_packed(const at::Tensor& vector, const Spans& positions) const;
 };
 

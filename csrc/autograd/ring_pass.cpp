@@ -12,11 +12,13 @@ namespace {
 
 constexpr double kNever = -std::numeric_limits<double>::infinity();
 
-// A tile's side. The unfused form holds its scores, and a fused kernel only its results.
+// The longest side of a tile. The unfused form holds a tile's scores in memory, so its tiles are
+// small.
 constexpr int64_t kUnfusedSide = 512;
 constexpr int64_t kLeastFusedSide = 1024;
 constexpr int64_t kTilesInAPiece = 2;
-// The CPU's kernel computes the hidden half of a triangle too, unless that is over 512 wide.
+// The CPU's fused kernel also computes the masked half of a causal tile of up to 512 rows, so
+// smaller causal tiles waste less.
 constexpr int64_t kCausalSideOnCpu = 256;
 
 // Keys that this rank attends to: its own, or a block that arrives.
@@ -43,10 +45,11 @@ class RingPass {
         mask_(inputs[3]),
         seed_(std::move(seed)),
         wide_(query_.options().dtype(at::promote_types(query_.scalar_type(), at::kFloat))),
-        is_fused_(call.dropout == 0 && !(mask_.defined() && mask_.requires_grad()) &&
+        is_fused_(call.dropout == 0 && !call.mask_needs_grad &&
                   has_fused_attention(query_, own_.key, own_.value)) {
     const bool is_quick = is_fused_ && (query_.is_cpu() || !mask_.defined());
-    // With dropout, the tiles of every pass are the same, and so are their draws.
+    // With dropout, forward and backward must use the same tiles, so that they draw the same random
+    // numbers.
     const int64_t side = is_quick
                              ? std::max(kLeastFusedSide, ceil_div(query_.size(2), kTilesInAPiece))
                              : kUnfusedSide;
@@ -90,9 +93,10 @@ class RingPass {
   Tensors backward(const at::Tensor& grad, const at::Tensor& result, const at::Tensor& log_sum) {
     const auto zeros_for = [&](const at::Tensor& x) { return at::zeros(x.sizes(), wide_); };
     const at::Tensor of_query = zeros_for(query_);
-    const KeysAndValues of_own{zeros_for(own_.key), zeros_for(own_.value)};
-    const at::Tensor of_mask =
-        mask_.defined() && mask_.requires_grad() ? zeros_for(mask_) : at::Tensor();
+    const bool returns = call_.keys_need_grad;
+    const KeysAndValues of_own =
+        returns ? KeysAndValues{zeros_for(own_.key), zeros_for(own_.value)} : KeysAndValues();
+    const at::Tensor of_mask = call_.mask_needs_grad ? zeros_for(mask_) : at::Tensor();
     at::Tensor of_block;
     const auto gradient_of = [&](const Source& source) {
       if (!of_block.defined()) of_block = at::zeros({own_.elements_of(*source.positions)}, wide_);
@@ -101,11 +105,13 @@ class RingPass {
     const auto on_tile = [&](const Source& source, const Tile& tile) {
       const auto terms = attention_gradients(operands_of(source, tile), rows_of(grad, tile),
                                              rows_of(result, tile), rows_of(log_sum, tile));
-      const KeysAndValues to =
-          (source.number == 0 ? of_own : gradient_of(source)).rows(tile.columns);
       rows_of(of_query, tile).add_(terms[0]);
-      to.key.add_(terms[1]);
-      to.value.add_(terms[2]);
+      if (returns) {
+        const KeysAndValues to =
+            (source.number == 0 ? of_own : gradient_of(source)).rows(tile.columns);
+        to.key.add_(terms[1]);
+        to.value.add_(terms[2]);
+      }
       if (!of_mask.defined()) return;
       const at::Tensor rows = mask_rows(of_mask, tile);
       const Shape shape{rows.size(0), rows.size(1), rows.size(2), tile.columns.length()};
@@ -116,13 +122,12 @@ class RingPass {
       of_own.add_packed(returning->wait().tensor, ring_.rounds[round].sent);
       returning.reset();
     };
-    const bool returns = own_.key.requires_grad() || own_.value.requires_grad();
     go_round(on_tile, [&](size_t round) {
+      if (!returns) return;
       gradient_of(sources_[round + 1]);
       const at::Tensor gradient = std::exchange(of_block, {});
       if (returning) take_returned(round - 1);
-      if (returns)
-        start(returning, passing_back(call_.neighbours, ring_.rounds[round], own_, gradient));
+      start(returning, passing_back(call_.neighbours, ring_.rounds[round], own_, gradient));
     });
     if (returning) take_returned(ring_.rounds.size() - 1);
     return {of_query, of_own.key, of_own.value, of_mask};
@@ -177,7 +182,8 @@ class RingPass {
     return x;
   }
 
-  // From this rank's weighted sum of values and its sum of weights, to the result and their total.
+  // Divides this rank's weighted sum of values by the sum of weights over all ranks. Returns the
+  // result and that sum.
   [[nodiscard]] std::pair<at::Tensor, at::Tensor> normalized(const at::Tensor& values,
                                                              const at::Tensor& weights) const {
     const at::Tensor both = merged(at::cat({values, weights.unsqueeze(3)}, 3), Op::Sum);
@@ -285,7 +291,8 @@ class RingPass {
 
 Tensors ring_forward(const RingCall& call, const Tensors& inputs, const at::Tensor& seed) {
   const at::NoGradGuard below_autograd;
-  // Ranks that disagree would make different numbers of rounds, and so must find out before any.
+  // Ranks that disagree on the call would run different numbers of rounds, so compare headers
+  // before the first.
   if (const GroupPtr& group = call.neighbours.link.group) {
     Call headers = exchange_with(call.neighbours, at::empty({0}, at::kByte), {}, {});
     headers.on_host = true;
@@ -296,8 +303,12 @@ Tensors ring_forward(const RingCall& call, const Tensors& inputs, const at::Tens
 
 Tensors ring_backward(const RingCall& call, const Tensors& inputs, const at::Tensor& seed,
                       const Tensors& results, const at::Tensor& grad) {
-  if (!at::GradMode::is_enabled())
-    return RingPass(call, inputs, seed).backward(grad, results[0], results[1]);
+  return RingPass(call, inputs, seed).backward(grad, results[0], results[1]);
+}
+
+Tensors differentiable_ring_backward(const RingCall& call, const Tensors& inputs,
+                                     const at::Tensor& seed, const at::Tensor& grad) {
+  refuse_tracers("the second derivative of attention over a sharded sequence");
   const auto forward = [&](const Tensors& each) {
     return RingPass(call, each, seed).in_plain_operations();
   };

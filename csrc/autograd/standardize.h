@@ -12,4 +12,6 @@ namespace anyshard {
 Tensors standardize(const std::vector<Link>& links, const at::Tensor& x, const at::Tensor& weight,
                     const at::Tensor& bias, int64_t pooled, double eps);
 
+void define_standardize_operators();
+
 }  // namespace anyshard

@@ -1,3 +1,5 @@
+#include <torch/csrc/utils/python_symnode.h>
+
 #include "bindings/bindings.h"
 #include "dispatch/origins.h"
 
@@ -31,6 +33,10 @@ int64_t integer(py::handle object, const char* argument) {
   return value;
 }
 
+c10::SymInt symbolic_integer(py::handle object, const char* argument) {
+  return torch::is_symint(object) ? object.cast<c10::SymInt>() : integer(object, argument);
+}
+
 std::vector<int64_t> integers(py::handle object, const char* argument) {
   TORCH_CHECK_TYPE(py::isinstance<py::iterable>(object), argument,
                    " must be a sequence of ints, not ", Py_TYPE(object.ptr())->tp_name);
@@ -49,9 +55,8 @@ std::optional<Sizes> sizes_from(py::handle object, const char* argument) {
 }
 
 Link link_from(const GivenLink& given) {
-  dispatch::refuse_tracers();
   const auto& [group, caller, settings, shared] = given;
-  return {group_from(group), std::nullopt, caller, settings, shared, dispatch::current_origin()};
+  return {group_from(group), caller, settings, shared, dispatch::current_origin()};
 }
 
 std::vector<Link> links_from(const std::vector<GivenLink>& given) {

@@ -13,11 +13,13 @@ using WithoutGil = py::call_guard<py::gil_scoped_release>;
 // A dense tensor that holds its own data. Anything else is a TypeError that names `argument`.
 at::Tensor plain_tensor(py::handle object, const char* argument);
 
-// The same, and not on the meta device.
+// As plain_tensor, and also refuses a tensor on the meta device.
 at::Tensor tensor_with_data(py::handle object, const char* argument);
 
 // An int, or whatever stands for one as an index does.
 int64_t integer(py::handle object, const char* argument);
+// As `integer`, and also takes a symbolic int, which it leaves symbolic.
+c10::SymInt symbolic_integer(py::handle object, const char* argument);
 std::vector<int64_t> integers(py::handle object, const char* argument);
 std::optional<Sizes> sizes_from(py::handle object, const char* argument = "sizes");
 
@@ -33,8 +35,8 @@ std::vector<Link> links_from(const std::vector<GivenLink>& given);
 using GivenNeighbours = std::optional<std::pair<GivenLink, Sizes>>;
 Neighbours neighbours_from(const GivenNeighbours& given);
 
-// What the function of this name in the device's module says, as `torch.cuda.is_initialized()`.
-// False where there is none. Needs the GIL.
+// Calls a function of the device's Python module, such as `torch.cuda.is_initialized()`. False if
+// the module has no such function. Needs the GIL.
 bool device_module_says(at::DeviceType device, const char* question);
 
 // The exception being handled, in a form that can be thrown again and again. Needs the GIL.
@@ -51,7 +53,7 @@ void bind_origins(py::module_& module);
 void bind_pairs(py::module_& module);
 void bind_sequence(py::module_& module);
 void bind_sharded(py::module_& module);
-void bind_shortcut(py::module_& module);
+void bind_patches(py::module_& module);
 void bind_vocab(py::module_& module);
 void bind_windows(py::module_& module);
 

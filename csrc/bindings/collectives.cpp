@@ -2,8 +2,8 @@
 #include "autograd/collectives.h"
 
 #include "bindings/bindings.h"
-#include "comm/nest.h"
-#include "comm/pace.h"
+#include "comm/collectives/nest.h"
+#include "comm/handshake/pace.h"
 #include "dispatch/origins.h"
 
 namespace anyshard::bindings {
@@ -59,7 +59,8 @@ std::shared_ptr<const Nest> nest_from(Object x) {
   return std::make_shared<const Nest>(std::move(nest));
 }
 
-// What Python gets for a call's result.
+// How a call's result is returned to Python: as a tensor, a list, a nest or a handle, with or
+// without the sizes.
 struct Form {
   Collective collective;
   bool with_sizes;
@@ -85,36 +86,80 @@ struct Handle {
   Form form;
 };
 
-// An argument that cannot be read is not raised here: the other ranks have to hear of it first.
+// The arguments that most collectives have. Under a tracer, the lengths may be symbols.
+struct Options {
+  Object sizes = Py_None;
+  Object recv_sizes = Py_None;
+  bool with_sizes = false;
+  bool async = false;
+};
+
+std::optional<SymSizes> symbolic_sizes_from(Object given, const char* argument) {
+  if (given.is_none()) return std::nullopt;
+  SymSizes sizes;
+  for (const Object item : given) sizes.push_back(symbolic_integer(item, argument));
+  return sizes;
+}
+
+py::object through_operator(const Link& link, const Call& call, const Options& options) {
+  if (options.async) refuse_tracers("an asynchronous collective");
+  SymCall symbolic = SymCall::of(call);
+  symbolic.sizes = symbolic_sizes_from(options.sizes, "sizes");
+  symbolic.recv_sizes = symbolic_sizes_from(options.recv_sizes, "recv_sizes");
+  if (call.collective == Collective::AllGatherList)
+    return py::cast(all_gather_list_by_operator(link, symbolic));
+  at::Tensor result = call_operator(link, symbolic);
+  if (call.out.defined()) {
+    TORCH_CHECK_VALUE(
+        call.out.sym_sizes().equals(result.sym_sizes()) && call.out.dtype() == result.dtype(),
+        "`out` must be ", result.dtype(), " of shape ", result.sym_sizes());
+    result = call.out.copy_(result);
+  }
+  if (!options.with_sizes) return py::cast(result);
+  return py::make_tuple(result, symbolic.recv_sizes ? symbolic.recv_sizes : symbolic.sizes);
+}
+
+// `given` is a group, or a link: a tuple of a group and what its ranks must agree on. An argument
+// that cannot be read is not raised here, because the other ranks have to hear of it first.
 template <class Read>
-py::object start(Object given_group, Collective which, Object x, Read read, bool with_sizes = false,
-                 bool async = false) {
-  const GroupPtr group = group_from(given_group);
-  Call call{.collective = which, .origin = dispatch::current_origin()};
-  Form form{which, with_sizes};
+py::object start(Object given, Collective which, Object x, Read read, const Options& options = {}) {
+  const bool is_link = PyTuple_CheckExact(given.ptr()) && PyTuple_GET_SIZE(given.ptr()) == 4;
+  const Link link = is_link
+                        ? link_from(given.cast<GivenLink>())
+                        : Link{.group = group_from(given), .origin = dispatch::current_origin()};
+  const GroupPtr& group = link.group;
+  const bool async = options.async, is_eager = !is_traced();
+  Call call = is_link && is_eager ? link.call() : Call{.origin = link.origin};
+  call.collective = which;
+  Form form{which, options.with_sizes};
   try {
-    dispatch::refuse_tracers();
     if (is_nest(which, x)) {
       call.nest = nest_from(x);
       form.outline = nests("outline")(x);
     } else {
       call.x = tensor_from(x, "x");
     }
+    if (is_eager) {
+      call.recv_sizes = sizes_from(options.recv_sizes, "recv_sizes");
+      call.sizes = sizes_from(options.sizes);
+    }
     read(call);
   } catch (...) {
+    if (is_traced_without_data()) throw;
     call.problem = lasting_exception();
   }
-  // When a tensor's last C++ owner but its Python object lets go, torch takes the GIL. These owners
-  // put that off until this thread has the GIL again anyway.
+  if (!is_eager && !call.problem) return through_operator(link, call, options);
+  // Torch takes the GIL when it drops the last C++ reference to a tensor that has a Python object.
+  // Holding references here delays that until this thread has the GIL again anyway.
   const std::array held{call.x, call.out};
   const bool uses_accelerator =
-      async && learns_device(call) && at::getAccelerator() &&
+      async && is_eager && learns_device(call) && at::getAccelerator() &&
       device_module_says(at::getAccelerator().value_or(at::kCPU), "is_initialized");
   std::unique_ptr<Pending> pending;
   Result result;
   {
     const py::gil_scoped_release without_gil;
-    if (async) {
+    if (async && is_eager) {
       pending = std::make_unique<Pending>(group, std::move(call), uses_accelerator);
     } else {
       result = collective(group, std::move(call));
@@ -149,8 +194,7 @@ void define_fast(py::module_& module, const char* name, Body /*body*/) {
     return dispatch::to_python(
         [&] { return call_with({given, static_cast<size_t>(count)}, &Body::operator()); });
   };
-  static PyMethodDef method{name, dispatch::function_cast<PyCFunction>(+call), METH_FASTCALL,
-                            nullptr};
+  static PyMethodDef method{name, function_cast<PyCFunction>(+call), METH_FASTCALL, nullptr};
   module.attr(name) =
       dispatch::owned(PyCFunction_NewEx(&method, nullptr, module.attr("__name__").ptr()));
 }
@@ -173,12 +217,11 @@ void bind_collectives(py::module_& module) {
               [](Object group, Object x, Object dim, Object sizes, Object grad, Object out,
                  bool return_sizes, bool async) {
                 const auto read = [&](Call& call) {
-                  call.sizes = sizes_from(sizes);
                   call.dim = integer(dim, "dim");
                   call.grad = grad_from(grad);
                   call.out = tensor_from(out, "out");
                 };
-                return start(group, AllGather, x, read, return_sizes, async);
+                return start(group, AllGather, x, read, {sizes, Py_None, return_sizes, async});
               });
   module.def("all_gather_list", [](Object group, Object x, Object grad) {
     return start(group, AllGatherList, x, [&](Call& call) { call.grad = grad_from(grad); });
@@ -190,44 +233,43 @@ void bind_collectives(py::module_& module) {
                   call.grad = grad_from(grad);
                   call.out = tensor_from(out, "out");
                 };
-                return start(group, AllReduce, x, read, false, async);
+                return start(group, AllReduce, x, read, {.async = async});
               });
   define_fast(
       module, "reduce_scatter",
       [](Object group, Object x, Object dim, Object sizes, Object op, Object out, bool async) {
         const auto read = [&](Call& call) {
           call.dim = integer(dim, "dim");
-          call.sizes = sizes_from(sizes);
           call.op = op_from(op);
           call.out = tensor_from(out, "out");
         };
-        return start(group, ReduceScatter, x, read, false, async);
+        return start(group, ReduceScatter, x, read, {.sizes = sizes, .async = async});
       });
   define_fast(module, "all_to_all",
               [](Object group, Object x, Object dim, Object cat_dim, Object sizes,
                  Object recv_sizes, Object out, bool return_sizes, bool async) {
                 const auto read = [&](Call& call) {
-                  call.recv_sizes = sizes_from(recv_sizes, "recv_sizes");
                   call.dim = integer(dim, "dim");
                   if (!cat_dim.is_none()) call.cat_dim = integer(cat_dim, "cat_dim");
-                  call.sizes = sizes_from(sizes);
                   call.out = tensor_from(out, "out");
                 };
-                return start(group, AllToAll, x, read, return_sizes, async);
+                return start(group, AllToAll, x, read, {sizes, recv_sizes, return_sizes, async});
               });
   module.def("scatter", [](Object group, Object x, Object dim, Object sizes, Object root) {
-    return start(group, Scatter, x, [&](Call& call) {
-      call.dim = integer(dim, "dim");
-      call.sizes = sizes_from(sizes);
-      call.root = integer(root, "group_src");
-    });
+    return start(group, Scatter, x,
+                 [&](Call& call) {
+                   call.dim = integer(dim, "dim");
+                   call.root = integer(root, "group_src");
+                 },
+                 {sizes});
   });
   module.def("gather", [](Object group, Object x, Object dim, Object sizes, Object root) {
-    return start(group, Gather, x, [&](Call& call) {
-      call.sizes = sizes_from(sizes);
-      call.dim = integer(dim, "dim");
-      call.root = integer(root, "group_dst");
-    });
+    return start(group, Gather, x,
+                 [&](Call& call) {
+                   call.dim = integer(dim, "dim");
+                   call.root = integer(root, "group_dst");
+                 },
+                 {sizes});
   });
   module.def("broadcast", [](Object group, Object x, Object root, Object grad) {
     return start(group, Broadcast, x, [&](Call& call) {
@@ -236,11 +278,12 @@ void bind_collectives(py::module_& module) {
     });
   });
   module.def("split", [](Object group, Object x, Object dim, Object sizes, bool trusted) {
-    return start(group, Split, x, [&](Call& call) {
-      call.trusted = trusted;
-      call.dim = integer(dim, "dim");
-      call.sizes = sizes_from(sizes);
-    });
+    return start(group, Split, x,
+                 [&](Call& call) {
+                   call.trusted = trusted;
+                   call.dim = integer(dim, "dim");
+                 },
+                 {sizes});
   });
   module.def("sum_grad", [](Object group, Object x, bool trusted) {
     return start(group, SumGrad, x, [&](Call& call) { call.trusted = trusted; });

@@ -25,7 +25,7 @@ void bind_devices(py::module_& module) {
   module.def("devices_scatter",
              [](py::handle x, const std::vector<at::Device>& to, py::handle sizes, py::handle dim,
                 const std::vector<std::optional<c10::Stream>>& streams) {
-               dispatch::refuse_tracers();
+               refuse_tracers("a call of anyshard.devices");
                const at::Tensor whole = plain_tensor(x, "x");
                const auto lengths = sizes_from(sizes);
                const int64_t along = integer(dim, "dim");
@@ -33,7 +33,7 @@ void bind_devices(py::module_& module) {
                return devices::scatter(whole, to, lengths, along, streams);
              });
   module.def("devices_gather", [](const py::list& objects, at::Device to, py::handle dim) {
-    dispatch::refuse_tracers();
+    refuse_tracers("a call of anyshard.devices");
     Tensors tensors;
     for (const py::handle object : objects) tensors.push_back(plain_tensor(object, "tensors[i]"));
     const int64_t along = integer(dim, "dim");

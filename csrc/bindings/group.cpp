@@ -3,9 +3,9 @@
 #include <pybind11/chrono.h>
 
 #include "autograd/collectives.h"
-#include "backend/backend.h"
 #include "bindings/bindings.h"
 #include "comm/run.h"
+#include "process_group/backend.h"
 
 namespace anyshard::bindings {
 namespace {
@@ -53,24 +53,25 @@ std::vector<std::weak_ptr<Group>>& groups_of_backends() {
   return *groups;
 }
 
-// Python's look-ups: by what a user passes as `group`, and by a process group's name.
+// Python functions that find a group: one from what a user passes as `group`, and one from a
+// process group's name.
 PyObject* find_given = nullptr;
 PyObject* find_named = nullptr;
 
-// The process groups that Python has found a state for, by their address. It takes the GIL.
+// A cache from a process group's address to its Group. The GIL guards it.
 auto& known_groups() {
   static auto* const groups = new std::unordered_map<PyObject*, GroupPtr>;
   return *groups;
 }
 
-// The default group is the attribute `name` of the entry `owner` in `space`.
+// Where torch keeps the default process group: in `space[owner].name`.
 struct {
   PyObject* space;
   PyObject* owner;
   PyObject* name;
 } default_group_at{};
 
-// Only its address, or null.
+// The default process group, as a borrowed reference for comparing addresses, or null.
 PyObject* default_group() {
   PyObject* owner = PyDict_GetItem(default_group_at.space, default_group_at.owner);
   PyObject* group = owner != nullptr ? PyObject_GetAttr(owner, default_group_at.name) : nullptr;
@@ -106,9 +107,18 @@ void bind_group(py::module_& module) {
   module.def("remember_group", [](py::handle given, GroupPtr group) {
     known_groups()[given.ptr()] = std::move(group);
   });
-  module.def("forget_group", [](const GroupPtr& group) {
-    std::erase_if(known_groups(), [&](const auto& entry) { return entry.second == group; });
+  module.def("forget_group", [](uintptr_t id) {
+    std::erase_if(known_groups(), [&](const auto& entry) {
+      return reinterpret_cast<uintptr_t>(entry.first) == id;
+    });
   });
+  module.def("known_groups", [] {
+    std::map<uintptr_t, GroupPtr> by_id;
+    for (const auto& [object, group] : known_groups())
+      by_id[reinterpret_cast<uintptr_t>(object)] = group;
+    return by_id;
+  });
+  module.def("group_of", group_from);
   py::class_<Segment, std::shared_ptr<Segment>>(module, "Segment")
       .def_static("create",
                   [](const std::string& label, int64_t ranks, bool with_channels) {
@@ -148,8 +158,10 @@ void bind_group(py::module_& module) {
                   [] {
                     auto group = std::make_shared<Group>(nullptr, Group::Rendezvous());
                     group->is_real = false;
+                    group->name = "stand-in";
                     return group;
                   })
+      .def_readwrite("name", &Group::name)
       .def_property_readonly("rank", &Group::rank)
       .def_property_readonly("size", &Group::size)
       .def("close", &Group::close, WithoutGil())
@@ -162,7 +174,7 @@ void bind_group(py::module_& module) {
             });
           },
           WithoutGil())
-      .def("await_reviews", await_reviews, WithoutGil())
+      .def("await_deferred_checks", await_deferred_checks, WithoutGil())
       .def("own_device",
            [](const Group& group, at::Device like) { return group.own_device(like.type()); })
       .def("backend_carries", &Group::backend_carries)

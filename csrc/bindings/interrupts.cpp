@@ -14,8 +14,9 @@ namespace {
 unsigned long main_thread = 0;
 std::atomic<bool> was_interrupted = false;
 
-// Takes the place of Python's handler for as long as any backward holds it. A signal that no wait
-// has answered is passed on at the end, or with the next.
+// A handler for SIGINT that replaces Python's while any backward pass needs it. A signal that no
+// waiting collective has turned into an error is passed on to Python's handler, at the end or when
+// another arrives.
 class InterruptWatch {
  public:
   InterruptWatch() {
@@ -49,8 +50,8 @@ class InterruptWatch {
   static inline struct sigaction usual_{};
 };
 
-// A main thread that is free answers the signal itself, and a user's own handler may not want the
-// backward to end.
+// No watch is needed if the main thread is free, since it then handles the signal itself, or if the
+// user has installed a handler, which may not want backward to stop.
 bool needs_watch() {
   if (PyThread_get_thread_ident() == main_thread) return false;
   const py::gil_scoped_acquire gil;

@@ -1,12 +1,14 @@
+#include "autograd/aliases.h"
 #include "autograd/empty_views.h"
 #include "autograd/masked_gather.h"
-#include "autograd/node.h"
 #include "bindings/bindings.h"
 #include "kernels/dispatch.h"
 #include "kernels/indices.h"
 #include "kernels/keyed_draws.h"
 #include "kernels/reduce.h"
-#include "kernels/top_indices.h"
+#include "kernels/sampling.h"
+#include "kernels/scans.h"
+#include "kernels/vector_norm.h"
 
 namespace anyshard::bindings {
 
@@ -16,28 +18,46 @@ void bind_kernels(py::module_& module) {
                const at::Tensor table = plain_tensor(shard, "shard");
                const at::Tensor at = plain_tensor(index, "index");
                const int64_t along = integer(dim, "dim");
-               const int64_t first = integer(start, "start");
+               const c10::SymInt first = symbolic_integer(start, "start");
                const py::gil_scoped_release without_gil;
-               return differentiable::masked_gather(table, along, at, first);
+               return by_operator::masked_gather(table, along, at, first);
              });
-  module.def("masked_embedding",
-             [](py::handle index, py::handle weight, py::handle start, int64_t padding_index) {
-               const at::Tensor at = plain_tensor(index, "index");
-               const at::Tensor table = plain_tensor(weight, "weight");
-               const int64_t first = integer(start, "start");
-               const py::gil_scoped_release without_gil;
-               return differentiable::masked_embedding(at, table, first, padding_index);
-             });
-  module.def("top_indices", top_indices, WithoutGil());
-  module.def("checksum", checksum_of, WithoutGil());
+  module.def("masked_embedding", [](py::handle index, py::handle weight, py::handle start,
+                                    const c10::SymInt& padding_index) {
+    const at::Tensor at = plain_tensor(index, "index");
+    const at::Tensor table = plain_tensor(weight, "weight");
+    const c10::SymInt first = symbolic_integer(start, "start");
+    const py::gil_scoped_release without_gil;
+    return by_operator::masked_embedding(at, table, first, padding_index);
+  });
+  module.def("top_indices", by_operator::top_indices, WithoutGil());
   module.def(
-      "check_range",
-      [](const at::Tensor& index, int64_t length) {
-        check_range(index, length, std::nullopt, "index", "a length", may_read(index));
+      "checksum",
+      [](const at::Tensor& x, uint64_t seed) {
+        const Untraced untraced;
+        return checksum_of(x, seed);
       },
       WithoutGil());
+  py::enum_<ScanOp>(module, "ScanOp")
+      .value("sum", ScanOp::Sum)
+      .value("prod", ScanOp::Prod)
+      .value("max", ScanOp::Max)
+      .value("min", ScanOp::Min)
+      .value("logsumexp", ScanOp::LogSumExp);
+  module.def("scan_piece", scan_piece, WithoutGil());
+  module.def("finish_scan", finish_scan, WithoutGil());
+  module.def("times_power_of_two", times_power_of_two, WithoutGil());
+  module.def("sample_candidates", sample_candidates, WithoutGil());
+  module.def("merge_candidates", merge_candidates, WithoutGil());
+  module.def(
+      "partial_norm",
+      [](const at::Tensor& x, double ord, const Sizes& dims) { return partial_norm(x, ord, dims); },
+      WithoutGil());
+  module.def("local_indices", local_indices, WithoutGil());
   module.def("can_draw_by_key", can_draw_by_key);
-  module.def("keyed_bernoulli", keyed_bernoulli, WithoutGil());
+  module.def("keyed_bernoulli", by_operator::keyed_bernoulli, WithoutGil());
+  module.def("is_traced", is_traced);
+  module.def("refuse_tracers", refuse_tracers);
   module.def("may_read", may_read);
   module.def("alias_of", alias_of);
   module.def("without_base", without_base);

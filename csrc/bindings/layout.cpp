@@ -1,5 +1,6 @@
 #include <pybind11/operators.h>
 
+#include "autograd/move.h"
 #include "bindings/cuts.h"
 #include "kernels/plan.h"
 #include "layout/dealing.h"
@@ -87,6 +88,7 @@ void bind_layout(py::module_& module) {
              });
   module.def("held_indices",
              [](int64_t length, const Cuts& cuts, const Sizes& coordinates, int64_t dim) {
+               const Untraced untraced;
                return held_indices(length, shares_of(cuts, coordinates, dim));
              });
 
@@ -96,16 +98,36 @@ void bind_layout(py::module_& module) {
       .value("TERMS", Route::Terms)
       .value("FIRST", Route::First)
       .value("TERMS_TO_FIRST", Route::TermsToFirst);
-  py::class_<Plan>(module, "Plan")
+  using PlanPtr = std::shared_ptr<Plan>;
+  py::class_<Plan, PlanPtr>(module, "Plan")
       .def(py::init([](const Shape& shape, const Shape& mesh, const Cuts& from, const Cuts& to,
-                       const std::vector<Route>& routes, int64_t rank) {
-        return plan_redistribution(shape, mesh, from, to, routes, rank);
+                       const std::vector<Route>& routes, int64_t rank,
+                       const std::vector<std::pair<int64_t, std::string>>& reductions) {
+        Plan plan = plan_redistribution(shape, mesh, from, to, routes, rank);
+        for (const auto& [ranks, op] : reductions)
+          plan.reductions.push_back({ranks, static_cast<int64_t>(op_named(op))});
+        return plan;
       }))
       .def("sends", [](const Plan& plan) { return sizes_by_peer(plan.sends); })
       .def("receives", [](const Plan& plan) { return sizes_by_peer(plan.receives); })
       .def("pack", pack, WithoutGil())
-      .def("room", room_for)
-      .def("unpack", unpack, WithoutGil());
+      .def(
+          "unpack",
+          [](const Plan& plan, const at::Tensor& piece, const at::Tensor& arrived) {
+            return unpack(plan, piece, arrived, room_for(plan, piece));
+          },
+          WithoutGil());
+
+  using GivenMove = std::pair<PlanPtr, GivenNeighbours>;
+  module.def("move", [](py::handle piece, const GivenMove& forward,
+                        const std::optional<GivenMove>& adjoint) {
+    const at::Tensor x = plain_tensor(piece, "an operand");
+    const PlannedMove there{forward.first, neighbours_from(forward.second)};
+    const PlannedMove back =
+        adjoint ? PlannedMove{adjoint->first, neighbours_from(adjoint->second)} : PlannedMove();
+    const py::gil_scoped_release without_gil;
+    return planned_move(x, there, back);
+  });
 }
 
 }  // namespace anyshard::bindings

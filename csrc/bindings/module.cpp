@@ -1,7 +1,12 @@
+#include "autograd/aliases.h"
 #include "autograd/collective_operators.h"
 #include "autograd/divergence.h"
+#include "autograd/halo.h"
 #include "autograd/head.h"
 #include "autograd/masked_gather.h"
+#include "autograd/move.h"
+#include "autograd/ring_attention.h"
+#include "autograd/standardize.h"
 #include "bindings/bindings.h"
 
 PYBIND11_MODULE(_C, module) {
@@ -10,6 +15,11 @@ PYBIND11_MODULE(_C, module) {
   anyshard::define_loss_operators();
   anyshard::define_divergence_operators();
   anyshard::define_head_operators();
+  anyshard::define_alias_operators();
+  anyshard::define_move_operator();
+  anyshard::define_halo_operators();
+  anyshard::define_standardize_operators();
+  anyshard::define_ring_operators();
 
   using namespace anyshard::bindings;
   bind_errors(module);
@@ -17,7 +27,7 @@ PYBIND11_MODULE(_C, module) {
   bind_group(module);
   bind_collectives(module);
   bind_pairs(module);
-  bind_shortcut(module);
+  bind_patches(module);
   bind_devices(module);
   bind_kernels(module);
   bind_vocab(module);

@@ -1,12 +1,13 @@
-// What python/anyshard/_sharded/origins.py needs of comm/origin.h.
+// What python/anyshard/_sharded/core/origins.py needs of comm/handshake/origin.h.
 #include "dispatch/origins.h"
 
 #include <cmath>
 
+#include "autograd/aliases.h"
 #include "autograd/backward_pass.h"
 #include "autograd/collectives.h"
 #include "bindings/bindings.h"
-#include "comm/claims.h"
+#include "comm/handshake/claims.h"
 #include "dispatch/labels.h"
 
 namespace anyshard::bindings {
@@ -21,8 +22,8 @@ Origin with_claim(Origin origin, Claim claim, MeshDims dims) {
   return origin;
 }
 
-// A sum of claims in a pickle: its mesh dimensions, whether each rank may have its own, its key,
-// and its values.
+// How a pickle stores merged claims: their mesh dimensions, whether they are assignments, their
+// key, and their fingerprint.
 using Stored = std::tuple<MeshDims, bool, uint64_t, uint64_t, double, Fingerprint::Lanes>;
 
 std::vector<Stored> stored_claims(const Origin& origin) {
@@ -110,10 +111,11 @@ void bind_origin(py::module_& module) {
       .def("with_values",
            [](const Origin& origin, const at::Tensor& x, const std::string& operation,
               MeshDims dims) {
+             if (is_traced()) record_comparison(x, *origin.mesh, dims, operation);
              if ((dims & origin.mesh->dims) == 0 || !can_claim(x)) return origin;
              return with_claim(origin, claim_of(x, Claim::kOperand, interned(operation)), dims);
            })
-      // Each rank may have entries that the others lack.
+      // Adds a claim about one entry of a checkpoint. A rank may have entries that the others lack.
       .def("with_saved",
            [](const Origin& origin, const at::Tensor& x, const std::string& entry, MeshDims dims) {
              if ((dims & origin.mesh->dims) == 0 || !has_values(x)) return origin;
@@ -132,14 +134,15 @@ void bind_origin(py::module_& module) {
       .def("compare",
            [](const Origin& origin, const GroupPtr& group, MeshDims dims,
               const std::string& caller) {
-             dispatch::refuse_tracers();
              const py::gil_scoped_release without_gil;
              compare_origin(group, origin, dims, caller);
            })
       .def("enter_backward", BackwardPass::enter)
+      // Gives the tensor to go on with, which under a tracer is a copy.
       .def("watch_gradient", [](const Origin& origin, const at::Tensor& x, MeshDims dims,
                                 const std::string& operation, const GroupPtr& group) {
         watch_gradient(x, origin, dims, interned(operation), can_claim(x) ? group : nullptr);
+        return is_traced() ? with_compared_gradient(x, *origin.mesh, dims, operation) : x;
       });
 }
 
@@ -178,7 +181,8 @@ void bind_origins(py::module_& module) {
     const auto pass = BackwardPass::current();
     return Origin{mesh, 0, pass ? pass->lineage_on(*mesh) : Lineage()};
   });
-  // A `grad` gets its label only when it is read. Until then, its tensor keeps its lineage.
+  // A `grad` becomes a ShardedTensor only when it is read. Until then, the tensor that it belongs
+  // to holds its origin.
   module.def("link_gradient", [](py::handle x, py::handle grad, const MeshPtr& mesh) {
     const py::object of_x = label_in(x);
     const py::object of_grad = label_in(grad);
@@ -190,7 +194,7 @@ void bind_origins(py::module_& module) {
     own.gradient = as_label(of_grad).memory;
   });
   module.def("unlink_gradient", [](py::handle x) { as_label(label_in(x)).gradient.reset(); });
-  // For a tensor that is no leaf, and keeps its gradient.
+  // Passes the origin of a backward pass on to the gradient of a tensor with `retain_grad`.
   module.def("follow_gradient", [](py::handle x, const MeshPtr& mesh) {
     const py::object label = label_in(x);
     gradient_lineage(as_label(label));

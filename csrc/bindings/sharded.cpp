@@ -1,8 +1,10 @@
-// What python/anyshard/_sharded/ needs: the executor, and two exchanges.
+// What python/anyshard/_sharded/ needs: the executor, and an exchange of numbers.
+#include <pybind11/native_enum.h>
+
 #include "autograd/collectives.h"
 #include "bindings/bindings.h"
-#include "comm/pace.h"
-#include "dispatch/intercept.h"
+#include "comm/handshake/pace.h"
+#include "dispatch/executor.h"
 #include "dispatch/labels.h"
 #include "dispatch/methods.h"
 #include "dispatch/origins.h"
@@ -12,11 +14,26 @@
 namespace anyshard::bindings {
 namespace {
 
+// `names` are in the order of the enum's values.
+template <class Enum>
+void bind_enum(py::module_& module, const char* name, std::initializer_list<const char*> names) {
+  py::native_enum<Enum> bound(module, name, "enum.IntEnum");
+  for (uint8_t value = 0; const char* each : names) bound.value(each, static_cast<Enum>(value++));
+  bound.finalize();
+}
+
 void bind_executor(py::module_& module) {
   using namespace dispatch;
+  bind_enum<Kind>(module, "Kind",
+                  {"NEW", "VIEW", "WRITE", "WHOLE", "PLAIN", "CONSTANT", "SAME", "COMPOSITE",
+                   "REBIND", "COPY"});
+  bind_enum<Use>(module, "Use",
+                 {"IGNORED", "BY_VALUE", "SHAPE", "READ", "REPLICA", "UPDATED",
+                  "PARTLY_OVERWRITTEN", "OVERWRITTEN"});
+  bind_enum<Way>(module, "Way", {"STEP", "AS_PIECE", "DIRECT"});
   module.def("start_executor", [](const py::kwargs& given) {
-    set_hooks({given["sharded_class"], given["spec_class"], given["rules"], given["aten_names"],
-               given["decide"], given["route_of"], given["redistribute"], given["before_reading"],
+    set_hooks({given["sharded_class"], given["spec_class"], given["rules"], given["decide"],
+               given["route_of"], given["redistribute"], given["before_reading"],
                given["spec_of_whole"], given["call_eagerly"]});
   });
   module.def("label", [](py::handle piece, py::handle spec) {
@@ -25,10 +42,13 @@ void bind_executor(py::module_& module) {
   });
   module.attr("torch_function") = torch_function();
   module.attr("dispatch") = dispatch_function();
-  module.def("add_shortcut", add_shortcut);
-  module.def("add_function_shortcut", add_function_shortcut);
   module.def("count_steps", count_steps);
   module.def("forget_steps", forget_steps);
+  module.def("use_shortcuts", [](bool past_parsing, bool to_aten, bool pre) {
+    skips_parsing = past_parsing;
+    calls_aten = to_aten;
+    prefetches = pre;
+  });
   module.def("tensors_in", [](py::handle value) {
     Objects tensors;
     collect_tensors(value.ptr(), tensors);
@@ -45,26 +65,22 @@ void bind_executor(py::module_& module) {
   module.def("content_of", content_of);
   module.def("count_write", count_write);
   module.def("hand_out", hand_out);
-  module.def("refuse_tracers", refuse_tracers);
-  module.def("replace_member", replace_member);
+  module.def("enter_trace", enter_trace);
   module.def("forget_accumulator", [](const at::Tensor& leaf) {
     if (auto* meta = torch::autograd::impl::get_autograd_meta(leaf))
       meta->grad_accumulator_.reset();
   });
   module.def("checks_every_call", checks_every_call);
-  module.def("intercept", intercept);
-  module.def("intercept_numbers", intercept_numbers);
-  module.def("watch_results", watch_results);
 }
 
-// Every rank's numbers, of which each has as many.
+// An all-gather of a few integers. Every rank must pass the same number of them.
 py::list share(const GroupPtr& group, const Sizes& numbers, std::string caller,
                std::string settings) {
-  dispatch::refuse_tracers();
+  const Untraced untraced;
   at::Tensor all;
   {
     const py::gil_scoped_release without_gil;
-    // It has no origin: these numbers are about the call, and no part of a tensor.
+    // These numbers are metadata and no part of a tensor, so the call compares no origin.
     Call call{.x = new_output({1, std::ssize(numbers)}, at::kLong, at::kCPU),
               .caller = std::move(caller),
               .settings = std::move(settings),
@@ -87,20 +103,6 @@ py::list share(const GroupPtr& group, const Sizes& numbers, std::string caller,
 void bind_sharded(py::module_& module) {
   bind_executor(module);
   module.def("share", share);
-  module.def(
-      "exchange",
-      [](const GroupPtr& group, const at::Tensor& x, Sizes sizes, Sizes recv_sizes,
-         std::string caller, std::string settings) {
-        return collective(group, {.collective = Collective::AllToAll,
-                                  .x = x,
-                                  .sizes = std::move(sizes),
-                                  .recv_sizes = std::move(recv_sizes),
-                                  .caller = std::move(caller),
-                                  .settings = std::move(settings),
-                                  .origin = dispatch::current_origin()})
-            .tensor;
-      },
-      WithoutGil());
 }
 
 }  // namespace anyshard::bindings

@@ -10,7 +10,7 @@ namespace {
 
 // The fields of RowQuery: (index, class_weight, start, softcap, scale, entropy, skip_ignored).
 using GivenRows =
-    std::tuple<at::Tensor, std::optional<at::Tensor>, int64_t, double, double, bool, bool>;
+    std::tuple<at::Tensor, std::optional<at::Tensor>, c10::SymInt, double, double, bool, bool>;
 
 RowQuery rows_from(const GivenRows& given) {
   const auto& [index, class_weight, start, softcap, scale, entropy, skip_ignored] = given;
@@ -31,15 +31,6 @@ void bind_linked(py::module_& module, const char* name,
   });
 }
 
-// Along dimension 0, for a loss that all ranks compute.
-Result vocab_collective(const Link& link, Collective which, const at::Tensor& x,
-                        const std::optional<Sizes>& sizes) {
-  Call call = link.call();
-  std::tie(call.collective, call.x, call.sizes) = std::tie(which, x, sizes);
-  if (which != Collective::SumGrad) call.grad = Grad::Local;
-  return collective(link.group, std::move(call));
-}
-
 }  // namespace
 
 void bind_vocab(py::module_& module) {
@@ -47,23 +38,13 @@ void bind_vocab(py::module_& module) {
   using Bias = const std::optional<at::Tensor>&;
   bind_linked(
       module, "discover_sizes", +[](const Link& link, int64_t length) {
+        if (is_traced() && link.group->size() == 1) return Sizes{length};
+        if (is_traced_without_data()) refuse_tracers("a call that discovers its sizes");
+        const Untraced untraced;
         Call call = link.call();
         call.x = at::empty({length, 0}, at::kByte);  // a header and no payload
         call.on_host = true;
         return collective(link.group, std::move(call)).sizes;
-      });
-  bind_linked(
-      module, "linked_all_reduce",
-      +[](const Link& link, Tensor x) { return all_reduce(link, x, Op::Sum, Grad::Local); });
-  bind_linked(
-      module, "linked_sum_grad", +[](const Link& link, Tensor x) {
-        return vocab_collective(link, Collective::SumGrad, x, std::nullopt).tensor;
-      });
-  bind_linked(
-      module, "linked_all_gather",
-      +[](const Link& link, Tensor x, const std::optional<Sizes>& sizes) {
-        const Result result = vocab_collective(link, Collective::AllGather, x, sizes);
-        return std::pair(result.tensor, result.sizes);
       });
   bind_linked(
       module, "log_probs", +[](const Link& link, Tensor logits, const GivenRows& rows) {
@@ -83,11 +64,12 @@ void bind_vocab(py::module_& module) {
                           factors);
       });
   bind_linked(module, "kl_divergence", kl_divergence);
-  module.def("checked_index", [](py::handle group, Tensor index, int64_t classes,
-                                 std::optional<int64_t> ignored, const std::string& what) {
+  module.def("checked_index", [](py::handle group, Tensor index, const c10::SymInt& length,
+                                 const std::optional<c10::SymInt>& ignored, const std::string& what,
+                                 const std::string& range) {
     const GroupPtr found = group_from(group);
     const py::gil_scoped_release without_gil;
-    return checked_index(found, index, classes, ignored, what);
+    return checked_index(found, index, length, ignored, what, range);
   });
 }
 

@@ -2,6 +2,7 @@
 #include "autograd/halo.h"
 #include "autograd/standardize.h"
 #include "bindings/cuts.h"
+#include "layout/adaptive_pool.h"
 
 namespace anyshard::bindings {
 namespace {
@@ -45,14 +46,15 @@ void bind_windows(py::module_& module) {
       .def_readonly("crossed", &Halo::crossed)
       .def("sources",
            [](const Halo& halo, size_t window) {
-             // A position that is only padding repeats the index before it, so the list never
-             // falls.
+             // A position that is only padding gets the index before it, which keeps the list
+             // sorted.
              Sizes indices(halo.join.to_lengths.at(window), -1);
              for (const auto& [from, to, length] : halo.sources[window]) {
                std::iota(indices.begin() + to, indices.begin() + to + length, from);
              }
              for (size_t i = 1; i < indices.size(); ++i)
                indices[i] = std::max(indices[i], indices[i - 1]);
+             const Untraced untraced;
              return at::tensor(indices, at::kLong);
            })
       .def("join",
@@ -61,8 +63,25 @@ void bind_windows(py::module_& module) {
              const py::gil_scoped_release without_gil;
              return Joined({halo, &halo->join}, std::move(neighbours), piece);
            })
-      .def("pick", pick, WithoutGil());
+      // This rank's outputs, out of what the kernel made of the joined tensor.
+      .def("pick", [](const HaloPtr& halo, Tensor computed) {
+        Copies& pick = halo->pick;
+        for (size_t i = pick.from_lengths.size(); i < pick.dims.size(); ++i) {
+          pick.from_lengths.push_back(computed.size(pick.dims[i]));
+        }
+        const py::gil_scoped_release without_gil;
+        return Joined({halo, &pick}, {}, computed).tensor;
+      });
 
+  module.def("adaptive_pool_stages", [](int64_t length, int64_t outputs, Tensor segments) {
+    std::vector<std::array<at::Tensor, 4>> stages;
+    for (const PoolStage& each : adaptive_pool_stages(length, outputs, listed(segments))) {
+      stages.push_back({at::tensor(each.outputs, at::kLong), at::tensor(each.inputs, at::kLong),
+                        at::tensor(each.weights, at::kDouble),
+                        at::tensor(each.centres, at::kLong)});
+    }
+    return stages;
+  });
   module.def(
       "resample",
       [](Tensor x, int64_t dim, int64_t length, Tensor to, Tensor from, Tensor weights) {

@@ -6,8 +6,8 @@
 #include <future>
 #include <optional>
 
-#include "comm/header.h"
-#include "comm/origin.h"
+#include "comm/handshake/header.h"
+#include "comm/handshake/origin.h"
 #include "comm/trace.h"
 
 namespace anyshard {
@@ -42,16 +42,16 @@ struct Call {
   uint64_t tally = 0;
 
   CallId undoes = 0;
-  // For a registered operator, whose backward is its caller's business: whether it will have one.
+  // Set by an operator, which records its own autograd node: whether the call will have a backward.
   std::optional<bool> has_backward;
   // A split or sum_grad whose arguments are known to agree, and so needs no exchange.
   bool trusted = false;
-  // Numbers about a call, which stay with the headers even where CPU tensors go by the backend.
+  // For metadata. It goes through the transport even under ANYSHARD_TRANSPORT=backend.
   bool on_host = false;
   bool async = false;
-  // Its headers are compared before anything moves, even where it could go ahead.
+  // Compare headers before anything moves, even where the launch could come first.
   bool keeps_in_step = false;
-  // Of a gather, in place of `x` until it has been packed there.
+  // The dict, list or tuple given to a gather. It is packed into `x` before the call runs.
   std::shared_ptr<const Nest> nest;
   // An argument that could not be read. It is thrown once the other ranks have been told.
   std::exception_ptr problem;
@@ -75,13 +75,14 @@ struct Result {
   bool needs_grad = false;  // on any rank
 
   bool is_packed_nest = false;  // `tensor` then has each rank's in turn, and `sizes` their bytes
-  // Once that has been unpacked.
+  // The nest's structure, and each leaf's lengths by rank. They are set when it is unpacked.
   std::optional<std::string> skeleton;
   std::vector<Sizes> leaf_sizes;
 
-  // Of a call that went ahead: `needs_grad` as the headers have it, or their disagreement.
-  std::shared_future<bool> review;
-  // Of an asynchronous call on the group's own backend: its payload, which has yet to land.
+  // Set if the call was launched before its headers were compared. It gives whether any rank needs
+  // a gradient, or throws the mismatch.
+  std::shared_future<bool> deferred_check;
+  // Set for an asynchronous call through NCCL or its like, whose data may still be in flight.
   std::shared_ptr<BackendRoute> route;
 };
 

@@ -1,7 +1,8 @@
-// How a PeerError words what happened to a rank, alike for collectives and pairs.
+// The messages of PeerError, shared by collectives and by sends and receives.
 #pragma once
 
 #include <chrono>
+#include <optional>
 
 #include "layout/errors.h"
 
@@ -13,6 +14,10 @@ inline PeerError rank_is_gone(int64_t rank) {
 
 inline PeerError rank_has_failed(int64_t rank) {
   return PeerError(text("rank ", rank, " was interrupted or failed in the middle of a call"));
+}
+
+inline PeerError corrupt_header(std::optional<int64_t> rank = std::nullopt) {
+  return PeerError(text(rank ? text("rank ", *rank) : "a rank", " sent a corrupt header"));
 }
 
 // `who` is "rank 2" or its like.

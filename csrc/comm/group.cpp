@@ -4,7 +4,7 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <pthread.h>
 
-#include "comm/c10d/gloo_transport.h"
+#include "comm/transport/gloo/gloo_transport.h"
 #include "kernels/dispatch.h"
 #include "layout/errors.h"
 
@@ -13,14 +13,16 @@ namespace {
 
 constexpr std::chrono::seconds kGraceAtClose{2};
 
-// How many forks lie between this process and the first to make a group. getpid is a system call.
+// Counts the forks since the first group was made, so that a child process can be recognised
+// without calling getpid, which is a system call.
 int forks_so_far() {
   static int forks = 0;
   [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { ++forks; });
   return forks;
 }
 
-// The rendezvous checks that all ranks wish the same.
+// Whether ANYSHARD_TRANSPORT is "backend". The rendezvous checks that all ranks have the same
+// setting.
 bool wishes_backend() {
   const char* wish = std::getenv("ANYSHARD_TRANSPORT");  // NOLINT(concurrency-mt-unsafe)
   return wish != nullptr && std::string_view(wish) == "backend";
@@ -65,7 +67,8 @@ pairs::Wire Group::wire_to(int64_t peer, const std::function<void()>& pause) {
   std::optional<pairs::Wire> wire;
   if (is_backend_) wire = wire_within_host(links_, rank_, peer);
   if (!wire) return wire_over(rendezvous_.of_pair(*this, peer, pause), rank_ < peer ? 0 : 1);
-  // A rank that fails before it has opened its side says so only on the board.
+  // A rank that fails before it has opened its end of the channel reports that only in the group's
+  // shared memory, so look there too.
   wire->is_alive = [this, is_alive = std::move(wire->is_alive)] {
     transport_->check_peers();
     return is_alive();
@@ -80,25 +83,26 @@ void Group::submit(std::function<void()> job, const void* key) {
   if (borrower_ == std::this_thread::get_id()) {
     in_turn(job);
   } else {
-    turns_->submit(std::move(job), key);
+    queue_->submit(std::move(job), key);
   }
 }
 
 void Group::await_pending() {
-  if (forks_ == forks_so_far() && !turns_->held_by_this_thread()) in_turn([] {});
+  if (forks_ == forks_so_far() && !queue_->held_by_this_thread()) in_turn([] {});
 }
 
 void Group::close() {
   if (forks_ != forks_so_far()) {
-    // The threads that these would join, and the connections they would close, are the parent's.
-    std::ignore = turns_.release();
+    // In a forked child the threads and connections belong to the parent, so leak these and do not
+    // join or close them.
+    std::ignore = queue_.release();
     std::ignore = pairs_.release();
     std::ignore = new std::shared_ptr(std::move(audits_));
     std::ignore = transport_.release();
     std::ignore = process_group_.release();
     return;
   }
-  if (turns_->held_by_this_thread() || pairs_->owns_this_thread()) {
+  if (queue_->held_by_this_thread() || pairs_->owns_this_thread()) {
     // A signal handler or the garbage collector got here from inside a call, which still uses all
     // of this. The call fails at its next check, and the group is kept until the process ends.
     closed_ = true;
@@ -110,17 +114,18 @@ void Group::close() {
   const std::scoped_lock lock(closing_);
   backend_mail.close(*this, retired_, deadline);
   pairs_->close(deadline);
-  turns_->acquire([&] { closed_ = closed_ || std::chrono::steady_clock::now() > deadline; });
+  queue_->acquire([&] { closed_ = closed_ || std::chrono::steady_clock::now() > deadline; });
   closed_ = true;
   connected_ = false;
   if (audits_) std::exchange(audits_, nullptr)->close(deadline);
   transport_.reset();
   links_ = {};
   rendezvous_ = {};
-  // It may be the last owner of anyshard's backend, whose end comes here again.
+  // Keep the process group alive until this function ends: destroying it may destroy anyshard's
+  // backend, which calls this function again.
   process_group = std::move(process_group_);
-  turns_->release();
-  turns_->stop();
+  queue_->release();
+  queue_->stop();
 }
 
 Transport& Group::transport() {
@@ -155,7 +160,7 @@ void Group::check_usable() const {
 void Group::check_while_waiting() {
   check_interrupt();
   check_usable();
-  if (turns_->held_by_this_thread() && transport_) transport_->check_peers();
+  if (queue_->held_by_this_thread() && transport_) transport_->check_peers();
 }
 
 void Group::retire(const std::string& reason, bool is_mismatch) {
@@ -226,7 +231,8 @@ bool Group::has_lost(int64_t rank) const {
   if (connected_ && links_.watch) return anyshard::has_lost(*links_.watch, rank);
   if (connected_ && (is_backend_ || !has_backend(at::kCPU))) return transport_->has_lost(rank);
   if (!has_backend(at::kCPU)) return false;
-  // The wrapper of TORCH_DISTRIBUTED_DEBUG=DETAIL would count the probe as a missed collective.
+  // Probe Gloo's own connections. Under TORCH_DISTRIBUTED_DEBUG=DETAIL its wrapper would count the
+  // probe as a collective that the other ranks missed.
   const auto gloo = backend(at::kCPU);
   return gloo->getBackendName() == "gloo" && c10d::debug_level() != c10d::DebugLevel::Detail &&
          anyshard::has_lost(*gloo, rank);

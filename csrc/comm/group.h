@@ -6,27 +6,27 @@
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <unordered_map>
 
-#include "comm/audits.h"
 #include "comm/call.h"
-#include "comm/links.h"
-#include "comm/pairs/backend_mail.h"
-#include "comm/pairs/pairs.h"
-#include "comm/transport.h"
-#include "comm/turns.h"
+#include "comm/device/audits.h"
+#include "comm/p2p/backend_mail.h"
+#include "comm/p2p/pairs.h"
+#include "comm/serial_queue.h"
+#include "comm/transport/links.h"
+#include "comm/transport/transport.h"
 #include "kernels/fingerprint.h"
 
 namespace anyshard {
 
 // Throws if the user has pressed Ctrl-C. The bindings set it.
 inline void (*check_interrupt)() = [] {};
-// Rethrows the current exception if that threw it. The bindings set it too.
+// Rethrows the current exception if `check_interrupt` threw it. The bindings set it.
 inline void (*rethrow_if_interrupt)() = [] {};
 
 class Group : public std::enable_shared_from_this<Group> {
  public:
-  // How the ranks agree on their links. The first runs in the group's first collective. The second
-  // is for this rank and one other, and is called as Pairs::Hooks::open is. The third is the
-  // first of the group's auditor.
+  // The Python functions by which ranks connect to each other. The first connects the whole group,
+  // at its first collective. The second connects this rank to one other, for sends and receives.
+  // The third connects the group's auditor: see device/audits.h.
   struct Rendezvous {
     std::function<Links(Group&)> of_all;
     std::function<Links(Group&, int64_t peer, const std::function<void()>& pause)> of_pair;
@@ -39,7 +39,8 @@ class Group : public std::enable_shared_from_this<Group> {
   // For anyshard's own backend, which is made before its process group. All ranks must connect
   // before any makes a call: those of one host then have their channels in its segment.
   Group(int64_t rank, int64_t size, std::chrono::milliseconds timeout, Rendezvous rendezvous);
-  // Gives such a group the process group, for the backends that it has for other devices.
+  // Gives such a group its process group, through which it finds the backends of other devices,
+  // such as NCCL.
   void attach(c10::intrusive_ptr<c10d::ProcessGroup> process_group);
   Group(const Group&) = delete;
   Group& operator=(const Group&) = delete;
@@ -48,8 +49,9 @@ class Group : public std::enable_shared_from_this<Group> {
   [[nodiscard]] int64_t rank() const { return rank_; }
   [[nodiscard]] int64_t size() const { return size_; }
 
-  // Ranks issue the same calls, so counting names them alike. Calls that exchange nothing are
-  // counted since the last that did: a rank that made one too many is back in step after that.
+  // Gives each call an id that is the same on all ranks, since they issue the same calls. Calls
+  // that exchange nothing count only in the low bits, which the next real call resets. So a rank
+  // that made an extra one is back in step after that.
   CallId next_call() { return calls_ = (calls_ | (kLocalCalls - 1)) + 1; }
   CallId next_local_call() { return ++calls_; }
   static constexpr CallId kLocalCalls = CallId{1} << 20;
@@ -61,18 +63,19 @@ class Group : public std::enable_shared_from_this<Group> {
       const Borrower none(*this, {});
       return body();
     }
-    turns_->acquire(check_interrupt);
-    const auto release = [](Turns* turns) { turns->release(); };
-    const std::unique_ptr<Turns, decltype(release)> turn(turns_.get());
+    queue_->acquire(check_interrupt);
+    const auto release = [](SerialQueue* queue) { queue->release(); };
+    const std::unique_ptr<SerialQueue, decltype(release)> turn(queue_.get());
     return body();
   }
-  // See Turns::submit and Turns::help.
+  // See SerialQueue::submit and SerialQueue::help.
   void submit(std::function<void()> job, const void* key = nullptr);
   void help(const void* key) {
     check_process();
-    turns_->help(key);
+    queue_->help(key);
   }
-  // For the holder of the turn, between two calls: any that `body` makes run at once.
+  // Runs `body` between two queued calls. Any calls that `body` makes run at once, and are not
+  // queued. The caller must hold the turn.
   template <class Body>
   void lend_turn(Body body) {
     const Borrower this_thread(*this, std::this_thread::get_id());
@@ -81,7 +84,7 @@ class Group : public std::enable_shared_from_this<Group> {
   // Waits for the asynchronous calls, unless this thread is in one.
   void await_pending();
 
-  // Messages between pairs take no turn.
+  // Sends and receives do not wait in the queue of collectives.
   pairs::Pairs& pairs() {
     check_process();
     return *pairs_;
@@ -91,14 +94,15 @@ class Group : public std::enable_shared_from_this<Group> {
   std::atomic<CallId> messages_sent = 0;
 
   [[nodiscard]] std::chrono::milliseconds timeout() const;
-  // Only for the group of anyshard's own backend. Any other has that of its backend.
+  // Only for anyshard's own torch.distributed backend. Any other group uses its backend's timeout.
   void set_timeout(std::chrono::milliseconds timeout) { own_timeout_ = timeout; }
 
   // Releases the threads, the transport and the process group. Pending calls get a moment to end.
   void close();
 
   void check_usable() const;
-  // For a wait on the backend: also throws after Ctrl-C, and once another rank has given up.
+  // Called while waiting for NCCL or Gloo. It throws after Ctrl-C, and once another rank has
+  // abandoned the group.
   void check_while_waiting();
   // Makes every later call fail, with this reason. Only the first reason is kept.
   void retire(const std::string& reason, bool is_mismatch = false);
@@ -111,10 +115,11 @@ class Group : public std::enable_shared_from_this<Group> {
   [[nodiscard]] bool has_lost(int64_t rank) const;
   [[nodiscard]] c10::intrusive_ptr<c10d::Backend> backend(at::DeviceType device) const;
 
-  // Whether headers cross a network. On one host, to compare them costs less than a launch.
+  // Whether headers cross a network. On one host, comparing them takes less time than a GPU launch,
+  // so it is never deferred.
   [[nodiscard]] bool spans_hosts() const { return spans_hosts_; }
-  // Asked once for each synchronous call that could. It says no now and then, which bounds how many
-  // calls await their review.
+  // Whether a synchronous call may be launched before its headers are compared. It says no at
+  // regular intervals, which limits how many checks can be pending.
   bool may_go_ahead() { return spans_hosts_ && ++chances_to_go_ahead_ % kMostAhead != 0; }
 
   // This rank's device of a type: the one that the group is bound to, or else the last that it
@@ -124,9 +129,9 @@ class Group : public std::enable_shared_from_this<Group> {
   // One for all the group's asynchronous calls, so that they end in the order issued.
   c10::Stream side_stream(at::Device device);
 
-  // The rest is for the holder of the turn.
+  // The remaining members may be used only while holding the turn: see serial_queue.h.
   Transport& transport();
-  // For each call whose headers have agreed. It may throw the verdict on an earlier one.
+  // Called for each collective whose headers agreed. It may throw the error of an earlier audit.
   void audit(const Call& call, bool has_late_values);
   // Retires the group, and wakes the ranks that wait for this one.
   void abandon(const std::string& reason);
@@ -134,14 +139,17 @@ class Group : public std::enable_shared_from_this<Group> {
   // Replaces the group's timeout for the call that has the turn.
   std::optional<std::chrono::milliseconds> call_timeout;
 
-  // False for a group of one that only stands in where nothing is to be exchanged. Traces and the
-  // profiler leave its calls out.
+  // False for the placeholder group of one rank that is used where nothing needs exchanging.
+  // anyshard.trace() and the profiler leave its calls out.
   bool is_real = true;
+  // The name by which an operator finds this group: see python/anyshard/_ranks/groups.py.
+  std::string name;
 
   // The backward pass that last made a call.
   std::atomic<int> last_backward = -1;
 
-  // The lanes that this rank's parameters had when they last passed as equal but for rounding.
+  // Each parameter's fingerprint on this rank when the ranks last found it equal but for rounding.
+  // Later checks measure drift from there.
   std::unordered_map<uint64_t, Fingerprint::Lanes> accepted_parameters;
 
   // Kept between calls, so that a small call allocates little.
@@ -177,7 +185,7 @@ class Group : public std::enable_shared_from_this<Group> {
   Links links_;  // what a backend's channels need of them
   std::unique_ptr<Transport> transport_;
   std::shared_ptr<Audits> audits_;  // from the first call that has late values
-  std::unique_ptr<Turns> turns_ = std::make_unique<Turns>();
+  std::unique_ptr<SerialQueue> queue_ = std::make_unique<SerialQueue>();
   std::unique_ptr<pairs::Pairs> pairs_ = make_pairs();
   std::atomic<std::thread::id> borrower_;
   std::mutex closing_;

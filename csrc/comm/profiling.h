@@ -9,7 +9,8 @@
 
 namespace anyshard {
 
-// An event that nothing listens to is not made at all, which a small call would notice.
+// Starts an event only if a profiler is listening, since creating one is a noticeable part of a
+// small call.
 inline bool starts(std::unique_ptr<at::RecordFunction>& event) {
   auto callbacks = at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION);
   if (callbacks) event = std::make_unique<at::RecordFunction>(*std::move(callbacks));

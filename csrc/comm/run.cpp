@@ -3,7 +3,7 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/ThreadLocalState.h>
 
-#include "comm/collectives.h"
+#include "comm/collectives/collectives.h"
 #include "comm/profiling.h"
 #include "layout/errors.h"
 
@@ -18,48 +18,51 @@ Result run_at(Pace pace, Group& group, const Call& call) {
   return meet(meeting, call);
 }
 
-std::shared_future<bool> post_review(Group& group, Call call, const Header& header) {
+std::shared_future<bool> post_deferred_check(Group& group, Call call, const Header& header) {
   // The caller may resize or free its tensors before the worker gets here.
   for (at::Tensor* tensor : {&call.x, &call.out}) {
     if (tensor->defined()) *tensor = at::detail::empty_meta(tensor->sizes(), tensor->scalar_type());
   }
-  const auto review =
+  const auto deferred_check =
       std::make_shared<std::packaged_task<bool()>>([&group, call = std::move(call), header] {
         group.check_usable();
-        Meeting meeting(group, call, Pace::Review, nullptr, &header);
+        Meeting meeting(group, call, Pace::DeferredCheck, nullptr, &header);
         try {
           return meet(meeting, call).needs_grad;
         } catch (const MismatchError& error) {
-          // NCCL may hang on it, and the caller then never makes the call that would raise.
+          // NCCL may hang on mismatched data, so that the caller never reaches the call that would
+          // raise. Print the error now.
           if (!call.async) {
             TORCH_WARN("anyshard: ", error.what());
           }
           throw;
         }
       });
-  std::shared_future<bool> verdict = review->get_future().share();
-  group.submit([review] { (*review)(); });
+  std::shared_future<bool> verdict = deferred_check->get_future().share();
+  group.submit([deferred_check] { (*deferred_check)(); });
   return verdict;
 }
 
-// Gives nothing where this rank's own arguments are wrong, which the others must hear in step.
+// Launches a call before its headers are compared. Returns nothing if this rank's own arguments are
+// invalid, since the other ranks must then hear of it through a normal exchange.
 std::optional<Result> run_ahead(Group& group, const Call& call) {
   group.check_usable();
   const ProfiledCall profiled(group, call);
-  std::shared_future<bool> review;
+  std::shared_future<bool> deferred_check;
   Meeting meeting(group, call, Pace::Ahead, [&](const Header& header) {
-    review = post_review(group, call, header);
-    // Gloo aborts the process where two ranks' lengths differ. After a moment's wait the last rank
-    // to arrive has the verdict, and launches nothing.
+    deferred_check = post_deferred_check(group, call, header);
+    // Gloo aborts the process if two ranks' lengths differ. So wait a moment for the check: the
+    // last rank to arrive then sees a mismatch, and launches nothing.
     if (call.async && backend_blocks_host(group, call.x.device()) &&
-        ends_within(review, Patience::kCheckEvery)) {
-      review.get();
+        ends_within(deferred_check, Patience::kCheckEvery)) {
+      deferred_check.get();
     }
   });
   try {
     Result result = meet(meeting, call);
-    if (!call.async && call.claims && !call.claims->late().empty()) expect_audit_from(review);
-    result.review = std::move(review);
+    if (!call.async && call.claims && !call.claims->late().empty())
+      expect_audit_from(deferred_check);
+    result.deferred_check = std::move(deferred_check);
     return result;
   } catch (...) {
     if (meeting.has_moved()) throw;
@@ -83,7 +86,7 @@ std::function<Result()> launch_here(Group& group, const Call& call) {
     Result launched = run(group, call, [] {});
     if (launched.route && !launched.route->blocks_host()) land(group, *launched.route);
     return [&group, result = std::move(launched)]() mutable {
-      if (result.review.valid()) result.needs_grad = result.review.get();
+      if (result.deferred_check.valid()) result.needs_grad = result.deferred_check.get();
       if (result.route) land(group, *result.route);
       return std::move(result);
     };
@@ -117,7 +120,7 @@ std::shared_future<Result> start(Group& group, std::shared_ptr<const Call> call,
                                  bool on_this_thread) {
   std::function<Result()> rest = [&group, call] { return run_at(Pace::InStep, group, *call); };
   if (on_this_thread) rest = launch_here(group, *call);
-  // The profiler listens to the threads that have the state of the one that started it.
+  // Pass the caller's thread-local state to the worker, so that the profiler sees the call there.
   const auto profiled = at::hasCallbacks() ? std::make_shared<at::ThreadLocalState>() : nullptr;
   const auto task = std::make_shared<std::packaged_task<Result()>>(
       [rest = std::move(rest), call = std::move(call), profiled,
@@ -132,7 +135,7 @@ std::shared_future<Result> start(Group& group, std::shared_ptr<const Call> call,
   return result;
 }
 
-void await_reviews(Group& group) {
+void await_deferred_checks(Group& group) {
   if (group.spans_hosts()) group.in_turn([&] { group.check_usable(); });
 }
 

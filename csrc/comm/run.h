@@ -1,4 +1,4 @@
-// Runs a call at its pace, at once or in the background.
+// Runs a call, at once or in the background, with its headers compared when pace.h says.
 #pragma once
 
 #include "comm/call.h"
@@ -6,16 +6,17 @@
 
 namespace anyshard {
 
-// Calls `count` once the call has its place among the group's calls.
+// Runs a synchronous call. It calls `count` once the call's place in the group's order is fixed.
 Result run(Group& group, const Call& call, c10::function_ref<void()> count);
 
-// `on_this_thread` is for a call that uses the group's own backend, or may turn out to. The result
-// is ready when the host has nothing left to do. Its route, if any, tells about the device.
+// Starts an asynchronous call. `on_this_thread` launches it from the caller's thread, as NCCL
+// needs. The future is ready when the host's part is done, and the result's `route`, if any, tells
+// when the GPU's is.
 std::shared_future<Result> start(Group& group, std::shared_ptr<const Call> call,
                                  bool on_this_thread);
 
-// Waits until every synchronous call that went ahead has been reviewed, and throws if the ranks
-// disagreed.
-void await_reviews(Group& group);
+// Waits for the deferred checks of all synchronous calls so far, and throws if the ranks disagreed
+// in one.
+void await_deferred_checks(Group& group);
 
 }  // namespace anyshard

@@ -9,10 +9,9 @@ namespace {
 
 using Pieces = std::span<const at::Tensor* const>;
 
-// The name of one of torch's native functions or methods, or of F.silu. Otherwise empty.
+// The name of a function that the table of rules has a row for. Otherwise empty.
 std::string aten_name(py::handle function) {
-  const py::object name = hooks().aten_names.attr("get")(function);
-  return name.is_none() ? "" : name.cast<std::string>();
+  return hooks().rules.contains(function) ? function.attr("__name__").cast<std::string>() : "";
 }
 
 // One letter for each argument: a tensor, a list of tensors, an int, a float, None, a bool, a
@@ -86,7 +85,8 @@ Step::AtenCall as_the_user_called(const std::string& name, const Invocation& cal
   return nullptr;
 }
 
-// A slice of one dimension. The rules write one as full slices, and a slice with three ints.
+// A direct call for an index that slices one dimension, or null. Rules write such an index as full
+// slices, and one slice with explicit bounds.
 Step::AtenCall one_slice(std::span<PyObject*> index) {
   Step::AtenCall found;
   for (int64_t dim = 0; dim < std::ssize(index); ++dim) {

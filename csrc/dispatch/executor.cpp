@@ -1,8 +1,8 @@
 #include "dispatch/executor.h"
 
+#include "autograd/aliases.h"
 #include "autograd/empty_views.h"
-#include "autograd/node.h"
-#include "comm/pace.h"
+#include "comm/handshake/pace.h"
 #include "dispatch/aten_calls.h"
 #include "dispatch/labels.h"
 #include "dispatch/operands.h"
@@ -26,7 +26,7 @@ py::object object_of(const at::Tensor& tensor) { return owned(THPVariable_Wrap(t
 // starts while it is active, so those are called from one that it is told to leave alone.
 py::object invoke(PyObject* callable, PyObject* first, std::span<PyObject* const> values,
                   PyObject* names) {
-  const size_t positional = values.size() - (names != nullptr ? PyTuple_GET_SIZE(names) : 0);
+  const size_t positional = values.size() - count_named(names);
   const bool is_native = PyCFunction_Check(callable) || Py_IS_TYPE(callable, &PyMethodDescr_Type) ||
                          Py_IS_TYPE(callable, &PyWrapperDescr_Type);
   if (is_native && first == nullptr) {
@@ -42,7 +42,7 @@ py::object invoke(PyObject* callable, PyObject* first, std::span<PyObject* const
 
 py::object ask_piece(PyObject* func, std::span<PyObject* const> values, PyObject* names) {
   const AsPieces as_pieces;
-  const size_t positional = values.size() - (names != nullptr ? PyTuple_GET_SIZE(names) : 0);
+  const size_t positional = values.size() - count_named(names);
   return owned(PyObject_Vectorcall(func, values.data(), positional, names));
 }
 
@@ -50,7 +50,8 @@ bool share_memory(const at::Tensor& a, const at::Tensor& b) {
   return a.has_storage() && b.has_storage() && a.is_alias_of(b);
 }
 
-// Up to this many elements, to let go of the GIL takes about as long as the operation.
+// An operation on up to this many elements keeps the GIL, since releasing it would take about as
+// long as the operation.
 constexpr int64_t kMostWithGil = 4096;
 
 // One run of a step.
@@ -108,7 +109,8 @@ class Execution {
       } else if (placed.needs_detaching) {
         piece = object_of(operand.tensor().detach());
       }
-      // Torch refuses some overlaps of a source with its target, but sees them on some ranks only.
+      // Torch refuses a write whose source overlaps its target in some ways, but only some ranks'
+      // pieces would overlap. So copy such a source first.
       if (step_.kind == Kind::kWrite &&
           share_memory(tensor_of(piece), call_.operands[0].tensor())) {
         piece = object_of(tensor_of(piece).clone());
@@ -218,7 +220,8 @@ class Execution {
     return is_dense(x) && x.sizes().equals(seen.sizes) && x.strides().equals(seen.strides);
   }
 
-  // After an operation such as t_() or resize_() on a replicated tensor.
+  // Updates the spec of a replicated tensor whose shape an operation such as t_() or resize_() has
+  // changed.
   void relabel_reshaped(c10::ArrayRef<Step::Seen> before) const {
     for (size_t i = 0; i < before.size(); ++i) {
       const Operand& x = call_.operands[step_.written[i]];
@@ -228,7 +231,8 @@ class Execution {
     }
   }
 
-  // The shape of such a result may depend on the data, so its spec is read off the result.
+  // Labels a result of a call on replicas. Its shape may depend on the data, so the spec is taken
+  // from the result itself.
   [[nodiscard]] py::object as_whole(py::object result) const {
     for (size_t i = 0; i < call_.operands.size(); ++i) {
       const Operand& operand = call_.operands[i];
@@ -241,7 +245,7 @@ class Execution {
         call_.operands, [&](const Operand& x) { return share_memory(y, x.tensor()); });
     const py::object spec = spec_of_whole(result);
     if (base != call_.operands.end() && base->label) {
-      // A view of a copy is as much a copy as that one.
+      // If the base is a copy that stands for a view, so is any view of it.
       label_view(result, base->is_copy() ? hooks().spec_of_whole(base->spec(), result) : spec,
                  base->object);
       return result;
@@ -283,7 +287,8 @@ StepPtr step_for(const Invocation& call) {
   return step ? step : decided_step(call);
 }
 
-// A copy that was made again may need a gradient now, which is another key.
+// Refreshing a copy may change its `requires_grad`, and so the call's key in the cache. This looks
+// the call up again.
 py::object run_after_refresh(const Invocation& stale) {
   const Invocation call(stale.func, stale.values.data(), stale.positional, stale.names);
   return Execution(call, *step_for(call)).run();
@@ -305,7 +310,7 @@ py::object run_step(const Invocation& call, const Step& step) {
   if (step.kind == Kind::kSame) return call.operands[0].object;
   if (step.kind == Kind::kRebind) return run_rebound(call, step);
   if (OriginScope::is_open()) return Execution(call, step).run();
-  refuse_tracers();
+  enter_trace();
   if (!step.tracking) return Execution(call, step).run();
   OriginScope scope(call, *step.tracking);
   before_reading(call);
@@ -315,10 +320,16 @@ py::object run_step(const Invocation& call, const Step& step) {
 }
 
 std::span<PyObject* const> all_of(PyObject* const* values, size_t positional, PyObject* names) {
-  return {values, positional + (names != nullptr ? PyTuple_GET_SIZE(names) : 0)};
+  return {values, positional + count_named(names)};
 }
 
+PyObject* trace_follower = nullptr;
+
 }  // namespace
+
+void follow_traces(py::object enter) { trace_follower = enter.release().ptr(); }
+
+int64_t enter_trace() { return is_traced() ? py::handle(trace_follower)().cast<int64_t>() : 0; }
 
 py::object execute(PyObject* func, PyObject* const* values, size_t positional, PyObject* names) {
   const auto [way, function] = rule_of(func);

@@ -1,5 +1,6 @@
 #include "dispatch/invocation.h"
 
+#include <ATen/autocast_mode.h>
 #include <c10/core/GradMode.h>
 #include <torch/csrc/Device.h>
 #include <torch/csrc/Dtype.h>
@@ -11,7 +12,7 @@
 namespace anyshard::dispatch {
 namespace {
 
-// It bounds the memory of an entry in the cache.
+// A call with a longer key is not cached, which bounds the memory of an entry.
 constexpr size_t kLongestKey = 512;
 
 // What the next words of a key are.
@@ -44,7 +45,7 @@ bool is_tensor(PyObject* value) {
           PyObject_TypeCheck(value, reinterpret_cast<PyTypeObject*>(THPVariableClass)) != 0);
 }
 
-// It stops a list that holds itself, as Python's own functions do.
+// Limits the depth of recursion, so that a list that contains itself raises RecursionError.
 struct Nesting {
   Nesting() {
     if (Py_EnterRecursiveCall(" in the arguments") != 0) throw py::error_already_set();
@@ -58,12 +59,14 @@ struct Nesting {
 
 Invocation::Invocation(PyObject* func, PyObject* const* values, size_t positional, PyObject* names)
     : func(func),
-      values(values, positional + (names != nullptr ? PyTuple_GET_SIZE(names) : 0)),
+      values(values, positional + count_named(names)),
       positional(positional),
       names(names) {
   // The excluded dispatch keys tell whether autocast is on for each device, and inference mode.
-  key.append({c10::impl::tls_local_dispatch_key_set().excluded_.raw_repr(),
+  const auto excluded = c10::impl::tls_local_dispatch_key_set().excluded_;
+  key.append({excluded.raw_repr(),
               (positional << 1) | static_cast<uint64_t>(c10::GradMode::is_enabled())});
+  const bool casts = !excluded.isSupersetOf(c10::autocast_dispatch_keyset);
   for (size_t i = 0; i < this->values.size(); ++i) {
     const uint64_t digest = options_digest;
     bool counts = true;
@@ -76,6 +79,12 @@ Invocation::Invocation(PyObject* func, PyObject* const* values, size_t positiona
     }
     add(values[i]);
     if (!counts) options_digest = digest;  // a device's number differs between ranks
+  }
+  for (const Operand& x : casts ? c10::ArrayRef<Operand>(operands) : c10::ArrayRef<Operand>()) {
+    const at::DeviceType device = x.tensor().device().type();
+    if (at::autocast::is_autocast_available(device)) {
+      key.push_back(static_cast<uint64_t>(at::autocast::get_autocast_dtype(device)));
+    }
   }
   is_cacheable = is_cacheable && key.size() <= kLongestKey;
 }

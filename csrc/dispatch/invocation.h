@@ -46,7 +46,8 @@ class Invocation {
   bool has_other_subclass = false;
   // The floats among the arguments, which ranks may have rounded differently.
   c10::SmallVector<double, 4> numbers;
-  // Of the other arguments that are not tensors. It is the same on ranks that make the same call.
+  // A hash of the arguments that are neither tensors nor floats. It is the same on ranks that make
+  // the same call.
   uint64_t options_digest = 0;
 
   [[nodiscard]] py::tuple args() const;

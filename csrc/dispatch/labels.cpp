@@ -36,7 +36,7 @@ PyTypeObject* new_label_type() {
   return type;
 }
 
-// The tensor's `__dict__` exists by now.
+// Changes the tensor's class to ShardedTensor. Its `__dict__` must exist already.
 void make_sharded(py::handle piece) {
   // From Python 3.13 on, an object may keep attributes in a form that depends on its class.
   if (PY_VERSION_HEX >= 0x030D0000 || py::type::handle_of(piece).ptr() != THPVariableClass) {
@@ -100,7 +100,7 @@ py::object form_of(py::handle spec) { return py::getattr(spec, names->form); }
 
 namespace {
 
-// With no memory yet, unless it was sharded before.
+// Gives `piece` a label with this spec. It has no origin yet, unless it was sharded before.
 Label& new_label(py::handle piece, py::handle spec) {
   const py::object before = is_sharded(piece) ? label_in(piece) : py::object();
   const py::object object = owned(reinterpret_cast<PyObject*>(PyObject_New(Label, label_type)));
@@ -125,18 +125,16 @@ void take_origin(Label& view, const Label& base) {
 
 }  // namespace
 
-Label& label(py::handle piece, py::handle spec) {
+void label(py::handle piece, py::handle spec) {
   Label& made = new_label(piece, spec);
   if (!made.memory) made.memory = std::make_shared<Lineage>();
-  return made;
 }
 
-Label& label_view(py::handle piece, py::handle spec, py::handle base) {
+void label_view(py::handle piece, py::handle spec, py::handle base) {
   const py::object of_base = label_in(base);
   Label& made = new_label(piece, spec);
   take_origin(made, as_label(of_base));
   if (as_label(of_base).is_copy) set_copy(piece, get_copy(base));
-  return made;
 }
 
 void share_origin(py::handle x, py::handle base) {

@@ -2,17 +2,17 @@
 // label as the attributes `_spec` and `_copy`.
 #pragma once
 
-#include "comm/origin.h"
+#include "comm/handshake/origin.h"
 #include "dispatch/python.h"
 
 namespace anyshard::dispatch {
 
-// What Python gives this folder, once. python/anyshard/_sharded/executor.py says what each does.
+// What Python gives this folder, once. python/anyshard/_sharded/core/executor.py says what each
+// does.
 struct Hooks {
   py::object sharded_class;
   py::object spec_class;
   py::dict rules;
-  py::dict aten_names;
   py::object decide;
   py::object route_of;
   py::object redistribute;
@@ -26,18 +26,19 @@ void set_hooks(Hooks given);
 inline const Hooks* given_hooks = nullptr;
 inline const Hooks& hooks() { return *given_hooks; }
 
-// A tensor's reduction, its sum_grad, or the one after the other: see operands.h.
+// A cached all-reduce of a tensor, of its gradient, or of both: see operands.h.
 struct Remembered {
   bool is_reduced;
   uint64_t shared_mesh_dims;
-  std::array<int64_t, 5> state;
+  std::array<int64_t, 6> state;
   at::Tensor result;
 };
 
 struct Label {
   PyObject base;
   py::object spec;
-  // Its origin is its own digest, and the lineage of its memory.
+  // The digest belongs to this tensor alone. The rest of its origin belongs to its memory, and is
+  // shared with its views.
   uint32_t digest;
   bool covers_memory;  // so that to overwrite it leaves none of that memory's values
   bool is_copy;
@@ -50,7 +51,8 @@ inline bool is_sharded(py::handle object) {
   return py::type::handle_of(object).is(hooks().sharded_class);
 }
 
-// Of a ShardedTensor. The label is a Python object, and `label_in` gives a reference to it.
+// The label of a ShardedTensor. It is a Python object, and `label_in` returns a reference that
+// keeps it alive.
 py::object label_in(py::handle x);
 inline Label& as_label(py::handle label) { return *reinterpret_cast<Label*>(label.ptr()); }
 
@@ -58,12 +60,12 @@ bool is_replicated(py::handle spec);
 // What a spec has in common with those that differ from it only in their lengths.
 py::object form_of(py::handle spec);
 
-// Turns a tensor that nobody else has into a ShardedTensor, at no cost to autograd. One that is
-// sharded already keeps its origin, and stays a copy if it is one.
-Label& label(py::handle piece, py::handle spec);
+// Turns a tensor that nobody else refers to into a ShardedTensor, without adding an autograd node.
+// One that is sharded already keeps its origin, and stays a copy if it is one.
+void label(py::handle piece, py::handle spec);
 // The same, for a tensor on the memory of the ShardedTensor `base`.
-Label& label_view(py::handle piece, py::handle spec, py::handle base);
-// For a ShardedTensor whose values are, and will stay, those of `base` or some of them.
+void label_view(py::handle piece, py::handle spec, py::handle base);
+// Makes `x` share the origin of `base`, whose values it has and will keep having.
 void share_origin(py::handle x, py::handle base);
 
 }  // namespace anyshard::dispatch

@@ -1,6 +1,7 @@
 #include "dispatch/operands.h"
 
 #include "autograd/collectives.h"
+#include "dispatch/executor.h"
 #include "dispatch/labels.h"
 #include "dispatch/origins.h"
 #include "dispatch/writes.h"
@@ -32,7 +33,8 @@ at::Tensor with_summed_gradient(at::Tensor piece, const Step::Route& route) {
   return piece;
 }
 
-// One rank may have written to its term, through to_local(). Then all must reduce again.
+// Whether a cached all-reduce is out of date on any rank. One rank may have written to its term
+// through to_local(), and all must then reduce again.
 bool is_stale_anywhere(bool is_stale, const Step::Route& route) {
   if (!route.moves) return is_stale;
   const Origin origin = current_origin();
@@ -45,21 +47,24 @@ bool is_stale_anywhere(bool is_stale, const Step::Route& route) {
   return is_stale;
 }
 
-// All ranks must remember alike, so nothing here depends on when Python frees an object.
+// Returns the cached result, or computes and caches it. All ranks must hit or miss alike, so
+// nothing here depends on when Python frees an object.
 template <class Compute>
 at::Tensor remembered(const Operand& operand, const Step::Route& route, uint64_t shared,
                       Compute compute) {
   const at::Tensor& x = operand.tensor();
-  // A leaf that needs a gradient outlives the graph that the result belongs to.
+  // Nothing is cached on a leaf that needs a gradient, since the leaf outlives the graph of the
+  // cached result.
   if (!route.may_remember || !operand.label || x.is_inference() || x.is_sparse() ||
       (x.requires_grad() && x.is_leaf())) {
     return compute();
   }
   const auto [writes, version] = state_of(x);
   const auto content = static_cast<int64_t>(route.moves ? content_of(x) : 0);
-  Remembered wanted{route.moves,
-                    shared,
-                    {writes, version, content, c10::GradMode::is_enabled(), x.requires_grad()}};
+  Remembered wanted{
+      route.moves,
+      shared,
+      {writes, version, content, c10::GradMode::is_enabled(), x.requires_grad(), enter_trace()}};
   const auto is_wanted = [&](const Remembered& each) {
     return each.is_reduced == wanted.is_reduced && each.shared_mesh_dims == shared;
   };

@@ -3,8 +3,9 @@
 #include <ATen/autocast_mode.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 
+#include "autograd/aliases.h"
 #include "autograd/backward_pass.h"
-#include "comm/claims.h"
+#include "comm/handshake/claims.h"
 #include "dispatch/labels.h"
 #include "dispatch/writes.h"
 #include "kernels/checksum.h"
@@ -22,8 +23,9 @@ bool is_parameter(const Operand& x) {
          (x.tensor().requires_grad() && x.tensor().is_leaf());
 }
 
-// Within a few operations of a plain result. The search passes only torch's own nodes, whose names
-// end in a digit: behind a collective or a custom Function, parameters may rightly differ.
+// The parameters that a plain tensor was computed from, a few operations back. The search follows
+// only torch's own nodes, whose names end in a digit. Behind a collective or a custom Function,
+// parameters may rightly differ between ranks.
 Tensors parameters_behind(const at::Tensor& result) {
   constexpr size_t kMostNodes = 32;
   c10::SmallVector<torch::autograd::Node*, kMostNodes> nodes{result.grad_fn().get()};
@@ -44,14 +46,16 @@ Tensors parameters_behind(const at::Tensor& result) {
 
 bool is_zero(const Fingerprint& values) { return values.lanes == Fingerprint::Lanes{}; }
 
-// Late values that count only if those of `operand` turn out to be zeros.
+// A GPU fingerprint that equals `late` if `operand` turns out to be all zeros, and is zero
+// otherwise.
 LatePtr if_zero(const LatePtr& operand, const LatePtr& late) {
   return std::make_shared<LateValues>(std::vector{operand, late}, [](auto arrived) {
     return is_zero(arrived[0].fingerprint) ? arrived[1] : LateValues::Values();
   });
 }
 
-// Each of a layer's projections reads the same replica, and a device need do so only once.
+// A layer's projections all read the same replicated input, so its fingerprint on a GPU is computed
+// once and reused.
 Claim claim_of_replica(const at::Tensor& piece, const std::string* operation, int operand) {
   struct Reading {
     c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> piece;
@@ -84,7 +88,8 @@ OriginScope::OriginScope(const Invocation& call, const Tracking& tracking)
     lineage.spanned |= own.spanned;
     lineage.data_parallel |= own.data_parallel;
   }
-  // Copies that DDP keeps have a batch each, unless this very operation is sharded across them.
+  // Along DDP's mesh dimensions each rank has its own batch, so nothing is claimed there, unless
+  // this operation is itself sharded along them.
   claimed_dims_ = tracking.mesh->dims & ~(lineage.data_parallel & ~tracking.spanned);
   Parts parts;
   for (size_t i = 0; i < call.operands.size(); ++i) {
@@ -101,7 +106,7 @@ OriginScope::OriginScope(const Invocation& call, const Tracking& tracking)
   for (const at::Tensor& array : tracking.arrays) {
     parts.push_back(made(claim_of(array, Claim::kOperand, tracking.name)));
   }
-  // A write's claim has its numbers.
+  // A write's own claim already covers its numbers.
   if (!call.numbers.empty() && written_.empty() && !tracking.keeps_values) {
     const Fingerprint numbers = fingerprint_of({call.numbers.data(), call.numbers.size()});
     parts.push_back(made(claim_of(numbers, Claim::kNumbers, tracking.name)));
@@ -138,9 +143,11 @@ void OriginScope::read_sharded(size_t operand, Parts& parts) {
   }
 }
 
-// `values` are the operand's own, or those of a result that stands for them.
+// Adds the claim that a plain operand is equal on all ranks. `values` are the operand's own, or
+// those of a smaller result that was computed from it.
 void OriginScope::read_plain(size_t operand, const at::Tensor& values, Parts& parts) {
   const Operand& x = call_.operands[operand];
+  if (is_traced()) record_comparison(values, *tracking_.mesh, claimed_dims_, *tracking_.name);
   if (claimed_dims_ == 0 || !can_claim(values)) return;
   const bool is_own = values.is_same(x.tensor());
   const auto kind = is_parameter(x) ? Claim::kParameter : Claim::kOperand;
@@ -156,7 +163,8 @@ void OriginScope::read_plain(size_t operand, const at::Tensor& values, Parts& pa
   const bool may_be_zero = is_zero(claim.values) && values.numel() > 0;
   const LatePtr late = claim.late;
   parts.push_back(made(std::move(claim)));
-  // A new adapter's result is all zeros, however its weights differ, and they would train apart.
+  // A new LoRA adapter's output is all zeros however its weights differ between ranks, and they
+  // would then train apart. So for an operand of zeros, compare the parameters behind it too.
   if (!may_be_zero || x.label || !wants_grad(values) || values.is_leaf()) return;
   static const std::string* const behind = interned("what is behind an operand of zeros");
   for (const at::Tensor& parameter : parameters_behind(values)) {
@@ -167,13 +175,14 @@ void OriginScope::read_plain(size_t operand, const at::Tensor& values, Parts& pa
   }
 }
 
-// To read a large weight twice would double the time of a product with one row, as in decoding.
-// Where no operand is cut and no gradient follows, a smaller result tells as much as the weight.
+// Whether to fingerprint the result in place of this operand. Reading a large weight twice would
+// double the time of a product with one row, as in decoding. If no operand is sharded and no
+// gradient follows, the result shows any difference that matters.
 bool OriginScope::can_wait(size_t operand) const {
   constexpr int64_t kLeastElements = int64_t{1} << 14;
   const auto needs_grad = [](const Operand& x) { return wants_grad(x.tensor()); };
   const at::Tensor& x = call_.operands[operand].tensor();
-  return !tracking_.has_cut && use_of(operand) == Use::kRead && !x.is_nested() &&
+  return !tracking_.has_cut && !is_traced() && use_of(operand) == Use::kRead && !x.is_nested() &&
          x.numel() >= kLeastElements && written_.empty() &&
          std::ranges::none_of(call_.operands, needs_grad);
 }
@@ -224,8 +233,9 @@ void OriginScope::stamp_new(py::handle result, uint64_t digest) const {
   if (!is_view) *own.memory = origin_.lineage;
 }
 
-// A write leaves the digest alone, and is a claim instead. So it counts for all views of the
-// memory, a parameter keeps its digest through training, and to overwrite a tensor mends it.
+// A write adds a claim, and leaves the digest alone. So it counts for all views of the memory, a
+// parameter keeps its digest through training, and overwriting a whole tensor clears its earlier
+// claims.
 void OriginScope::stamp_written(uint64_t digest) const {
   Fingerprint numbers = fingerprint_of({call_.numbers.data(), call_.numbers.size()});
   numbers.exact = mixed(numbers.exact, digest);
@@ -238,7 +248,8 @@ void OriginScope::stamp_written(uint64_t digest) const {
     if (x.label && use_of(i) != Use::kByValue) {
       *as_label(x.label).memory = lineage;  // which has its own, unless it is all overwritten
     } else if (!x.label && wants_grad(x.tensor())) {
-      // A plain tensor has taken values, and its gradient will come back as a replicated one.
+      // Sharded values were written into a plain tensor, so its gradient will come back from plain
+      // code and must be compared.
       Origin origin = origin_;
       origin.lineage = lineage;
       const at::Tensor base = x.tensor().is_view() ? at::Tensor(x.tensor()._base()) : x.tensor();

@@ -1,4 +1,4 @@
-// Gives each operation's results their origin: see comm/origin.h.
+// Gives each operation's results their origin: see comm/handshake/origin.h.
 #pragma once
 
 #include "dispatch/steps.h"
@@ -16,7 +16,8 @@ class OriginScope {
 
   static bool is_open();
 
-  // A part of the running operation, if there is one, is about to write to this tensor.
+  // Tells the running operation, if there is one, that one of its parts is about to write to this
+  // tensor.
   static void note_write(const Label& target);
 
   // Gives an origin to what the operation has made or written.
@@ -44,7 +45,8 @@ class OriginScope {
   c10::SmallVector<size_t, 2> waiting_;  // plain operands that are claimed after the operation
 };
 
-// What a collective is to compare of the ShardedTensor operation that makes it, if one does.
+// The origin of the ShardedTensor operation that is running, which its collectives compare. Empty
+// outside one.
 Origin current_origin();
 
 }  // namespace anyshard::dispatch

@@ -10,6 +10,8 @@
 #include <span>
 
 #include "autograd/node.h"
+#include "autograd/releases.h"
+#include "kernels/tracers.h"
 #include "layout/errors.h"
 
 namespace anyshard::dispatch {
@@ -38,9 +40,10 @@ class AsPieces {
   bool were_on_ = rules_are_on();
 };
 
-// That a kernel or a collective can read `tensor`, which the errors call `argument`.
+// Throws unless a kernel or a collective can read the memory of `tensor`. Errors call it
+// `argument`.
 inline void check_dense(const at::Tensor& tensor, const char* argument) {
-  TORCH_CHECK_TYPE(!tensor.key_set().has(c10::DispatchKey::Python), argument,
+  TORCH_CHECK_TYPE(!tensor.key_set().has(c10::DispatchKey::Python) || is_traced(), argument,
                    " is of a class that wraps its data, but this function takes plain tensors");
   TORCH_CHECK_TYPE(tensor.layout() == at::kStrided && !tensor.is_nested() && !tensor.is_quantized(),
                    argument, " must be a dense tensor, not a sparse, nested or quantized one");
@@ -50,25 +53,6 @@ inline void check_dense(const at::Tensor& tensor, const char* argument) {
               "anyshard does not work under torch.func transforms or batched gradients");
   TORCH_CHECK_NOT_IMPLEMENTED(!tensor._fw_grad(0).defined(),
                               "anyshard has no forward-mode derivatives");
-}
-
-// A tracer sees only torch's operators. It would record a collective's result as a constant, and an
-// operation on a ShardedTensor as one on this rank's piece.
-inline void refuse_tracers() {
-  using Key = c10::DispatchKey;
-  const c10::DispatchKeySet keys = c10::impl::tls_local_dispatch_key_set().included_;
-  if (!keys.has_any(c10::DispatchKeySet({Key::Python, Key::PreDispatch, Key::Tracer}))) return;
-  const auto is_on = [](c10::impl::TorchDispatchModeKey mode) {
-    return c10::impl::TorchDispatchModeTLS::get_mode(mode).has_value();
-  };
-  if (keys.has(Key::PreDispatch) || keys.has(Key::Tracer) ||
-      is_on(c10::impl::TorchDispatchModeKey::PROXY) ||
-      is_on(c10::impl::TorchDispatchModeKey::FAKE)) {
-    throw NoRuleError(
-        "make_fx, torch.export, torch.jit.trace and FakeTensorMode cannot follow this call of "
-        "anyshard's: the trace would hold a constant, or this rank's piece, in its place. Use "
-        "torch.compile, or trace a function of plain tensors that communicates nothing.");
-  }
 }
 
 // Takes the result of a call into Python's C API, and throws its error.
@@ -105,15 +89,15 @@ PyObject* to_python(Body body) {
   return nullptr;
 }
 
-template <class To, class From>
-To function_cast(From function) {
-  return reinterpret_cast<To>(reinterpret_cast<void (*)()>(function));
-}
-
 inline bool is_sequence(PyObject* object) { return PyTuple_Check(object) || PyList_Check(object); }
 
 inline std::span<PyObject*> items_of(PyObject* sequence) {
   return {PySequence_Fast_ITEMS(sequence), static_cast<size_t>(PySequence_Fast_GET_SIZE(sequence))};
+}
+
+// How many of a vectorcall's arguments are given by name. `names` may be null.
+inline size_t count_named(PyObject* names) {
+  return names != nullptr ? PyTuple_GET_SIZE(names) : 0;
 }
 
 }  // namespace anyshard::dispatch

@@ -40,8 +40,8 @@ PyTypeObject* getter_type() {
   return type;
 }
 
-// Each `Tensor.shape.__get__` is a new object, which equals the others. Other functions are as
-// good as their address.
+// Python makes a new object for each `Tensor.shape.__get__`, so getters are compared by equality.
+// Other functions are compared by address.
 bool is_getter(PyObject* func) { return Py_TYPE(func) == getter_type(); }
 
 uint64_t hash_of(PyObject* func, const Key& key) {
@@ -87,7 +87,7 @@ void prefetch(const Step& step) {
 StepPtr find(PyObject* func, const Key& key) {
   const uint64_t hash = hash_of(func, key);
   if (const auto found = cache().young.find(hash); found != cache().young.end()) {
-    prefetch(*found->second.step);
+    if (prefetches) prefetch(*found->second.step);
     return matches(found->second, func, key) ? found->second.step : nullptr;
   }
   const auto found = cache().old.find(hash);
@@ -99,8 +99,8 @@ StepPtr find(PyObject* func, const Key& key) {
   return step;
 }
 
-// The key of a step that fits any lengths. In place of each spec it has the spec's form, and which
-// operand is the first with that same spec.
+// The cache key of a step that does not depend on lengths. In place of each operand's spec it has
+// the spec's form, and the position of the first operand with that same spec.
 struct KeyOfForms {
   Key key;
   std::vector<py::object> forms;
@@ -154,8 +154,9 @@ Step::Placed placed_of(PyObject* placed, const Invocation& call) {
   const auto index = py::cast<size_t>(items_of(placed)[0]);
   TORCH_CHECK(index < call.operands.size(), "a step places an operand that the call lacks");
   const Operand& operand = call.operands[index];
-  // Saved-tensor hooks (offloading, checkpointing) copy whatever autograd saves. It gives them a
-  // plain tensor only where that needs a gradient, and they must not call rules from within a step.
+  // Saved-tensor hooks, as for offloading or checkpointing, copy whatever autograd saves, and must
+  // not run sharding rules from within a step. Autograd unwraps only tensors that need a gradient,
+  // so any other operand that may be saved is passed as a plain alias.
   const bool may_be_saved =
       operand.label && !needs_grad(operand) && std::ranges::any_of(call.operands, needs_grad);
   return {index, may_be_saved, items_of(placed)[4] == Py_True, route_of(placed, operand)};
@@ -190,7 +191,7 @@ StepPtr step_of(const py::tuple& answer, const Invocation& call) {
   for (PyObject* index : items_of(fields[5])) step->written.push_back(py::cast<size_t>(index));
   step->then = null_for_none(fields[6]);
   step->fits_any_lengths = fields[7] == Py_True;
-  step->aten_call = aten_call_for(call, *step);
+  if (calls_aten) step->aten_call = aten_call_for(call, *step);
   if (!answer[1].is_none()) step->tracking = tracking_of(answer[1]);
   TORCH_CHECK(!step->tracking || step->tracking->uses.size() == call.operands.size(),
               "a step needs a use for each operand");

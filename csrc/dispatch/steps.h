@@ -1,5 +1,5 @@
-// What a rule has decided, and the cache of those decisions. python/anyshard/_sharded/step.py has
-// the same types, and says what each field means.
+// What a rule has decided, and the cache of those decisions. python/anyshard/_sharded/core/step.py
+// has the same Step, and says what each field means.
 #pragma once
 
 #include <ATen/core/DimVector.h>
@@ -9,29 +9,33 @@
 
 namespace anyshard::dispatch {
 
+// What the executor makes of a step's local call. Python has it as `Kind.NEW` and so on.
 enum class Kind : uint8_t {
-  kNew,
-  kView,
-  kWrite,
-  kWhole,
-  kPlain,
-  kConstant,
-  kSame,
-  kComposite,
-  kRebind
+  kNew,        // `result` is its spec or a function from its piece to that, or a tuple of those
+  kView,       // `result` is the spec of a tensor on the memory of the first operand
+  kWrite,      // the first operand was written to, and `result` is its new spec or None
+  kWhole,      // all results are replicated, with whatever shapes they turn out to have
+  kPlain,      // the result stays a plain tensor
+  kConstant,   // there is no call, and `result` is the answer
+  kSame,       // there is no call, and the first operand is the result
+  kComposite,  // the call gets the ShardedTensors themselves, and is made of other operations
+  kRebind,     // the same call again, in the form that _torch/arguments.py gives it
+  kCopy        // torch gives a view, but it has to be a copy: core/copies.py makes it a composite
 };
 
-// These two are in python/anyshard/_sharded/tracking.py.
+// What a call does with an operand, which decides what the ranks must agree on about it.
 enum class Use : uint8_t {
   kIgnored,
-  kByValue,
-  kShape,
+  kByValue,  // a replicated scalar of another mesh, which counts as a plain tensor
+  kShape,    // its values are not read
   kRead,
-  kReplica,
+  kReplica,  // read, and replicated, beside an operand that is sharded
   kUpdated,
-  kPartlyOverwritten,
+  kPartlyOverwritten,  // a plain one may be uninitialised, so it is not compared
   kOverwritten
 };
+
+// The fields of Tracking in python/anyshard/_sharded/core/tracking.py.
 struct Tracking {
   const std::string* name = nullptr;
   uint32_t name_digest = 0;
@@ -62,13 +66,14 @@ struct Step {
     bool is_fresh;
     std::shared_ptr<const Route> route;  // null where the operand serves as it is
   };
-  // A result that a step of kind kWhole has given before.
+  // The shape and spec of a result that this step has given before, kept to save making the spec
+  // again.
   struct Seen {
     at::DimVector sizes, strides;
     py::object spec;
   };
 
-  // From the pieces of all operands.
+  // A direct call of ATen, which takes the pieces of all operands.
   using AtenCall = std::function<at::Tensor(std::span<const at::Tensor* const>)>;
 
   Kind kind = Kind::kNew;
@@ -91,6 +96,11 @@ using StepPtr = std::shared_ptr<const Step>;
 StepPtr cached_step(const Invocation& call);
 // Asks the rule, and keeps its answer.
 StepPtr decided_step(const Invocation& call);
+
+// For benchmarks/shortcuts.py, which turns each off to measure what it saves.
+inline bool skips_parsing = true;  // see patches/shortcuts.h
+inline bool calls_aten = true;     // see aten_calls.h
+inline bool prefetches = true;
 
 size_t count_steps();
 // Whoever changes the table of rules calls this.

@@ -3,6 +3,7 @@
 #include <unordered_map>
 
 #include "kernels/indices.h"
+#include "kernels/tracers.h"
 
 namespace anyshard::dispatch {
 namespace {
@@ -20,7 +21,7 @@ auto& watched_storages() {
   return *map;
 }
 
-// Each time that their number has doubled.
+// Drops the entries of freed storages, each time that the table has doubled in size.
 void forget_freed_storages() {
   static size_t limit = 0;
   if (watched_storages().size() <= limit) return;
@@ -49,9 +50,9 @@ std::pair<int64_t, int64_t> state_of(const at::Tensor& piece) {
 }
 
 uint64_t content_of(const at::Tensor& piece) {
-  static uint64_t unread = 0;  // the host does not wait for a device, whose piece may be anything
+  static uint64_t unread = 0;  // a piece that the host must not read counts as changed each time
   if (!is_handed_out(piece) || piece.is_meta()) return 0;
-  return piece.is_cpu() ? checksum_of(piece, 0) | 1 : ++unread;
+  return piece.is_cpu() && !is_traced() ? checksum_of(piece, 0) | 1 : ++unread;
 }
 
 void count_write(const at::Tensor& piece) {

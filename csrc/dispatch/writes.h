@@ -10,15 +10,16 @@
 
 namespace anyshard::dispatch {
 
-// It changes with each write to the piece's memory that torch or anyshard sees.
+// Version counters that change with each write to the piece's memory that torch or anyshard sees.
 std::pair<int64_t, int64_t> state_of(const at::Tensor& piece);
 
-// It changes with any other write. It is 0 while the piece has not been handed out.
+// A checksum of the piece, which shows any other write. It is 0 until the piece has been handed
+// out.
 uint64_t content_of(const at::Tensor& piece);
 
 void count_write(const at::Tensor& piece);
 
-// The user has, or is about to get, a plain tensor on the piece's memory.
+// Notes that the user has, or is about to get, a plain tensor on the piece's memory.
 void hand_out(const at::Tensor& piece);
 bool is_handed_out(const at::Tensor& piece);
 

@@ -78,7 +78,7 @@ std::pair<at::Tensor, at::Tensor> attend(const AttentionTile& tile) {
   }
   auto [result, log_sum] = at::_scaled_dot_product_flash_attention_for_cpu(
       q, k, v, 0, tile.causal, bias_of(tile), tile.scale);
-  // For a row that sees no key, the kernel says 0.
+  // The kernel gives a log-sum-exp of 0 for a row that sees no key, but merging tiles needs -inf.
   if (tile.bias.defined()) log_sum.masked_fill_(tile.bias.amax(3) == kHidden, kHidden);
   return {result, log_sum};
 }

@@ -15,9 +15,9 @@ Region region_of(const at::Tensor& tensor);
 // Some bytes of a contiguous tensor as a uint8 tensor, outside autograd.
 at::Tensor byte_view(const at::Tensor& tensor, int64_t offset, int64_t bytes);
 
-// Those of a contiguous region.
+// The bytes of a contiguous region, as a uint8 tensor.
 at::Tensor bytes_of(const Region& region);
-// Those of several, where they follow each other in one tensor. Otherwise undefined.
+// One view of several regions, if they are adjacent in one tensor. Otherwise undefined.
 at::Tensor joined_view(std::span<const Region> regions);
 
 // The two regions have the same size.

@@ -26,7 +26,8 @@ double least_special(at::ScalarType dtype) {
   return std::min(std::exp2(std::ilogb(greatest)), FingerprintRow::kLeastSpecial);
 }
 
-// `x` is a vector that starts at element `first`, which is a multiple of the lanes.
+// The partial sums of a fingerprint for the vector `x`, which starts at element `first` of the
+// tensor. `first` is a multiple of the number of lanes.
 at::Tensor fingerprint_row_aten(const at::Tensor& x, int64_t first) {
   constexpr auto kOddNumber = static_cast<int64_t>(FingerprintRow::kOdd);
   const auto longs = x.options().dtype(at::kLong);
@@ -48,7 +49,8 @@ at::Tensor fingerprint_row_aten(const at::Tensor& x, int64_t first) {
                   hashed(kinds.mul_(wide.isinf().mul(2).add_(1)))});
 }
 
-// Floats that have a tolerance stay as they are, and all else becomes integers.
+// `x` as the kernel reads it: floats that are compared with a tolerance stay floats, and all other
+// dtypes are viewed as integers.
 at::Tensor as_read(const at::Tensor& x) {
   at::Tensor flat = materialized(without_repeats(x)).contiguous();
   if (flat.is_complex()) flat = at::view_as_real(flat);

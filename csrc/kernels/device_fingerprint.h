@@ -12,7 +12,8 @@ bool is_read_on_device(const at::Tensor& x);
 // Launches the work. The result is on the device, with the rows of kernels/fingerprint_rows.h.
 at::Tensor fingerprint_rows(const at::Tensor& x);
 
-// `rows` have come to the host. `outline` is that of their tensor.
+// Finishes a fingerprint on the host, from the GPU's partial sums in `rows` and the tensor's
+// `outline`.
 Fingerprint fingerprint_from(const at::Tensor& rows, Fingerprint outline);
 
 }  // namespace anyshard

@@ -96,7 +96,8 @@ void fingerprint_rows(const at::TensorBase& x, double least_special, const at::T
 
 }  // namespace cuda
 
-// A table, so that a build without them, and a test that has them on the host, can go through it.
+// The kernels as a table of functions. A build without CUDA has none, and a test can supply ones
+// that run on host threads.
 struct DeviceKernels {
   decltype(&cuda::masked_gather) masked_gather = cuda::masked_gather;
   decltype(&cuda::masked_scatter_add) masked_scatter_add = cuda::masked_scatter_add;

@@ -20,8 +20,8 @@ bool has_cpu_kernels(at::Device device);
 inline bool has_cpu_kernels(const at::TensorBase& x) { return has_cpu_kernels(x.device()); }
 void force_aten_kernels(bool force);
 
-// Null for the CPU, and for a device that this build has no kernels for. A test may lend kernels to
-// the CPU tensors that it has forced off their own.
+// Null for the CPU, and for a device that this build has no kernels for. A test can install a table
+// for CPU tensors too.
 const DeviceKernels* device_kernels(const at::TensorBase& tensor);
 void lend_device_kernels(const DeviceKernels* kernels);
 bool built_with_cuda();

@@ -10,8 +10,8 @@ namespace anyshard {
 
 struct Fingerprint {
   static constexpr size_t kLanes = 8;
-  // Of floats: projections on fixed directions over the norm, and then the norm's logarithm. The
-  // distance between two tensors' lanes is about that between the tensors, over their norm.
+  // For floats: 8 projections on fixed directions, divided by the norm, and then the norm's
+  // logarithm. The distance between two tensors' lanes is about their relative difference.
   using Lanes = std::array<double, kLanes + 1>;
 
   // A hash of the shape, the dtype, integers and bools, and of the places of special floats: NaN,
@@ -29,16 +29,18 @@ bool has_values(const at::Tensor& x);
 // It depends on the values alone, and not on the strides. For a device's tensor the host waits.
 Fingerprint fingerprint_of(const at::Tensor& x);
 
-// What the shape and the dtype alone tell.
+// The part of a fingerprint that follows from the shape and the dtype alone.
 Fingerprint outline_of(const at::Tensor& x);
 
-// What is read of `x`: a large mask that is expanded over batch and heads is read once.
+// `x` without its broadcast dimensions, so that a mask that is expanded over batch and heads is
+// read only once.
 at::Tensor without_repeats(at::Tensor x);
 
-// Of the floats among a call's arguments. Each counts by its own size, however small.
+// The fingerprint of the floats among a call's arguments. Each is compared relative to its own
+// size, however small.
 Fingerprint fingerprint_of(std::span<const double> numbers);
 
-// Of floats of this dtype.
+// The relative difference that rounding can explain in floats of this dtype.
 double tolerance_of(at::ScalarType dtype);
 
 }  // namespace anyshard

@@ -3,6 +3,8 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/core/grad_mode.h>
 #include <ATen/ops/_assert_async.h>
+#include <ATen/ops/searchsorted.h>
+#include <ATen/ops/where.h>
 
 #include "kernels/checksum.h"
 #include "kernels/copy.h"
@@ -37,6 +39,20 @@ void check_range(const at::Tensor& index, int64_t length, std::optional<int64_t>
     if (ignored) inside = inside | dense.eq(*ignored);
     at::_assert_async(inside.all(), c10::str(what, bounds()));
   }
+}
+
+at::Tensor local_indices(const at::Tensor& index, const at::Tensor& stretches, int64_t period,
+                         int64_t held) {
+  const at::Tensor on_device = stretches.to(index.device(), at::kLong, /*non_blocking=*/true);
+  const at::Tensor starts = on_device[0];
+  const at::Tensor lengths = on_device[1];
+  const at::Tensor within = index.remainder(period).contiguous();
+  const at::Tensor run = (at::searchsorted(starts, within, false, /*right=*/true) - 1).clamp_min(0);
+  const at::Tensor offset = within - starts.index({run});
+  const at::Tensor local = (index.div(period, "floor") * lengths.sum()) +
+                           (lengths.cumsum(0) - lengths).index({run}) + offset;
+  const at::Tensor is_held = (offset >= 0) & (offset < lengths.index({run}));
+  return at::where(index < 0, index, at::where(is_held, local, held));
 }
 
 }  // namespace anyshard

@@ -52,7 +52,8 @@ void row_moments_cpu(const at::Tensor& x, double* means, double* variances) {
     for (int64_t done = 0; done < length; done += kMomentBlock) {
       const T* block = all + offset + done;
       const int64_t count = std::min(kMomentBlock, length - done);
-      // A second pass mends the first one's rounding, which would swamp a small spread.
+      // A second pass corrects the rounding of the first one's mean, which would swamp a small
+      // variance.
       const T rough = sum_in_lanes(block, count, [](T v) { return v; }) / static_cast<T>(count);
       const double rest = sum_in_lanes(block, count, [rough](T v) { return v - rough; });
       const T rough_squares =

@@ -93,7 +93,7 @@ Cache& cache() {
 struct OutputAllocator final : c10::Allocator {
   c10::DataPtr allocate(size_t bytes) override {
     if (bytes < kHugePage) return c10::GetCPUAllocator()->allocate(bytes);
-    Mapping* mapping = cache().take((bytes + kHugePage - 1) / kHugePage * kHugePage).release();
+    Mapping* mapping = cache().take(round_up(static_cast<int64_t>(bytes), kHugePage)).release();
     const auto release = [](void* context) {
       cache().give(std::unique_ptr<Mapping>(static_cast<Mapping*>(context)));
     };

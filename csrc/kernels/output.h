@@ -9,7 +9,8 @@ namespace anyshard {
 // it, so it gets huge pages, and the last few that were freed are kept for the next call.
 at::Tensor new_output(at::IntArrayRef shape, at::ScalarType dtype, at::Device device);
 
-// Whether a tensor's memory holds its values in order, as they read.
+// Whether a tensor is contiguous and has no lazy conjugation or negation, so that its bytes can be
+// used directly.
 inline bool is_plain(const at::Tensor& tensor) {
   return tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg();
 }

@@ -5,6 +5,7 @@
 #include "kernels/copy.h"
 #include "kernels/dispatch.h"
 #include "kernels/output.h"
+#include "kernels/reduction.h"
 #include "kernels/strided_copy.h"
 
 namespace anyshard {
@@ -111,8 +112,8 @@ at::Tensor room_for(const Plan& plan, const at::Tensor& piece) {
   return new_output(shape, piece.scalar_type(), piece.device());
 }
 
-void unpack(const Plan& plan, const at::Tensor& piece, const at::Tensor& arrived,
-            const at::Tensor& result) {
+at::Tensor unpack(const Plan& plan, const at::Tensor& piece, const at::Tensor& arrived,
+                  const at::Tensor& room) {
   const at::Tensor source = checked_piece(plan, piece);
   const int64_t expected = size_of_others(plan.receives, plan.rank);
   TORCH_CHECK_VALUE(arrived.numel() == expected && arrived.dtype() == piece.dtype() &&
@@ -120,14 +121,26 @@ void unpack(const Plan& plan, const at::Tensor& piece, const at::Tensor& arrived
                     "the plan brings ", expected, " elements like the piece's, but ",
                     arrived.numel(), " of ", arrived.dtype(), " arrived on ", arrived.device());
   const at::Tensor packed = materialized(arrived).detach().contiguous();
-  if (size_of_others(plan.receives, -1) < result.numel()) result.zero_();
+  if (size_of_others(plan.receives, -1) < room.numel()) room.zero_();
   int64_t offset = 0;
   for (const Transfer& transfer : plan.receives) {
-    const End to{result, transfer.term * result.stride(0), false};
+    const End to{room, transfer.term * room.stride(0), false};
     const bool own = transfer.peer == plan.rank;
     copy_transfer(to, own ? End{source, 0, false} : End{packed, offset, true}, transfer);
     offset += own ? 0 : transfer.size;
   }
+  Shape shape;
+  for (const Plan::Reduction& each : plan.reductions) shape.push_back(each.ranks);
+  shape.insert(shape.end(), plan.to_shape.begin(), plan.to_shape.end());
+  at::Tensor terms = room.view(shape).detach();
+  for (const Plan::Reduction& each : plan.reductions) {
+    const auto op = static_cast<Op>(each.op);
+    terms = op == Op::Sum   ? terms.sum(0).to(piece.dtype())
+            : op == Op::Avg ? terms.mean(0)
+            : op == Op::Max ? terms.amax(0)
+                            : terms.amin(0);
+  }
+  return terms;
 }
 
 at::Tensor held_indices(int64_t length, const Shares& shares) {

@@ -10,8 +10,8 @@ class Tensor;
 
 namespace anyshard {
 
-// A piece of a contiguous tensor. Shared memory needs only `data`; c10d and other devices work on
-// the tensor, which the caller keeps alive.
+// Some bytes of a contiguous tensor. Shared memory needs only `data`. Gloo and GPUs work on the
+// tensor, which the caller keeps alive.
 struct Region {
   std::byte* data = nullptr;
   Blocks blocks = Blocks::range(0, 0);

@@ -45,9 +45,9 @@ std::vector<double> costs_of_blocks(const Visibility& visibility, int64_t block)
   return costs;
 }
 
-// Each rank in turn takes its share of the blocks that are left, as one arc of the circle that they
-// form. The arcs' costs average to a fair share, and change little from one to the next, so some
-// arc is fair. That makes two cuts a rank, and for one causal document it is the zigzag.
+// Arranges the blocks in a circle, and lets each rank in turn take one arc with its share of those
+// that are left. The arcs' costs average to a fair share and change little from one start to the
+// next, so some arc is fair. For one causal document this gives the usual zigzag.
 Sizes owners_by_arcs(const std::vector<double>& costs, int64_t ranks) {
   Sizes owners(costs.size());
   Sizes left(costs.size());
@@ -99,7 +99,7 @@ bool trade(const std::vector<double>& costs, Sizes& owners, std::vector<double>&
     for (auto ours = ideal - (ideal > own.begin() ? 1 : 0); ours <= ideal && ours < own.end();
          ++ours) {
       const double moved = ours->first - costs[theirs];
-      // Half of what the sum of the squared loads falls by.
+      // `gain` is half of the amount by which this trade lowers the sum of the squared loads.
       if (const double gain = moved * (gap - moved); gain > best) {
         best = gain;
         chosen = {ours->second, theirs};

@@ -82,7 +82,8 @@ std::vector<Run> pieces_in(std::span<const RunsPtr> earlier, int64_t begin, int6
   return runs;
 }
 
-// One piece's share of a period, and what is left to hand out of its own deal, last run first.
+// A piece that earlier mesh dimensions left: its length within one period, and its runs that are
+// still to be handed out, last first.
 struct Piece {
   int64_t per_period = 0;
   std::vector<Run> left;
@@ -158,7 +159,7 @@ Runs deal(int64_t length, const Dealing& how, std::span<const RunsPtr> earlier) 
   if (length == 0) return {{}, 1, how.ranks};
   if (how.unit > 1) check_whole_blocks(how.unit, earlier);
 
-  // A cut with no boundary inside a part changes nothing.
+  // An earlier cut changes nothing if all its boundaries fall between the repeats.
   const int64_t part = length / how.repeat;
   std::vector<RunsPtr> cuts;
   int64_t period = 1;

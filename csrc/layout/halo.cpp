@@ -19,7 +19,8 @@ int64_t first_output_from(const Window& w, int64_t input) {
   if (w.kind == Transposed) {
     return (input * w.stride) - w.padding + divide_up(w.span - w.stride, 2);
   }
-  // A window of even span has two middles. The one that `padding` points to keeps the input's runs.
+  // A window of even length has two middle inputs. Take the one that matches `padding`, so that the
+  // output gets the input's layout.
   const int64_t middle = std::clamp(w.padding, (w.span - 1) / 2, w.span / 2);
   return divide_up(input + w.padding - middle, w.stride);
 }
@@ -75,7 +76,8 @@ struct Axis {
 
   Axis(const Window& w, int64_t inputs, const Shares& shares)
       : outputs(held_spans(w.outputs, shares)) {
-    // Frames follow each other at whole strides, so that one pass of the kernel serves all.
+    // The frames of a rank's separate runs are laid out at whole strides from each other, so that
+    // one call of the kernel computes all.
     const int64_t step = w.kind == Padded || w.kind == Clipped ? w.stride : 1;
     for (const Span& each : outputs) {
       unite(read, read_by(w, each).within(0, inputs));
@@ -131,8 +133,8 @@ bool reads_across(const Window& w, const Runs& inputs, const Runs& outputs) {
   return false;
 }
 
-// A stride can leave the last few inputs unread. Where the rest of the piece is all that a rank
-// reads, it takes those too, which makes no further window and spares the copy.
+// With a stride, the last few inputs of a piece may be read by no window. If a rank reads only its
+// own piece, include those too: they add no output, and the piece can then be used without a copy.
 void take_whole_piece(const Window& w, int64_t held, Stretches& own, int64_t& joined) {
   const bool is_start = own.size() == 1 && own[0].from == 0 && own[0].length == joined;
   if (w.kind == Padded && is_start && held - joined < w.stride) own[0].length = joined = held;

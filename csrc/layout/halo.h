@@ -55,7 +55,8 @@ struct Halo {
   Cuts cuts;      // of the result
   Sizes crossed;  // the mesh dimensions along which any rank sends; the same on all
   Copies join;
-  // It does not know the lengths of the kernel's result, and leaves `from_lengths` empty.
+  // Copies this rank's outputs out of the kernel's result. Its `from_lengths` are that result's, so
+  // they are empty until the first use.
   Copies pick;
   // For each window, the stretches of global indices that lie in the joined tensor.
   Copies::Boxes sources;

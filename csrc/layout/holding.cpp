@@ -20,7 +20,8 @@ class Intersection {
     periods_.assign(shares_.size() + 1, 1);
     for (auto level = std::ssize(shares_) - 1; level >= 0; --level) {
       periods_[level] = std::lcm(periods_[level + 1], shares_[level].runs->period());
-      // This counts every owner's runs, so that all ranks refuse alike.
+      // Count the runs of all owners and not only this rank's, so that every rank raises the same
+      // error past the limit.
       check_runs(shares_[level].runs->runs_within(periods_[level]));
     }
   }

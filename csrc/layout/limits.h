@@ -1,4 +1,5 @@
-// Past these, a layout's arithmetic would take minutes or all memory. docs/layouts.md states them.
+// Past these, a layout's arithmetic would take minutes or all memory. docs/reference/layouts.md
+// states them.
 #pragma once
 
 #include "layout/errors.h"

@@ -30,7 +30,8 @@ struct Planner {
     return result;
   }
 
-  // Visits the ranks that differ from `peer` only where a route leaves its own coordinate.
+  // Visits every rank that `peer` exchanges with: those that differ from it only along mesh
+  // dimensions where data moves.
   template <class Visit>
   void for_each_peer(Sizes& peer, Visit& visit, size_t m = 0, int64_t rank = 0) const {
     if (m == mesh.size()) {

@@ -32,12 +32,19 @@ struct Transfer {
 
 // One rank's part. Its transfer to itself is in both lists, and no transfer is empty.
 struct Plan {
+  // The terms from this many ranks are reduced by `op`, an Op of kernels/reduction.h.
+  struct Reduction {
+    int64_t ranks = 1;
+    int64_t op = 0;
+  };
+
   Shape from_shape;
   Shape to_shape;
   int64_t rank = 0;
   int64_t terms = 1;
   std::vector<Transfer> sends;
   std::vector<Transfer> receives;
+  std::vector<Reduction> reductions = {};  // one for each mesh dimension that brings terms
 };
 
 Plan plan_redistribution(Ints shape, Ints mesh, const Cuts& from, const Cuts& to,

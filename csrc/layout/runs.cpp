@@ -8,8 +8,8 @@
 namespace anyshard {
 namespace {
 
-// How many times the shortest pattern fits in these merged runs. Seen as a ring, the last run joins
-// the first where they have one owner: 010010 is then (00, 1) twice.
+// How many times the shortest pattern repeats in these merged runs. They are read as a circle, so
+// the last run joins the first if they have the same owner: 010010 is then (00, 1) twice.
 int64_t times_repeated(std::vector<Run> ring) {
   if (ring.front().owner == ring.back().owner) {
     ring.front().length += ring.back().length;

@@ -18,6 +18,7 @@ int64_t sum(Ints values);
 int64_t product(Ints values);
 
 inline int64_t ceil_div(int64_t a, int64_t b) { return (a / b) + (a % b != 0 ? 1 : 0); }
+inline int64_t round_up(int64_t bytes, int64_t unit) { return ceil_div(bytes, unit) * unit; }
 
 // Makes a negative dim count from the end. Throws std::out_of_range, worded as torch does.
 int64_t wrap_dim(int64_t dim, int64_t ndim);

@@ -7,7 +7,7 @@ namespace {
 constexpr int64_t kLeastRows = 64;
 constexpr int64_t kRaggedRows = 128;
 
-// Turns global positions that never fall into positions among `keys`.
+// Turns non-decreasing global positions into positions among `keys`.
 class Counter {
  public:
   explicit Counter(const Spans& keys) : next_(keys.begin()), end_(keys.end()) {}
@@ -27,7 +27,8 @@ struct Tiler {
   Sides sides;
   std::vector<Tile> tiles = {};
 
-  // Up to where the rows from `first` on begin alike, and each sees `growth` more than the last.
+  // The end of the rows from `first` on that start at the same key, and each see `growth` more keys
+  // than the row before.
   [[nodiscard]] int64_t end_of_pattern(int64_t first, int64_t growth) const {
     int64_t row = first + 1;
     while (row < std::ssize(seen) && seen[row].begin == seen[first].begin &&

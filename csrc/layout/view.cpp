@@ -33,8 +33,8 @@ std::variant<Cut, Obstacle> view_nonempty(Ints shape, const Cut& cut, Ints new_s
     const int64_t dim = nearest_dim(shape, cut.dim, new_shape);
     return cut_of(dim, runs.resized(new_shape[dim]));
   }
-  // The labels vary along no dimension outside the innermost that holds whole periods, and along
-  // none inside it only if its stride divides every run.
+  // Label each element with its owner. The new dimension to cut is the innermost one that holds
+  // whole periods of that labelling, and the view is legal only if its stride divides every run.
   const int64_t inner = product(shape.subspan(cut.dim + 1));
   const int64_t period = runs.period() * inner;
   int64_t dim = std::ssize(new_shape) - 1;
@@ -47,7 +47,8 @@ std::variant<Cut, Obstacle> view_nonempty(Ints shape, const Cut& cut, Ints new_s
     return cut_of(dim, runs.scaled(inner, stride).resized(new_shape[dim]));
   }
   Obstacle obstacle{.new_dim = dim, .stride = stride};
-  // The end of the dimension counts: there the next row starts over with the first owner.
+  // Find a boundary that falls inside one index of the new dimension. The end of the old dimension
+  // counts as one, since the next row starts again with the first owner.
   while ((obstacle.boundary * inner) % stride == 0 && obstacle.boundary < runs.length()) {
     obstacle.boundary = runs.around(obstacle.boundary).end;
   }
@@ -89,7 +90,7 @@ Shape view_shape(Ints shape, Ints requested) {
 
 std::variant<Cut, Obstacle> view_cut(Ints shape, const Cut& cut, Ints new_shape) {
   if (product(shape) > 0) return view_nonempty(shape, cut, new_shape);
-  // No element can be in the wrong place, so this always succeeds.
+  // An empty tensor has no element that could be on the wrong rank, so its view always succeeds.
   const Shape ones = zeros_as_ones(shape);
   const Shape new_ones = zeros_as_ones(new_shape);
   int64_t dim = std::ranges::find(new_shape, 0) - new_shape.begin();

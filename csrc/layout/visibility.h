@@ -10,8 +10,9 @@ struct Visibility {
   bool causal = false;
   int64_t window = 0;  // 0 for none
 
-  // Neither end falls from one query to the next. Queries past the last key, which only a single
-  // document can have, belong to that document.
+  // The keys that `query` attends to. Neither end of that span decreases from one query to the
+  // next. If there are more queries than keys, which needs a single document, the extra ones belong
+  // to it.
   [[nodiscard]] Span keys_of(int64_t query) const {
     const auto end = std::ranges::upper_bound(ends.begin(), ends.end() - 1, query);
     Span keys{end == ends.begin() ? 0 : end[-1], *end};

@@ -22,7 +22,8 @@ class ViewError(RuntimeError):
 
 
 class OutOfRangeError(IndexError, RuntimeError):
-    """For an index or a dimension, where torch raises one of these or the other, by operation."""
+    """An index or a dimension is out of range. Torch raises IndexError or RuntimeError for that,
+    depending on the operation, so this is both."""
 
 
 class NoRuleError(NotImplementedError):

@@ -21,8 +21,8 @@ from anyshard import _C
 from anyshard._ranks import calls as _calls
 from anyshard._ranks import rendezvous as _rendezvous
 from anyshard._ranks.groups import native as _native
-from anyshard._ranks.shortcut import shortcut as _shortcut
 from anyshard._torch.compiler import never_compile as _never_compile
+from anyshard._torch.patches import frameless as _frameless
 
 if _t.TYPE_CHECKING:
     from collections.abc import Mapping, Sequence
@@ -89,7 +89,7 @@ def all_gather(
     x: Tensor | _Nest | None, dim: int = ..., *, sizes: _Sizes = ..., grad: _Grad = ...,
     group: GroupLike = ..., out: Tensor | None = ..., return_sizes: bool = ..., async_op: bool = ...,
 ) -> _t.Any: ...  # fmt: skip
-@_shortcut(_C.all_gather, "group x dim sizes grad out return_sizes async_op")
+@_frameless(_C.all_gather, "group x dim sizes grad out return_sizes async_op")
 def all_gather(
     x: _t.Any,
     dim: int = 0,
@@ -138,7 +138,7 @@ def all_reduce(
     x: Tensor, op: _Op = ..., *, grad: _Grad = ...,
     group: GroupLike = ..., out: Tensor | None = ..., async_op: bool = ...,
 ) -> _t.Any: ...  # fmt: skip
-@_shortcut(_C.all_reduce, "group x op grad out async_op")
+@_frameless(_C.all_reduce, "group x op grad out async_op")
 def all_reduce(
     x: Tensor,
     op: _Op = "sum",
@@ -170,7 +170,7 @@ def reduce_scatter(
     x: Tensor, dim: int = ..., *, sizes: _Sizes = ..., op: _Op = ...,
     group: GroupLike = ..., out: Tensor | None = ..., async_op: bool = ...,
 ) -> _t.Any: ...  # fmt: skip
-@_shortcut(_C.reduce_scatter, "group x dim sizes op out async_op")
+@_frameless(_C.reduce_scatter, "group x dim sizes op out async_op")
 def reduce_scatter(
     x: Tensor,
     dim: int = 0,
@@ -218,7 +218,7 @@ def all_to_all(
     recv_sizes: _Sizes = ..., group: GroupLike = ..., out: Tensor | None = ...,
     return_sizes: bool = ..., async_op: bool = ...,
 ) -> _t.Any: ...  # fmt: skip
-@_shortcut(_C.all_to_all, "group x dim cat_dim sizes recv_sizes out return_sizes async_op")
+@_frameless(_C.all_to_all, "group x dim cat_dim sizes recv_sizes out return_sizes async_op")
 def all_to_all(
     x: Tensor,
     dim: int = 0,

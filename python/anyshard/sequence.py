@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from anyshard import _C
 from anyshard._layouts.placements import Shard, integer, integers
 from anyshard._sharded import ShardedTensor
-from anyshard._sharded.rules.attention import within_documents
-from anyshard._sharded.rules.moves import to_spec
+from anyshard._sharded.core.moves import to_spec
+from anyshard._sharded.rules.nn.attention import within_documents
 from anyshard._torch.compiler import never_compile
 
 __all__ = ["attention", "balance"]
@@ -24,7 +24,7 @@ def _lengths(documents: Any) -> tuple[int, ...]:
 
 
 def _reach(window: int | None, length: int) -> int:
-    """0 where there is no window, or it hides nothing."""
+    """The window's length as the kernel takes it: 0 if there is no window, or it hides nothing."""
     reach = length if window is None else integer(window, "window", 1)
     return reach if reach < length else 0
 
@@ -70,7 +70,8 @@ def attention(
         y = F.scaled_dot_product_attention(
             q, k, v, is_causal=bool(causal), scale=scale, enable_gqa=True
         )
-    # Runs along a dimension of another length, as where v has another head_dim, would not fit.
+    # A shard along a dimension whose length differs from that of `q`, as where v has another
+    # head_dim, cannot be copied from it.
     unlike = [d for d in range(4) if y.shape[d] != q.shape[d]]
     return to_spec(y, q._spec.without_cuts(*unlike).dense(tuple(y.shape)))  # type: ignore[no-any-return]
 

@@ -1,10 +1,10 @@
-#include "comm/header.h"
+#include "comm/handshake/header.h"
 
 #include <gtest/gtest.h>
 
 #include <random>
 
-#include "comm/brief.h"
+#include "comm/handshake/header_digest.h"
 #include "layout/errors.h"
 
 namespace anyshard {
@@ -55,18 +55,18 @@ TEST(Header, RejectsImpossibleValues) {
   EXPECT_FALSE(decoded.decode(encoded(header)));
 }
 
-// Expands the briefs of `sent` as rank 0 does.
+// Expands the digests of `sent` as rank 0 does.
 bool expand(const std::vector<Header>& sent, std::vector<Header>& headers, size_t cut = 0) {
   headers.assign(sent.size(), {});
   headers[0] = sent[0];
-  std::vector<std::byte> brief;
-  return expand_briefs(headers, 0, [&](int64_t rank) {
-    encode_brief(sent[rank], brief);
-    return std::span(brief).first(brief.size() - cut);
+  std::vector<std::byte> digested;
+  return expand_digests(headers, 0, [&](int64_t rank) {
+    encode_header_digest(sent[rank], digested);
+    return std::span(digested).first(digested.size() - cut);
   });
 }
 
-TEST(Brief, CarriesWhatMayDifferAndDoesNotGrowWithTheGroup) {
+TEST(HeaderDigest, CarriesWhatMayDifferAndDoesNotGrowWithTheGroup) {
   std::vector<Header> sent(1024, example()), headers;
   for (int64_t rank = 0; rank < 1024; ++rank) {
     sent[rank].shape = {rank * 4096, 768};
@@ -81,12 +81,12 @@ TEST(Brief, CarriesWhatMayDifferAndDoesNotGrowWithTheGroup) {
     EXPECT_EQ(headers[rank].sizes_digest, rank);
     EXPECT_EQ(headers[rank].dim, -1);
   }
-  std::vector<std::byte> brief;
-  encode_brief(sent.back(), brief);
-  EXPECT_LE(brief.size(), 32);  // docs/hosts.md counts with this
+  std::vector<std::byte> digested;
+  encode_header_digest(sent.back(), digested);
+  EXPECT_LE(digested.size(), 32);  // docs/guides/hosts.md counts with this
 }
 
-TEST(Brief, AsksForFullHeadersToExplainAMismatch) {
+TEST(HeaderDigest, AsksForFullHeadersToExplainAMismatch) {
   std::vector<Header> sent(3, example()), headers;
   sent[2].note = "other settings";
   EXPECT_FALSE(expand(sent, headers));
@@ -97,11 +97,11 @@ TEST(Brief, AsksForFullHeadersToExplainAMismatch) {
   EXPECT_FALSE(expand(sent, headers));
 }
 
-TEST(Brief, RejectsEveryTruncation) {
+TEST(HeaderDigest, RejectsEveryTruncation) {
   std::vector<Header> headers;
-  std::vector<std::byte> brief;
-  encode_brief(example(), brief);
-  for (size_t cut = 1; cut <= brief.size(); ++cut) {
+  std::vector<std::byte> digested;
+  encode_header_digest(example(), digested);
+  for (size_t cut = 1; cut <= digested.size(); ++cut) {
     EXPECT_THROW(expand({example(), example()}, headers, cut), PeerError);
   }
 }

@@ -1,5 +1,5 @@
 // Threads play the ranks here, so that ThreadSanitizer sees both sides of each channel.
-#include "comm/pairs/pairs.h"
+#include "comm/p2p/pairs.h"
 
 #include <gtest/gtest.h>
 

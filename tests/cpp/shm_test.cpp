@@ -11,9 +11,10 @@
 #include <random>
 #include <thread>
 
-#include "comm/shm/segment.h"
-#include "comm/shm/shm_transport.h"
-#include "comm/turns.h"
+#include "comm/faults.h"
+#include "comm/serial_queue.h"
+#include "comm/transport/shm/segment.h"
+#include "comm/transport/shm/shm_transport.h"
 #include "layout/errors.h"
 
 namespace anyshard::shm {
@@ -224,10 +225,10 @@ TEST(Segment, OpensOnlyTheOneThatWasOffered) {
   EXPECT_NE(ftruncate(made->fd(), 0), 0);
 }
 
-TEST(Turns, CallsRunInTheOrderIssued) {
+TEST(SerialQueue, CallsRunInTheOrderIssued) {
   std::vector<int> order;
   {
-    Turns turns;
+    SerialQueue turns;
     for (int call = 0; call < 1000; ++call) {
       if (call % 7 != 3) {
         turns.submit([&order, call] { order.push_back(call); });

@@ -22,7 +22,8 @@ bool gather_items(std::byte* __restrict to, uintptr_t from, const int64_t* index
     signs |= index[i];
     const uint64_t local = static_cast<uint64_t>(index[i]) - start;
     const uint64_t offset = kWithinRow ? local * kSize : (i * step) + (local * stride);
-    // Ownership is a coin toss that no predictor guesses, so it selects by a mask.
+    // Selects the address with a mask and not a branch, since which indices this rank owns is
+    // unpredictable.
     return zero + ((from - zero + offset) & -static_cast<uintptr_t>(local < length));
   };
   const auto load = [&](int64_t i, uintptr_t address) {

@@ -73,7 +73,8 @@ class LossRow {
     for_each_pick([&](int64_t j, int64_t c) { out[kStats + j] = first(capped(Vec(x_[c]))); });
   }
 
-  // `extra` is `width` zeros, and is left so. `out` may be the logits themselves.
+  // `extra` is scratch of `width` zeros, and is zeros again afterwards. `out` may be the logits
+  // themselves.
   [[gnu::flatten]] void gradient(const Wide* factors, T* out, Wide* extra, bool streams) const {
     const Vec shift(factors[kShift]);
     const Vec of_exp(factors[kOfExp]);

@@ -10,7 +10,7 @@
 
 namespace anyshard::cpu::CPU_CAPABILITY {
 
-// Where the exponential hides NaN, this pass is the one that carries it on.
+// The row's maximum. It also propagates NaN, which the fast exponential would turn into a number.
 template <class T>
 at::opmath_type<T> row_maximum(const T* row, int64_t width) {
   using L = Lanes<T>;

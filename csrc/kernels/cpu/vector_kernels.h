@@ -63,7 +63,8 @@ struct Projection {
   int exponent = 0;
   uint32_t specials = 0;
 
-  // Of either sign, and from 0.5 to 1.5. With signs alone, small whole numbers would often cancel.
+  // A pseudo-random weight of either sign, from 0.5 to 1.5. With weights of only +1 and -1, small
+  // whole numbers would often cancel.
   static double weight(uint64_t index) {
     const uint64_t bits = mixed(mixed(index, 1), 2);
     return (0.5 + (static_cast<double>(bits >> 44) * 0x1p-20)) * ((bits & 0x100) != 0 ? 1 : -1);

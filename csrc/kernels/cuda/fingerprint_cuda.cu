@@ -1,4 +1,5 @@
-// The rows of a fingerprint: one for each block, which takes every so-manyth stretch of the tensor.
+// The fingerprint kernel. Each block of threads reads every n-th stretch of the tensor, and writes
+// one row of partial sums.
 #include <ATen/OpMathType.h>
 
 #include <cmath>

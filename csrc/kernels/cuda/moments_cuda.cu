@@ -32,7 +32,8 @@ struct PartMoments {
     const int64_t first = (item % parts * kThreads) + block.thread();
     const int64_t step = parts * kThreads;
     const int64_t whole_steps = step / length, rest = step % length;
-    // Distances from the thread's first element keep a small spread from being swamped.
+    // Sum the distances from the thread's first element, so that a large mean does not swamp a
+    // small variance.
     double count = 0, origin = 0, sum = 0, squares = 0;
     for (int64_t i = first / length, j = first % length; i < batch; ++count) {
       const double x = values[(((i * rows) + row) * length) + j];

@@ -50,7 +50,7 @@ def discover(
 
 
 def only_dim(placements: tuple[Any, ...], ndim: int) -> int | None:
-    """The dim of the usual case, `[Shard(dim)]`."""
+    """The sharded dimension, if the placements are just `[Shard(dim)]`, which is the usual case."""
     only, factor = read_placement(placements[0])
     if len(placements) > 1 or factor > 1 or not isinstance(only, Shard):
         return None
@@ -58,7 +58,7 @@ def only_dim(placements: tuple[Any, ...], ndim: int) -> int | None:
 
 
 def discover_along(dim: int, shapes: tuple[Ints, ...]) -> tuple[Ints, tuple[Part, ...]] | None:
-    """`discover` for that case. It is quicker, since ragged batches bring new shapes each step."""
+    """A quicker `discover` for `[Shard(dim)]`, since ragged batches bring new shapes at each step."""
     before, after, sizes = shapes[0][:dim], shapes[0][dim + 1 :], []
     for shape in shapes:
         if shape[:dim] != before or shape[dim + 1 :] != after:

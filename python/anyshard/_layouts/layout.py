@@ -23,7 +23,7 @@ from anyshard._torch.distributed import strided_shard_class
 
 
 class Cut(NamedTuple):
-    """A `Shard`, resolved."""
+    """A `Shard` with its runs worked out for a tensor's shape."""
 
     dim: int
     runs: _C.Runs

@@ -1,12 +1,7 @@
 """One rank's part in moving a tensor from one layout to another."""
 
-import torch
-from torch import Tensor
-
 from anyshard import _C
 from anyshard._layouts.layout import Cut, Layout, Part
-
-_REDUCE = {"sum": torch.sum, "avg": torch.mean, "max": torch.amax, "min": torch.amin}
 
 
 class Plan:
@@ -17,7 +12,8 @@ class Plan:
             raise ValueError(f"{source} and {target} differ in shape or mesh")
         source._coordinates(rank)
         pairs = list(zip(source._parts, target._parts, strict=True))
-        # Partials of different ops do not commute, so one is kept only if all that go are like it.
+        # Reductions with different ops do not commute. So a Partial may stay one only if all that
+        # are reduced now have the same op.
         going = {old for old, new in pairs if isinstance(old, str) and old != new}
         ops = {old for old, _ in pairs if isinstance(old, str)}
         keep = len(ops) == 1 or not going
@@ -25,43 +21,29 @@ class Plan:
         self._rank = rank
         local = (_C.Route.OWN, _C.Route.FIRST)
         # The mesh dimensions along which any rank may send. It is the same on all ranks.
-        self.crossed = [m for m, route in enumerate(routes) if route not in local]
-        self._reductions = [
+        self.crossed = tuple(m for m, route in enumerate(routes) if route not in local)
+        reductions = [
             (ranks, old)
             for ranks, (old, _), route in zip(source.mesh_shape, pairs, routes, strict=True)
             if isinstance(old, str) and route in (_C.Route.TERMS, _C.Route.TERMS_TO_FIRST)
         ]
-        self._native = _C.Plan(
-            source.shape, source.mesh_shape, source._cuts, target._cuts, routes, rank
+        self.native = _C.Plan(
+            source.shape, source.mesh_shape, source._cuts, target._cuts, routes, rank, reductions
         )
 
     @property
     def sends(self) -> dict[int, int]:
         """How many elements go to each other rank that gets any, in rank order."""
-        return {peer: size for peer, size in self._native.sends() if peer != self._rank}
+        return {peer: size for peer, size in self.native.sends() if peer != self._rank}
 
     @property
     def receives(self) -> dict[int, int]:
-        return {peer: size for peer, size in self._native.receives() if peer != self._rank}
-
-    def pack(self, piece: Tensor) -> Tensor:
-        return self._native.pack(piece)
-
-    def room(self, piece: Tensor) -> Tensor:
-        """The memory that `unpack` fills."""
-        return self._native.room(piece)
-
-    def unpack(self, piece: Tensor, arrived: Tensor, room: Tensor | None = None) -> Tensor:
-        terms = self.room(piece) if room is None else room
-        self._native.unpack(piece, arrived, terms)
-        terms = terms.view([ranks for ranks, _ in self._reductions] + list(terms.shape[1:]))
-        for _, op in self._reductions:
-            terms = _REDUCE[op](terms, 0).to(piece.dtype)  # type: ignore[operator]
-        return terms
+        return {peer: size for peer, size in self.native.receives() if peer != self._rank}
 
 
 def _route(old: Part, new: Part, keep_partials: bool) -> _C.Route:
-    """Along one mesh dimension. A partial sum of a whole tensor is that tensor, and zeros."""
+    """Whom a rank receives from along one mesh dimension. A replicated tensor becomes a partial sum
+    by staying on the first rank, with zeros on the others."""
     if isinstance(old, str):
         if old == new and keep_partials:
             return _C.Route.OWN

@@ -32,6 +32,26 @@ def reversed_runs(runs: _C.Runs) -> _C.Runs:
     return _dealt(owners.flip(0), sizes.flip(0), runs.ranks, runs.repeat)
 
 
+def held_by(owner: int, length: int, ranks: int) -> _C.Runs:
+    return _C.Runs([length * (rank == owner) for rank in range(ranks)], 1, ranks)
+
+
+def padded_runs(runs: _C.Runs, length: int, left: int, right: int) -> _C.Runs:
+    """The owners of the two ends get the padding."""
+    first, last = [runs.around(i)[0] for i in (0, length - 1)] if length else [0, 0]
+    return held_by(first, left, runs.ranks).joined(runs).joined(held_by(last, right, runs.ranks))
+
+
+def sums_by_segment(counts: Tensor, lengths: Tensor) -> Tensor:
+    """The sum of each segment's counts. If any count is negative all are -1, to tell every rank."""
+    if len(lengths) == 1:
+        sums = counts.sum(0, True)
+    else:
+        running = counts.cumsum(0)[(lengths.cumsum(0) - 1).to(counts.device)]
+        sums = running.diff(prepend=running.new_zeros(1))
+    return sums if counts.dtype == torch.bool else sums.masked_fill((counts < 0).any(), -1)
+
+
 class Segments:
     """The longest stretches of a dimension that have one owner along each mesh dimension.
 
@@ -53,7 +73,15 @@ class Segments:
         is_own = torch.ones_like(self.lengths, dtype=torch.bool)
         for m, owners in self.owners.items():
             is_own &= owners == coordinates[m]
-        self.own = is_own.nonzero().flatten()
+        self.own, self._is_own = is_own.nonzero().flatten(), is_own
+
+    def latest_before_own(self) -> list[Tensor]:
+        """For each rank that has any: its last segment before each of this rank's, or -1. This rank
+        is listed too, with none, so that all ranks' lists are equally long."""
+        holders = torch.stack(list(self.owners.values()), 1)
+        numbers = torch.arange(len(holders), device="cpu").masked_fill(self._is_own, -1)
+        theirs = (numbers.where((holders == each).all(1), -1) for each in holders.unique(dim=0))
+        return [each.cummax(0).values[self.own] for each in theirs] if len(holders) else [numbers]
 
     def resized(self, lengths: Tensor) -> dict[int, _C.Runs]:
         """The cuts of a dimension with the same segments, at these lengths."""

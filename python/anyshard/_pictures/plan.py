@@ -41,8 +41,8 @@ def _plan(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> Non
     try:
         import transformers
 
-        from anyshard.models._loading import config_of
-        from anyshard.models._plans import MOST_RANKS, fractions_of, on_meta, plan_for
+        from anyshard.models._files.loading import config_of
+        from anyshard.models._planning.plans import MOST_RANKS, fractions_of, on_meta, plan_for
         from anyshard.models._quiet import quiet
 
         if not 1 <= arguments.ranks <= MOST_RANKS:

@@ -102,7 +102,8 @@ class Subject:
         return notes
 
     def panels(self, most_rows: int, most_columns: int) -> list[Panel]:
-        """One grid, or with over two sharded dimensions one for each span of the others."""
+        """The grids to draw: one, or if more than two dimensions are sharded, one for each block of
+        those beyond the first two."""
         if 0 in self.layout.shape:
             return []
         drawn, paged = self.drawn, self._paged()

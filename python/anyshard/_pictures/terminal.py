@@ -71,7 +71,7 @@ def _label(block: Block, width: int) -> list[str]:
 
 
 def _least_widths(panel: Panel) -> list[float]:
-    """Each column's longest word, a margin, and its line."""
+    """The least width of each column: its longest word, a margin, and its border."""
 
     def longest(block: Block) -> int:
         text = " ".join(_label(block, 1000)).replace("rank ", "rank_")

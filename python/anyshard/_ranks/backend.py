@@ -1,4 +1,4 @@
-"""Registers `init_process_group("anyshard")`. The backend itself is in csrc/backend."""
+"""Registers `init_process_group("anyshard")`. The backend itself is in csrc/process_group."""
 
 import atexit
 from datetime import timedelta
@@ -7,11 +7,11 @@ import torch.distributed as dist
 
 from anyshard import _C
 from anyshard._ranks.rendezvous import Rendezvous
-from anyshard._torch.distributed import register_backend
+from anyshard._torch.patches import register_backend
 
 
 def create(store: dist.Store, rank: int, size: int, timeout: timedelta) -> object:
-    """As with Gloo, it returns once all ranks have connected."""
+    """Makes the backend. Like Gloo, it returns once all ranks have connected."""
     group = _C.Group(rank, size, timeout, Rendezvous(store, of_backend=True))
     if size > 1:
         group.transport()

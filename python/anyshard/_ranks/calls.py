@@ -1,39 +1,157 @@
-"""The native calls that `comm`, `ops` and `vocab` make, whether or not they are being compiled.
+"""The native calls of `comm`, `ops` and `vocab`, in a form that Dynamo can put in a graph.
 
-An eager call goes straight to C++. A traced one becomes an operator, which leads to the same C++
-and the same derivative. So a compiled rank and an eager one understand each other.
+Dynamo reads Python and cannot look into C++. So it records each call whole, with the group's name in
+place of the group. The compiler then runs the call under a tracer, and the gate in
+csrc/kernels/tracers.h turns it into operators. A compiled rank and an eager one send the same headers.
 """
 
 import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-from torch.compiler import is_compiling
+import torch
+from torch.compiler import is_dynamo_compiling
+from torch.distributed import ReduceOp
 
 from anyshard import _C
-from anyshard._ranks import groups, traced
-from anyshard._torch import compiler
+from anyshard._ranks import groups
+from anyshard._torch import compiler, operators  # noqa: F401  # it registers the fake forms
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
+_REDUCTIONS = {"sum": ReduceOp.SUM, "avg": ReduceOp.AVG, "max": ReduceOp.MAX, "min": ReduceOp.MIN}
 
 
-def _either(eager: Callable[_P, _R], in_graph: Callable[..., Any]) -> Callable[_P, _R]:
-    """A call that cannot be in a graph runs between two, so every rank hears of an error as usual."""
+def _in_graph(name: str, group: str | None, link: Any, *arguments: Any) -> Any:
+    """Dynamo leaves a call that raises NotImplementedError out of the graph, and makes it eagerly.
+    So every rank hears of an invalid argument as usual."""
+    first = [] if group is None else [(groups.named(group), *link) if link else groups.named(group)]
+    try:
+        return getattr(_C, name)(*first, *arguments)
+    except Exception as error:
+        if _C.is_traced():
+            raise NotImplementedError(f"anyshard cannot compile this call: {error}") from error
+        raise
+
+
+@compiler.constant_result
+def _allow_in_graph() -> None:
+    """Dynamo runs this as it reads it. To call it any earlier would import Dynamo with anyshard."""
+    torch.compiler.allow_in_graph(_in_graph)
+
+
+def _native(function: Callable[_P, _R], *, has_group: bool = True) -> Callable[_P, _R]:
+    """Wraps a native function for Dynamo. If it `has_group`, its first argument is a group, or a
+    tuple that starts with one."""
+    name = function.__name__
 
     @compiler.inline_only
     def call(*arguments: Any) -> Any:
-        if is_compiling():
-            try:
-                return in_graph(*arguments)
-            except Exception:
-                compiler.leave_graph(
-                    "an anyshard call is compiled only if it is synchronous, and has plain "
-                    "tensors, `sizes` and valid arguments"
-                )
-        return eager(*arguments)  # type: ignore[call-arg]
+        if not is_dynamo_compiling():
+            return function(*arguments)  # type: ignore[call-arg]
+        _allow_in_graph()
+        if not has_group:
+            return _in_graph(name, None, (), *arguments)
+        group, *link = arguments[0] if type(arguments[0]) is tuple else arguments[:1]
+        return _in_graph(name, groups.describe(group)[0], link, *map(_as_constant, arguments[1:]))
 
     return call  # type: ignore[return-value]
+
+
+def _as_constant(argument: Any) -> Any:
+    """A graph can hold the name of a ReduceOp, but not the object."""
+    for word in _REDUCTIONS:
+        if _REDUCTIONS[word] is argument:
+            return word
+    return argument
+
+
+_all_gather, _all_to_all = _native(_C.all_gather), _native(_C.all_to_all)
+all_reduce, reduce_scatter = _native(_C.all_reduce), _native(_C.reduce_scatter)
+scatter, gather, broadcast = _native(_C.scatter), _native(_C.gather), _native(_C.broadcast)
+split, sum_grad = _native(_C.split), _native(_C.sum_grad)
+log_probs, kl_divergence = _native(_C.log_probs), _native(_C.kl_divergence)
+head_log_probs, head_total = _native(_C.head_log_probs), _native(_C.head_total)
+checked_index = _native(_C.checked_index)
+masked_gather = _native(_C.masked_gather, has_group=False)
+masked_embedding = _native(_C.masked_embedding, has_group=False)
+top_indices = _native(_C.top_indices, has_group=False)
+
+
+@compiler.inline_only
+def all_gather(
+    group: Any, x: Any, dim: int, sizes: Any, grad: Any, out: Any, return_sizes: bool, later: bool
+) -> Any:
+    if is_dynamo_compiling() and return_sizes:  # a call in a graph can give only tensors
+        return _all_gather(group, x, dim, sizes, grad, out, False, later), list(sizes or ())
+    return _all_gather(group, x, dim, sizes, grad, out, return_sizes, later)
+
+
+@compiler.inline_only
+def all_to_all(
+    group: Any, x: Any, dim: int, cat_dim: Any, sizes: Any, arriving: Any, out: Any,
+    return_sizes: bool, later: bool,
+) -> Any:  # fmt: skip
+    if not is_dynamo_compiling():
+        return _all_to_all(group, x, dim, cat_dim, sizes, arriving, out, return_sizes, later)
+    if arriving is None:
+        arriving = _arriving(group, x, dim, cat_dim, sizes)
+    result = _all_to_all(group, x, dim, cat_dim, sizes, arriving, out, False, later)
+    return (result, list(arriving)) if return_sizes else result
+
+
+def _arriving(group: Any, x: torch.Tensor, dim: int, cat_dim: Any, sizes: Any) -> list[int]:
+    """Learns the lengths that will arrive, by one more exchange. Dynamo traces its `tolist` only
+    under `fullgraph=True`, and otherwise runs the whole call eagerly."""
+    ranks = groups.describe(group)[2]
+    if cat_dim is not None and (cat_dim - dim) % x.dim():
+        sizes = [x.shape[cat_dim]] * ranks
+    elif sizes is None:
+        step = (x.shape[dim] + ranks - 1) // ranks
+        sizes = [max(0, min(step, x.shape[dim] - rank * step)) for rank in range(ranks)]
+    ones, counts = [1] * ranks, torch.tensor(sizes, device="cpu")
+    lengths: list[int] = _all_to_all(group, counts, 0, 0, ones, ones, None, False, False).tolist()
+    for length in lengths:
+        compiler.assume(length >= 0)
+    return lengths
+
+
+@compiler.inline_only
+def discover_sizes(link: Any, length: int) -> list[int]:
+    if is_dynamo_compiling():
+        if groups.describe(link[0])[2] == 1:
+            return [length]
+        compiler.leave_graph("without `sizes`, only the other ranks know theirs")
+    return _C.discover_sizes(link, length)
+
+
+@compiler.inline_only
+def check_plain(x: object, argument: str) -> None:
+    if not (is_dynamo_compiling() and isinstance(x, torch.Tensor) and not hasattr(x, "to_local")):
+        _check_plain(x, argument)
+
+
+@compiler.inline_only
+def place_in(group: Any) -> tuple[int, int]:
+    """This rank, and how many there are."""
+    if is_dynamo_compiling():
+        return groups.describe(group)[1:]
+    native = groups.native(group)
+    return native.rank, native.size
+
+
+@compiler.inline_only
+def fixed(number: float) -> float:
+    """Makes a compiled graph specific to this number."""
+    if not is_dynamo_compiling():
+        return number
+    from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+    return guard_scalar(number)
+
+
+_check_plain = compiler.never_compile(lambda x, argument: _C.check_plain(x, argument))
+refuse = compiler.never_compile(lambda group, error: _C.refuse(group, error))
 
 
 def whole_or_eager(function: Callable[_P, _R]) -> Callable[_P, _R]:
@@ -46,49 +164,3 @@ def whole_or_eager(function: Callable[_P, _R]) -> Callable[_P, _R]:
     # torch.compile keeps its graphs on the code object, and limits how many each may have.
     entry.__code__ = entry.__code__.replace(co_name=function.__name__)
     return functools.wraps(function)(entry)
-
-
-def _place_in(group: Any) -> tuple[int, int]:
-    native = groups.native(group)
-    return native.rank, native.size
-
-
-def _number(number: float) -> float:
-    return number
-
-
-all_gather = _either(
-    _C.all_gather, traced.collective("all_gather", "dim sizes grad out return_sizes async_op")
-)
-all_reduce = _either(_C.all_reduce, traced.collective("all_reduce", "op grad out async_op"))
-reduce_scatter = _either(
-    _C.reduce_scatter, traced.collective("reduce_scatter", "dim sizes op out async_op")
-)
-all_to_all = _either(
-    _C.all_to_all,
-    traced.collective("all_to_all", "dim cat_dim sizes recv_sizes out return_sizes async_op"),
-)
-scatter = _either(_C.scatter, traced.collective("scatter", "dim sizes root"))
-gather = _either(_C.gather, traced.collective("gather", "dim sizes root"))
-broadcast = _either(_C.broadcast, traced.collective("broadcast", "root grad"))
-split = _either(_C.split, traced.collective("split", "dim sizes"))
-sum_grad = _either(_C.sum_grad, traced.collective("sum_grad", ""))
-
-masked_gather = _either(_C.masked_gather, traced.masked_gather)
-masked_embedding = _either(_C.masked_embedding, traced.masked_embedding)
-top_indices = _either(_C.top_indices, traced.top_indices)
-
-discover_sizes = _either(_C.discover_sizes, traced.discover_sizes)
-linked_all_gather = _either(_C.linked_all_gather, traced.linked_all_gather)
-linked_all_reduce = _either(_C.linked_all_reduce, traced.linked_all_reduce)
-linked_sum_grad = _either(_C.linked_sum_grad, traced.linked_sum_grad)
-log_probs = _either(_C.log_probs, traced.log_probs)
-head_log_probs = _either(_C.head_log_probs, traced.head_log_probs)
-head_total = _either(_C.head_total, traced.head_total)
-kl_divergence = _either(_C.kl_divergence, traced.kl_divergence)
-
-checked_index = _either(_C.checked_index, traced.checked_index)
-check_plain = _either(_C.check_plain, traced.check_plain)
-refuse = _either(_C.refuse, traced.refuse)
-place_in = _either(_place_in, traced.place_in)  # this rank, and how many there are
-fixed = _either(_number, traced.fixed)  # makes a compiled graph specific to this number

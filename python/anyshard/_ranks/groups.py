@@ -1,5 +1,6 @@
 """Finds the native state of a process group, and releases it with the group."""
 
+import itertools
 import threading
 import weakref
 from typing import TypeAlias
@@ -14,9 +15,8 @@ from anyshard._torch.distributed import DEFAULT_GROUP_AT, backend_for, group_nam
 
 GroupLike: TypeAlias = dist.ProcessGroup | DeviceMesh | None
 
-# By id, which is quicker than a weak dictionary. An entry goes when its group does.
-_native: dict[int, _C.Group] = {}
 _registering = threading.RLock()
+_STAND_IN, _UNNAMED, _numbers = _C.Group.stand_in(), "unnamed-", itertools.count()
 
 
 class _NoGroup:
@@ -27,13 +27,12 @@ _alone = _NoGroup()
 
 
 @never_compile
-def native(group: GroupLike | _C.Group) -> _C.Group:
-    key = (dist.group.WORLD or _alone) if group is None else group
-    return _native.get(id(key)) or _register(key)
+def native(group: object) -> _C.Group:
+    return _C.group_of(group)
 
 
 def describe(group: GroupLike) -> tuple[str, int, int]:
-    """For `torch.compile` to trace: a name that `_named` takes, this rank, and how many there are."""
+    """For `torch.compile` to trace: a name that `named` takes, this rank, and how many there are."""
     if isinstance(group, DeviceMesh):
         group = group.get_group()
     elif group is None:
@@ -45,13 +44,19 @@ def describe(group: GroupLike) -> tuple[str, int, int]:
 
 
 @never_compile
-def _named(name: str) -> _C.Group:
-    return native(group_named(name) if name else None)
+def named(name: str) -> _C.Group:
+    """The group whose `name` this is. That is torch's own name for it, where it has one."""
+    if name == _STAND_IN.name:
+        return _STAND_IN
+    if name.startswith(_UNNAMED):
+        return next(each for each in _C.known_groups().values() if each.name == name)
+    return native(group_named(name) if name else _alone)
 
 
+@never_compile
 def _register(group: object) -> _C.Group:
-    if type(group) is _C.Group:
-        return group
+    """The C++ calls this for a group that it does not know yet."""
+    group = (dist.group.WORLD or _alone) if group is None else group
     if isinstance(group, DeviceMesh):
         if group.ndim != 1:
             raise ValueError(
@@ -67,11 +72,19 @@ def _register(group: object) -> _C.Group:
         kind = type(group).__name__
         raise TypeError(f"group must be a ProcessGroup, a 1-D DeviceMesh or None, not {kind}")
     with _registering:
-        if id(group) not in _native:
-            _native[id(group)] = _state_for(group)
-            _C.remember_group(group, _native[id(group)])
+        if (state := _C.known_groups().get(id(group))) is None:
+            state = _state_for(group)
+            state.name = _name_of(group)
+            _C.remember_group(group, state)
             weakref.finalize(group, _release, id(group))  # runs at exit too
-        return _native[id(group)]
+        return state
+
+
+def _name_of(group: dist.ProcessGroup | _NoGroup) -> str:
+    try:
+        return "" if isinstance(group, _NoGroup) else group.group_name
+    except RuntimeError:  # it was made by hand, as for some of a mesh's dimensions
+        return f"{_UNNAMED}{next(_numbers)}"
 
 
 def _state_for(group: dist.ProcessGroup | _NoGroup) -> _C.Group:
@@ -84,9 +97,9 @@ def _state_for(group: dist.ProcessGroup | _NoGroup) -> _C.Group:
 
 
 def _release(key: int) -> None:
-    state = _native.pop(key)
-    _C.forget_group(state)
+    state = _C.known_groups()[key]
+    _C.forget_group(key)
     state.close()
 
 
-_C.find_groups_with(native, _named, DEFAULT_GROUP_AT)
+_C.find_groups_with(_register, named, DEFAULT_GROUP_AT)

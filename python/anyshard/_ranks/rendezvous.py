@@ -38,7 +38,7 @@ _NO_GLOO = (
 
 
 class _Links(NamedTuple):
-    """As in csrc/comm/links.h."""
+    """As in csrc/comm/transport/links.h."""
 
     hosts: list[list[int]]
     segment: _C.Segment | None
@@ -51,7 +51,8 @@ def wish() -> str:
 
 
 def host() -> str:
-    """The same for processes that see each other in /proc. Empty where there is no /proc."""
+    """A name that is equal for processes that can see each other in /proc. Empty where there is no
+    /proc."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{boot} {os.readlink('/proc/self/ns/pid')}"
@@ -98,17 +99,18 @@ def _store_errors() -> Iterator[None]:
 
 
 def _own_connection(store: dist.Store) -> dist.Store:
-    """For a thread of anyshard's: the user's connection may be busy in a wait."""
+    """A new connection to the store for one of anyshard's threads, since the user's may be blocked
+    in a wait."""
     with _store_errors():
         store.check(["offer"])  # fails at once where `clone` would keep retrying
         return store.clone()  # type: ignore[attr-defined, no-any-return]
 
 
 class Rendezvous:
-    """A group's native state calls this.
+    """Connects a group's ranks. The group's native state calls its methods.
 
-    The ranks of anyshard's own backend meet as it is made, on the user's thread. Their segments have
-    room for their channels, so afterwards only pairs on different hosts need the store.
+    The ranks of anyshard's own backend connect when it is made, on the user's thread. Their shared
+    memory has room for their channels, so afterwards only pairs on different hosts need the store.
     """
 
     def __init__(self, store: dist.Store, *, of_backend: bool = False) -> None:
@@ -127,7 +129,8 @@ class Rendezvous:
         return links
 
     def of_pair(self, group: _C.Group, peer: int, pause: Callable[[], None]) -> _Links:
-        """Runs on the channel's thread, for as long as the channel has work."""
+        """Connects this rank to one other. It runs on the channel's thread, and gives up once the
+        channel has no more work."""
         ranks = sorted([group.rank, peer])
         store = dist.PrefixStore(f"pair/{ranks}", self._store)
         party = _Party(store, group, ranks, self._wish or wish(), True, pause)
@@ -137,13 +140,15 @@ class Rendezvous:
         return links
 
     def of_auditor(self, group: _C.Group) -> _Links:
-        """For the second group of the same ranks, in which csrc/comm/audits.h compares."""
+        """Connects the second group of the same ranks, which compares GPU fingerprints in the
+        background: see csrc/comm/device/audits.h."""
         store = _own_connection(dist.PrefixStore("auditor", self._store))
         return _Party(store, group, range(group.size), self._wish or wish(), False).meet()
 
     def of_lane(self, like: Any, name: int, sends: bool, gives_up: Callable[[], bool]) -> Any:
-        """As in csrc/comm/pairs/backend_mail.h. Nothing can stop NCCL while it connects, so the
-        two ends first settle whether both will: the first to set the state decides."""
+        """Connects a two-rank communicator for GPU messages: see csrc/comm/p2p/backend_mail.h. NCCL
+        cannot be interrupted while it connects, so the two ends first agree through the store on
+        whether both will. The first to set the state decides."""
         try:
             store = _own_connection(dist.PrefixStore(f"lane/{name}", self._store))
             while sends and not store.check(["state"]) and not gives_up():
@@ -155,7 +160,8 @@ class Rendezvous:
 
 
 class _Party:
-    """Some of a group's ranks, in one rendezvous. Each is known by its place among them."""
+    """The ranks that take part in one rendezvous: a whole group, a host's ranks, or a pair. Each is
+    known by its position in that list."""
 
     def __init__(
         self,
@@ -195,7 +201,8 @@ class _Party:
             return _Links(hosts, segment, gloo)
 
     def part(self) -> None:
-        """The first rank may serve the store, so it goes on only when the other is done with it."""
+        """Ends a pair's rendezvous. The first rank may be the one that serves the store, so it
+        waits until the other is done with that."""
         if self._place:
             self._write(f"{self._token}/done", {})
         else:
@@ -244,7 +251,8 @@ class _Party:
         return self._wait(all_replies)
 
     def _meet_on_each_host(self, names: list[str]) -> tuple[list[list[int]], _C.Segment | None]:
-        """The ranks of a host on which any cannot share memory each count as a host."""
+        """Sets up shared memory on each host. If any rank of a host cannot share memory, each of
+        its ranks counts as a host."""
         by_name: dict[str | int, list[int]] = {}
         for place, name in enumerate(names):
             by_name.setdefault(name or place, []).append(place)
@@ -291,7 +299,7 @@ class _Party:
         return self._claim(place, reach)
 
     def _claim(self, place: int, reach: Callable[[], _C.Segment]) -> tuple[_C.Segment | None, str]:
-        """This rank's hold on a segment, or why it has none."""
+        """Opens the shared segment for this rank, or gives the reason why it cannot."""
         if self.wish == "c10d":
             return None, ""
         try:
@@ -302,7 +310,8 @@ class _Party:
         return segment, ""
 
     def _connect_gloo(self, name: str, places: list[int]) -> _Gloo:
-        """The other ranks wait too, so that all hear if it fails."""
+        """Connects the hosts' first ranks over Gloo. The other ranks wait too, so that all hear if
+        it fails."""
         gloo: Future[dist.ProcessGroupGloo] = Future()
         store, failure = (
             dist.PrefixStore(f"{self._token}/{name}", self._store),
@@ -312,7 +321,8 @@ class _Party:
 
         def connect() -> None:
             try:
-                # Gloo blocks the connection that it uses, and other pairs may need this one.
+                # A wait blocks the store's connection, which other pairs may need, so use a new
+                # one.
                 own = _own_connection(store) if self._pause else store
                 rank = places.index(self._place)
                 gloo.set_result(dist.ProcessGroupGloo(own, rank, len(places), timeout))
@@ -320,7 +330,8 @@ class _Party:
                 gloo.set_exception(error)
 
         def connected() -> bool | None:
-            # Of two ranks one connects and the other listens, and would until the timeout.
+            # Of two ranks one connects and the other listens. If the first fails, the listener
+            # would wait until the timeout, so report the error now.
             if gloo.done() and (error := gloo.exception()):
                 self._write(failure, {"rank": self._group.rank, "error": str(error)})
             elif gloo.done() or (self._place not in places and store.check(["connected"])):
@@ -340,7 +351,8 @@ class _Party:
     def _wait(self, attempt: Callable[[], _T | None]) -> _T:
         group, delay, next_probe = self._group, 1e-4, time.monotonic() + _PROBE_EVERY
         lost: list[int] = []
-        # A rank may leave once it has the verdict, so a loss counts only after one more attempt.
+        # A rank may exit as soon as it has read the outcome. So if one is lost, try once more
+        # before treating that as a failure.
         while (result := attempt()) is None:
             if lost:
                 raise PeerError(f"rank {lost[0]} is gone: it was killed or exited")
@@ -374,7 +386,8 @@ class _Party:
 
     @contextlib.contextmanager
     def _abandoning(self) -> Iterator[None]:
-        """A channel that cannot open fails the group only once something depends on it."""
+        """A failure in the block abandons the group. That of a pair's channel does so only later,
+        when a send or a receive needs it."""
         try:
             with _store_errors():
                 yield

@@ -29,7 +29,8 @@ from anyshard._errors import PeerError
 _T = TypeVar("_T")
 
 _BOOT = "import sys; sys.path[:] = sys.argv[2:]; from anyshard._ranks.spawn import _serve; _serve()"
-# How long a rank that only lost a peer leaves that peer to report the cause.
+# A rank that failed only because it lost a peer waits this many seconds, so that the peer's own
+# error is reported first.
 _WAIT_FOR_CAUSE = 1.0
 _WAIT_FOR_EXIT = 10.0
 
@@ -152,7 +153,7 @@ def _let_exit(processes: list[subprocess.Popen[bytes]]) -> None:
 
 
 def _serve() -> None:
-    """A rank's whole life."""
+    """The main function of a rank's process."""
     pipe = Connection(int(sys.argv[1]))
     os.set_inheritable(pipe.fileno(), False)
     sys.argv = pipe.recv()

@@ -1,4 +1,4 @@
 """Every use of PyTorch's private API, and what differs between its releases.
 
-tests/test_private.py checks each against its purpose, and tests/test_rooms.py that there is no other.
+In tests/project, test_private.py checks each use, and test_rooms.py that there is no other.
 """

@@ -1,6 +1,5 @@
 """What `torch.compile` is told about functions, classes and operators."""
 
-import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -8,18 +7,10 @@ import torch
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
-# What `torch.compiler.is_compiling` reads outside Dynamo, as under `torch.export`.
-COMPILING_FLAG = vars(torch.compiler), "_is_compiling_flag"
-
-
-def hide_from_dynamo(kind: type) -> None:
-    import torch._dynamo
-
-    torch._dynamo.config.nontraceable_tensor_subclasses.add(kind)
-
 
 def inline_only(function: _F) -> _F:
-    """`torch.compile` may trace it as a part of its caller, but else runs it eagerly."""
+    """Lets `torch.compile` trace the function as a part of its caller, but never compile it by
+    itself."""
     frames = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
@@ -51,27 +42,6 @@ def leave_graph(reason: str) -> None:
 
 
 def keep_in_order(library: torch.library.Library, operator: str) -> None:
-    """The operator is then never moved past another such, repeated or dropped."""
+    """Marks an operator as having side effects, so that the compiler never reorders, repeats or
+    drops it."""
     library._register_effectful_op(operator, torch._library.effects.EffectType.ORDERED)
-
-
-def keep_in_order_in_inductor(operator: Any) -> None:
-    """Call it while tracing. It does nothing unless Inductor is loaded.
-
-    Inductor files the order of effects under buffers' names but looks it up by operations' names.
-    It then orders each rank's collectives to suit that rank's memory, and the ranks disagree.
-    """
-    lowering = sys.modules.get("torch._inductor.lowering")
-    if lowering is None or operator in lowering.lowerings:
-        return
-
-    def lower(*args: Any, **kwargs: Any) -> Any:
-        graph, first = lowering.V.graph, len(lowering.V.graph.operations)
-        result = lowering.fallback_handler(operator, add_to_fallback_set=False)(*args, **kwargs)
-        for previous in graph.effectful_ops.values():
-            for made in graph.operations[first:]:
-                if isinstance(made, lowering.ir.FallbackKernel):
-                    graph.additional_star_deps[made.get_operation_name()].add(previous.get_name())
-        return result
-
-    lowering.lowerings[operator] = lower

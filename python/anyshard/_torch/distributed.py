@@ -1,6 +1,5 @@
 """Process groups and DTensor's placements."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,21 +13,6 @@ def group_named(name: str) -> Any:
     return torch._C._distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
 
 
-def register_backend(name: str, create: Callable[..., object]) -> None:
-    """Registers a backend for the CPU, without changing groups that do not use it.
-
-    Once `keys()` shows any plugin, torch gives a group such as "cpu:gloo" no default backend. It
-    then loses its name and its sequence numbers, and DDP warns.
-    """
-
-    class Plugins(dict[str, Any]):
-        def keys(self) -> Any:
-            return {key: None for key in self if key != name.upper()}.keys()
-
-    dist.Backend.register_backend(name, create, devices=["cpu"])
-    dist.Backend._plugins = Plugins(dist.Backend._plugins)
-
-
 def backend_for(group: dist.ProcessGroup, device_type: str) -> Any:
     """None if the group has none for such devices."""
     device = torch.device(device_type)
@@ -39,7 +23,7 @@ def backend_for(group: dist.ProcessGroup, device_type: str) -> Any:
 
 
 def backend_like(like: Any, store: dist.Store, rank: int, size: int) -> Any:
-    """A new one of the same kind, and with the same timeout."""
+    """A new backend of the same kind as the given one, with the same timeout."""
     like = getattr(like, "wrapped_pg", like)
     return type(like)(store, rank, size, like.options._timeout)
 

@@ -1,5 +1,4 @@
-"""What the compiler must know of the operators that csrc/autograd defines: their results' shapes,
-and which of them communicate."""
+"""The fake forms of the operators that csrc/autograd defines, and which of them communicate."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,16 +7,47 @@ import torch
 from torch import Tensor
 
 from anyshard import _C  # noqa: F401  # it defines the operators
-from anyshard._torch import compiler
+from anyshard._torch import compiler, patches
 
-COLLECTIVES = (
-    "all_gather all_reduce reduce_scatter all_to_all scatter gather broadcast split sum_grad"
-).split()
+# The second argument of each of these is its result's shape.
+_COLLECTIVES = ["all_gather", "all_reduce", "reduce_scatter", "all_to_all", "scatter", "gather"]
+_COLLECTIVES += ["broadcast", "split", "sum_grad", "planned_move", "halo"]
 
 
-def _log_probs(like: Tensor, index: Tensor) -> list[Tensor]:
+def _of_shape(x: Tensor, shape: Sequence[int], *_: Any) -> Tensor:
+    return x.new_empty(shape)
+
+
+def _like_first(x: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+def _wide(like: Tensor, shapes: Sequence[Any]) -> tuple[Tensor, ...]:
+    """Empty gradients like these tensors, in float32 or wider. None stands for one that is not
+    needed."""
     dtype = torch.promote_types(like.dtype, torch.float32)
-    return [like.new_empty(shape, dtype=dtype) for shape in [index.shape, *[index.shape[:1]] * 6]]
+    return tuple(like.new_empty(0 if shape is None else shape, dtype=dtype) for shape in shapes)
+
+
+def _standardize_gradients(x: Tensor, weight: Any, bias: Any, *rest: Any) -> tuple[Tensor, ...]:
+    needs_x, rows = rest[2], x.shape[1:2]
+    of_parameters = [None if each is None else rows for each in (weight, bias)]
+    return _wide(x, [x.shape if needs_x else None, *of_parameters])
+
+
+def _ring_attention(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    rows = query.shape[:3]
+    return query.new_empty((*rows, value.shape[3])), *_wide(query, [rows])
+
+
+def _ring_gradients(*arguments: Any) -> tuple[Tensor, ...]:
+    keys_need_grad, mask_needs_grad = arguments[12:14]
+    pairs = zip(arguments, [True, keys_need_grad, keys_need_grad, mask_needs_grad], strict=False)
+    return _wide(arguments[0], [x.shape if is_needed else None for x, is_needed in pairs])
+
+
+def _log_probs(like: Tensor, index: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    return _wide(like, [index.shape, *[index.shape[:1]] * 6])
 
 
 def _head_gradients(head: Sequence[Any], needs: Sequence[bool]) -> list[Tensor]:
@@ -31,18 +61,27 @@ _LOCAL: dict[str, Callable[..., Any]] = {
     "masked_embedding": lambda table, index, *_: table.new_empty((*index.shape, *table.shape[1:])),
     "masked_embedding_add": lambda values, *rest: values.new_empty((rest[-1], values.shape[-1])),
     "top_indices": lambda logits, k: logits.new_empty((*logits.shape[:-1], k), dtype=torch.int64),
-    "log_probs_gradient": lambda logits, *_: logits.new_empty(logits.shape),
+    "log_probs_gradient": _like_first,
     "head_gradients": lambda *head: tuple(_head_gradients(head, head[-1])),
     "kl_divergence_gradients": lambda logits, *rest: tuple(
         logits.new_empty(logits.shape if needed else 0) for needed in rest[-2:]
     ),
-    "unsaid_gradient": lambda g, shape, _: g.new_empty(shape),
+    "unsaid_gradient": _of_shape,
+    "resample": _of_shape,
+    "keyed_bernoulli": lambda key, shape, *_: key.new_empty(shape, dtype=torch.bool),
+    "with_gradient_of": _like_first,
+    "with_compared_gradient": _like_first,
 }
 _COMMUNICATING: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(COLLECTIVES, lambda x, shape, *_: x.new_empty(shape)),
-    "checked_index": lambda index, *_: index.new_empty(index.shape),
-    "log_probs": lambda logits, index, *_: tuple(_log_probs(logits, index)),
-    "kl_divergence": lambda logits, *_: tuple(_log_probs(logits, logits)[1:6]),
+    **dict.fromkeys(_COLLECTIVES, _of_shape),
+    "checked_index": _like_first,
+    "compare": lambda x, *_: x.new_empty(0),
+    "standardize": lambda x, *_: (_like_first(x), *_wide(x, [x.shape[1:2]] * 3)),
+    "standardize_gradients": _standardize_gradients,
+    "ring_attention": _ring_attention,
+    "ring_attention_gradients": _ring_gradients,
+    "log_probs": _log_probs,
+    "kl_divergence": lambda logits, *_: _log_probs(logits, logits)[1:6],
     "head_chunks": lambda *head: (*_log_probs(head[0], head[3]), *_head_gradients(head, head[-5])),
 }
 
@@ -53,7 +92,7 @@ def _in_order(name: str, shapes: Callable[..., Any]) -> Callable[..., Any]:
     compiler.keep_in_order(_library, f"anyshard::{name}")
 
     def traced(*arguments: Any) -> Any:
-        compiler.keep_in_order_in_inductor(getattr(torch.ops.anyshard, name).default)
+        patches.keep_in_order_in_inductor(getattr(torch.ops.anyshard, name).default)
         return shapes(*arguments)
 
     return traced

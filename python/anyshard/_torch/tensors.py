@@ -8,64 +8,53 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensorMode
+from torch.utils import _pytree
 
 # Within this context a ShardedTensor is its local piece.
 as_pieces = torch._C.DisableTorchFunctionSubclass
 rules_are_on = torch._C._is_torch_function_enabled
-# Within this context new tensors have a device but no data. Unlike meta tensors, they meet autocast.
+# Within this context new tensors have a device but no data. Unlike meta tensors, they are cast by
+# autocast.
 without_data = FakeTensorMode
+tree_map_only = _pytree.tree_map_only
 
-# The private attributes and methods of a tensor that torch's own Python code uses.
-GRADIENT = "Tensor._grad"
-HOOK_TABLES = "_backward_hooks _post_accumulate_grad_hooks"
-FACTS = (
-    f"_version _is_view _base _is_zerotensor torch._has_compatible_shallow_copy_type {HOOK_TABLES}"
-)
-GAMMA, DIRICHLET = "_standard_gamma", "_sample_dirichlet"
-# The native functions behind those of these names, which get a call that passes one list.
-MESHGRID, AT_LEAST = "_VF.meshgrid", "_VF.atleast_1d _VF.atleast_2d _VF.atleast_3d"
-# Private forms of public operations, which decompositions and other libraries call.
-SAFE_SOFTMAX = "ops.aten._safe_softmax.default"
-SOFTMAX_BACKWARD = "_softmax_backward_data _log_softmax_backward_data"
-ANTIALIASED = "_C._nn._upsample_bilinear2d_aa ops.aten._upsample_bilinear2d_aa"
-ANY_OR_ALL = "_is_any_true _is_all_true"
-LEGIT_BATCH_NORM = "_native_batch_norm_legit"
-WEIGHT_NORM = "torch._weight_norm"
-GROUPED_MM = "torch._grouped_mm"  # F.grouped_mm calls it
-# What GradScaler calls on a list of gradients.
-UNSCALE = "torch._amp_foreach_non_finite_check_and_unscale_"
-# The entries of a sparse tensor, coalesced or not, as the optimizers read them.
-SPARSE_ENTRIES = "Tensor._indices Tensor._values Tensor._nnz"
+# Private attributes that torch's own Python reads or sets, and that are the same for a piece.
+_HOOK_TABLES = ["_backward_hooks", "_post_accumulate_grad_hooks"]
+PRIVATE_FACTS = ["_version", "_is_view", "_base", "_is_zerotensor", *_HOOK_TABLES]
+PRIVATE_FACTS += [
+    "torch._has_compatible_shallow_copy_type",
+    *(f"Tensor.{x}=" for x in _HOOK_TABLES),
+]
+# The entries of a sparse tensor, whether or not it is coalesced.
 sparse_indices, sparse_values = Tensor._indices, Tensor._values
 
-# The method that torch hands to __torch_function__ for each of Python's operators.
-OPERATOR_METHODS = {
-    **{f"__{name}__": name for name in "add sub mul matmul neg".split()},
-    **{f"__i{name}__": f"{name}_" for name in ("add", "sub", "mul")},
-    "__truediv__": "div",
-    "__getitem__": "__getitem__",
+FUSED_OPTIMIZERS = [
+    f"torch.{name}"
+    for name in dir(torch)
+    if name.startswith(("_fused_adam", "_fused_sgd", "_fused_adagrad"))
+]
+
+
+def foreach_functions() -> dict[str, Callable[..., Any]]:
+    """The name of each function on lists of tensors, and the function that does so to one tensor."""
+    unlike: dict[str, Any] = {"norm": torch.linalg.vector_norm, "pow": torch.pow}
+    unlike |= {"maximum_": Tensor.clamp_min_, "minimum_": Tensor.clamp_max_}
+    names = (name.removeprefix("_foreach_") for name in dir(torch) if name.startswith("_foreach_"))
+    found = {n: unlike.get(n) or getattr(Tensor, n, None) or getattr(torch, n, None) for n in names}
+    return {f"torch._foreach_{name}": single for name, single in found.items() if single}
+
+
+# The modules and functions that ask for an address only to compare it: BlockingAsyncStager, the
+# check for aliases among an RNN's weights, and `allow_mutation_on_saved_tensors`.
+COMPARERS_OF_ADDRESSES = {
+    ("torch.distributed._state_dict_utils", "tensor_func"),
+    *(("torch.nn.modules.rnn", name) for name in ("flatten_parameters", "<setcomp>")),
+    *(("torch.autograd.graph", name) for name in ("_get_tid", "_get_sid")),
 }
-# The same for named methods and properties. Torch looks `is_contiguous` up in the operand's own
-# class, so a subclass that had its own would hand that over.
-NATIVE_METHODS = OPERATOR_METHODS | {
-    name: name for name in dir(Tensor) if name[0] != "_" and name != "is_contiguous"
-}
 
 
-def _names_starting(*prefixes: str) -> str:
-    return " ".join(f"torch.{name}" for name in dir(torch) if name.startswith(prefixes))
-
-
-# What optimizers and gradient clipping call on lists of tensors.
-FOREACH_PREFIX = "_foreach_"
-FOREACH = _names_starting(FOREACH_PREFIX)
-FUSED_OPTIMIZERS = _names_starting("_fused_adam", "_fused_sgd", "_fused_adagrad")
-
-# The native `apply` behind every custom Function, and the attributes of its `ctx` that
-# `save_for_backward` and `mark_dirty` set.
-FUNCTION_APPLY: Callable[..., Any] = vars(torch._C._FunctionBase)["apply"]
-TO_SAVE = vars(torch._C._FunctionBase)["to_save"]
-DIRTY_TENSORS = vars(torch._C._FunctionBase)["dirty_tensors"]
+def identity_of_storage(x: Tensor) -> int:
+    return int(x.untyped_storage()._cdata)
 
 
 # The class of the node that adds to a leaf's `grad`.
@@ -73,7 +62,7 @@ LEAF_NODE: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined
 
 
 def count_results(node: Any) -> int:
-    """Of the forward call that an autograd node undoes."""
+    """The number of results of the forward call that this autograd node belongs to."""
     return len(node._input_metadata)
 
 
@@ -84,11 +73,11 @@ def change_hooks(x: Tensor, change: Callable[[Any], Any]) -> None:
 
 
 def has_hooks(x: Tensor) -> bool:
-    return any(getattr(x, table) for table in HOOK_TABLES.split())
+    return any(getattr(x, table) for table in _HOOK_TABLES)
 
 
 def mark_as_parameter(x: Tensor) -> None:
-    """A tensor of another class is then an instance of `nn.Parameter` too."""
+    """Makes `isinstance(x, nn.Parameter)` true for a tensor of another class."""
     x._is_param = True
 
 
@@ -100,7 +89,8 @@ def context_class(function: Any) -> Any:
 def run_backward(
     outputs: Sequence[Any], seeds: Sequence[Any], inputs: Sequence[Any], **options: bool
 ) -> tuple[Any, ...]:
-    """Starts the engine on tensors as they are, and leaves torch functions on for what it calls."""
+    """Runs autograd's engine directly, with no conversion of its arguments, and leaves
+    `__torch_function__` on for hooks."""
     return torch.autograd.graph._engine_run_backward(
         tuple(outputs), tuple(seeds), inputs=tuple(inputs), **options
     )
@@ -111,7 +101,7 @@ def is_view(x: Tensor) -> bool:
 
 
 def version_of(x: Tensor) -> int:
-    """How often it has been written to. An inference tensor keeps no count."""
+    """How often the tensor has been written to. An inference tensor keeps no count, and gives 0."""
     return 0 if x.is_inference() else x._version
 
 
@@ -129,7 +119,8 @@ def past_dispatch(function: Any) -> Callable[..., Any]:
 
 
 def snapshot(x: Tensor) -> Tensor:
-    """A differentiable copy, which costs nothing unless one of the two is written to."""
+    """A differentiable copy-on-write clone, which costs nothing unless one of the two is written
+    to."""
     if not (x.is_cpu or x.is_meta) and torch.accelerator.current_stream(x.device).stream_id:
         return x.clone()  # CUDA would make the lazy copy on the default stream
     try:

@@ -15,8 +15,7 @@ from anyshard._vocab.vocabulary import Pieces, as_index
 def embedding(vocabulary: Pieces, index: Tensor, weight: Tensor, padding: int | None) -> Tensor:
     with vocabulary:
         calls.check_plain(weight, "weight")
-        if weight.dim() != 2:
-            raise RuntimeError(f"'weight' must be 2-D, but has shape {tuple(weight.shape)}")
+        check_table(weight)
         index = as_index(vocabulary, index, "index", weight)
         padding = None if padding is None else as_int(padding)
     classes = vocabulary.locate(weight.shape[0], f"padding_idx={padding}", index)
@@ -25,11 +24,16 @@ def embedding(vocabulary: Pieces, index: Tensor, weight: Tensor, padding: int | 
         rows = calls.masked_embedding(
             index, weight, vocabulary.start, padding_row(padding, classes)
         )
-    return calls.linked_all_reduce(vocabulary.link, rows)
+    return calls.all_reduce(vocabulary.link, rows, "sum", "local", None, False)  # type: ignore[no-any-return]
+
+
+def check_table(weight: Tensor) -> None:
+    if weight.dim() != 2:
+        raise RuntimeError(f"'weight' must be 2-D, but has shape {tuple(weight.shape)}")
 
 
 def padding_row(padding_idx: int | None, classes: int) -> int:
-    """As the kernel takes it: counted from the start, and -1 for none."""
+    """`padding_idx` as the kernel takes it: counted from the start, and -1 for none."""
     if padding_idx is None:
         return -1
     if not -classes <= padding_idx < classes:
@@ -68,17 +72,19 @@ def best_of_all(
             own = calls.top_indices(x.detach(), min(k, width))
         else:
             own = x.detach().topk(min(k, width), largest=largest).indices
-        # This dtype holds every value and every index exactly, so that one message carries it all.
+        # This dtype holds every value and every index exactly, so that one message can carry both.
         wide = torch.float64 if x.is_floating_point() else torch.int64
         named = own if labels is None else labels.gather(-1, own)
         fields = own.new_full((1,), width), x.gather(-1, own), named
         message = torch.cat([field.to(wide).flatten() for field in fields])
     widths = vocabulary.agree(width, f"{x.dtype}, k={k}", own.new_empty((*rows, 0)))
     widths = [width] if vocabulary.ranks == 1 else widths
-    if widths is None and not _C.may_read(x):  # to read them off the messages would wait for it
+    if widths is None and not _C.may_read(x):  # reading them off the messages would wait for a GPU
         widths = calls.discover_sizes(vocabulary.link, width)
     lengths = widths and [1 + 2 * math.prod(rows) * min(k, n) for n in widths]
-    joined, lengths = calls.linked_all_gather(vocabulary.link, message, lengths)
+    joined, lengths = calls.all_gather(
+        vocabulary.link, message, 0, lengths, "local", None, True, False
+    )
     messages = joined.split(lengths)
     widths = widths or [int(each[0].detach()) for each in messages]
 
@@ -86,7 +92,8 @@ def best_of_all(
     starts = [sum(widths[:rank]) if labels is None else 0 for rank in range(len(widths))]
     values = torch.cat([part[0] for part in parts], -1)
     indices = torch.cat([p[1].detach().long() + n for p, n in zip(parts, starts, strict=True)], -1)
-    # Among equals the lowest index is to win: a stable sort does that once they are in its order.
+    # Among equal values the lowest index must win. So order by index first, and then sort stably by
+    # value.
     if labels is not None:
         indices, order = indices.sort(-1)
         values = values.gather(-1, order)

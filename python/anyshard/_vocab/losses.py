@@ -130,7 +130,7 @@ def kl_div(
         dtype = torch.promote_types(logits.dtype, target.dtype)
     settings = f"{dtype}, temperature={temperature}, reduction={reduction}"
     rows = vocabulary.divergences(logits.to(dtype), target.to(dtype), 1 / temperature, settings)
-    # Backward reads the rows, so the caller gets a copy that it may write to.
+    # Backward reads the rows' losses, so the caller gets a copy that it may write to.
     return (
         rows.clone() if reduction == "none" else rows.sum() if reduction == "sum" else rows.mean()
     )

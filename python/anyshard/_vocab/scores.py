@@ -8,8 +8,11 @@ import torch
 from torch import Tensor
 
 from anyshard._ranks import calls
-from anyshard._ranks.traced import Link, Rows
 
+# A group, the caller's name, and the settings and tensors that the ranks must agree on.
+Link = tuple[Any, str, str, Sequence[Tensor]]
+# What is wanted of each row: the index, the class weights, this rank's first class, and Options.
+Rows = tuple[Tensor, Tensor | None, int, float, float, bool, bool]
 # (softcap, scale, entropy, skip_ignored), as in csrc/kernels/row_options.h
 Options = tuple[float, float, bool, bool]
 CheckTensor = Callable[[Any, str], None]
@@ -28,7 +31,7 @@ def check_scores(x: Tensor, name: str, check_tensor: CheckTensor) -> None:
 
 
 def _as_autocast_gives(x: Any) -> Any:
-    """As autocast would hand `x` to `F.linear`."""
+    """`x` in the dtype that autocast would give it for `F.linear`."""
     if x is None or x.dtype == torch.float64 or not torch.is_autocast_enabled(x.device.type):
         return x
     return x.to(torch.get_autocast_dtype(x.device.type))
@@ -53,7 +56,7 @@ class Scores:
         return Scores(x, weight, bias)
 
     def shape(self) -> tuple[int, ...]:
-        """That of the logits."""
+        """The shape of the logits."""
         return *self.tensors[0].shape[:-1], self.shard.shape[0 if self.is_head else -1]
 
     def log_probs(self, link: Link, rows: Rows) -> list[Tensor]:
@@ -66,7 +69,8 @@ class Scores:
         return [results[0].view(shape), *(result.view(shape[:-1]) for result in results[1:])]
 
     def total(self, link: Link, rows: Rows, factors: Sequence[Tensor]) -> Tensor:
-        """Of a head: `head_total` in csrc/autograd/head.h."""
+        """The weighted sum of the rows' losses, for a head: see `head_total` in
+        csrc/autograd/head.h."""
         flat = [factor.flatten() for factor in factors]
         return calls.head_total(link, *self._flat_head(), _flat_rows(rows), flat)
 

@@ -10,14 +10,13 @@ from torch import Tensor
 
 from anyshard._errors import MismatchError
 from anyshard._ranks import calls
-from anyshard._ranks.traced import Link, Rows
 from anyshard._torch import compiler
-from anyshard._vocab.scores import Options, Scores, divergences
+from anyshard._vocab.scores import Link, Options, Rows, Scores, divergences
 
 
 class Vocabulary(Protocol):
     """What a loss needs to know of where the classes are. `Pieces` serves plain tensors, and
-    _sharded/rules/vocabulary.py serves ShardedTensors. Indices and class weights are global."""
+    _sharded/rules/nn/vocab.py serves ShardedTensors. Indices and class weights are global."""
 
     def __enter__(self) -> None:
         """An error within the block reaches every rank."""
@@ -45,7 +44,7 @@ class Vocabulary(Protocol):
 
 
 class Pieces:
-    """A vocabulary of which each rank of a group has the next stretch, in a plain tensor."""
+    """A vocabulary in plain tensors: each rank of a group holds the next range of classes."""
 
     link: Link
     start: int
@@ -67,7 +66,8 @@ class Pieces:
         calls.check_plain(x, name)
 
     def agree(self, width: int, settings: str, *shared: Tensor | None) -> list[int] | None:
-        """As `locate`, but it exchanges nothing. Gives the sizes, if they were given."""
+        """As `locate`, but without communicating. Gives the sizes if the caller passed them, and
+        otherwise None."""
         with self:
             sizes = None if self._given is None else self._checked_sizes(self._given, width)
             if sizes is not None and self.ranks > 1:
@@ -98,7 +98,7 @@ class Pieces:
         return sizes
 
     def in_range(self, what: str, index: Tensor, ignored: int | None = None) -> Tensor:
-        return calls.checked_index(self._group, index, self.classes, ignored, what)
+        return calls.checked_index(self._group, index, self.classes, ignored, what, "a vocabulary")
 
     def log_probs(
         self, scores: Scores, index: Tensor, class_weight: Tensor | None, options: Options
@@ -121,10 +121,11 @@ class Pieces:
         return index, own, self.start, *options
 
     def _summing(self, scores: Scores) -> Scores:
-        """Every rank's logits depend on a head's input, so its gradient is their sum."""
+        """Sums the gradient of a head's input over the ranks, since every rank's logits depend on
+        it."""
         if not scores.is_head:
             return scores
-        return Scores(calls.linked_sum_grad(self.link, scores.tensors[0]), *scores.tensors[1:])
+        return Scores(calls.sum_grad(self.link, scores.tensors[0], False), *scores.tensors[1:])
 
 
 @compiler.constant_result

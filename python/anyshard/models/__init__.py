@@ -8,10 +8,10 @@ except ModuleNotFoundError as error:
         f'{error}. anyshard.models needs the extra: pip install "anyshard[models]"'
     ) from None
 
-from anyshard.models._loading import load
-from anyshard.models._plans import plan_for
-from anyshard.models._saving import save
+from anyshard.models._files.loading import load
+from anyshard.models._files.saving import save
+from anyshard.models._planning.plans import plan_for
 from anyshard.models._sharding import shard
-from anyshard.models._trainer import Trainer
+from anyshard.models._training.trainer import Trainer
 
 __all__ = ["Trainer", "load", "plan_for", "save", "shard"]

@@ -1,4 +1,4 @@
-"""Keeps the ranks of a model alike where each works by itself: in errors, in new weights, and in
+"""Keeps a model's ranks in agreement where each works by itself: on errors, on new weights, and on
 random numbers."""
 
 import contextlib
@@ -17,10 +17,10 @@ from torch import nn
 from anyshard import _C
 from anyshard._errors import MismatchError
 from anyshard._sharded import ShardedTensor, shard_module
-from anyshard._sharded.mesh import Mesh
-from anyshard._sharded.seeds import default_generator
-from anyshard._torch import hooks
+from anyshard._sharded.core.mesh import Mesh
+from anyshard._sharded.core.seeds import default_generator
 from anyshard._torch.compiler import never_compile
+from anyshard._torch.modules import modules_of, parameters_of
 
 _T = TypeVar("_T")
 PATIENCE = 20.0  # seconds for which the first rank waits for the others to begin a save
@@ -47,10 +47,12 @@ def together(mesh: Mesh | None, name: str, settings: str = "") -> Iterator[None]
 
 
 def expect_all_ranks(mesh: Mesh | None, name: str) -> None:
-    """Raises soon where only the first rank makes a call, as is usual for a save under DDP.
+    """Raises after a short wait if only the first rank has made a call, as is usual for a save
+    under DDP.
 
-    The others may be anywhere, so they are counted in the store, which leaves the group usable.
-    They themselves wait as long as the group does, since the first rank often has other work.
+    The other ranks may be doing anything, so they are counted through the store and not by a
+    collective, which leaves the group usable. They themselves wait for the group's whole timeout,
+    since the first rank often has other work.
     """
     if mesh is None:
         return
@@ -81,8 +83,9 @@ def expect_all_ranks(mesh: Mesh | None, name: str) -> None:
 
 @never_compile
 def agree_on_new_weights(model: nn.Module, mesh: Mesh, *, for_good: bool = True) -> None:
-    """Each rank draws its own values for an adapter or a new head. The first rank's count."""
-    if has_new_weights(hooks.modules_of(model)):
+    """Gives all ranks the first rank's values of new weights, such as an adapter or a new head,
+    which each rank has drawn for itself."""
+    if has_new_weights(modules_of(model)):
         new = nn.ParameterList(filter(_is_new, model.parameters()))
         for i, x in enumerate(filter(_is_new, model.buffers())):
             new.register_buffer(f"buffer{i}", x)
@@ -96,7 +99,7 @@ def _is_new(x: torch.Tensor) -> bool:
 
 
 def has_new_weights(modules: list[nn.Module]) -> bool:
-    return any(map(_is_new, hooks.parameters_of(modules)))
+    return any(map(_is_new, parameters_of(modules)))
 
 
 def mark_as_agreed(model: nn.Module) -> None:
@@ -132,9 +135,10 @@ def _set_random_state(generators: list[torch.Generator], state: Any) -> None:
 
 @contextlib.contextmanager
 def random_as_first_rank(mesh: Mesh | None, name: str) -> Iterator[None]:
-    """Sampling, skipped layers and dropout on a plain tensor are then the same on every rank.
+    """Gives every rank the first rank's random state within the block, so that sampling, skipped
+    layers and dropout on plain tensors agree.
 
-    A rank that was seeded otherwise has its own state back afterwards.
+    A rank that was seeded differently gets its own state back afterwards.
     """
     if mesh is None:
         yield

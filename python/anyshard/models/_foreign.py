@@ -11,11 +11,12 @@ from typing import Any
 import transformers
 from torch import nn
 
-from anyshard._sharded.tensor import sharded_in
+from anyshard._sharded.core.tensor import sharded_in
 from anyshard.models import _private
 
-# A name with a slash is a repository on the hub. A function that the user has registered is written
-# in torch, or is refused a piece's memory.
+# Attention functions that read a tensor's memory directly. A name with a slash, which is a
+# repository on the hub, is one too. A function that the user has registered is allowed: it is
+# written in torch, or `data_ptr` will refuse it.
 _FOREIGN = {
     "attn_implementation": (re.compile("flash|flex|/"), "sdpa"),
     "experts_implementation": (re.compile("deepgemm|sonicmoe|/"), "grouped_mm"),
@@ -23,7 +24,8 @@ _FOREIGN = {
 
 
 def refuse_foreign(options: dict[str, Any]) -> None:
-    """`options` are as for `from_pretrained`."""
+    """Raises if `options`, which are as for `from_pretrained`, ask for a kernel that cannot take
+    sharded tensors."""
     for key, (foreign, usual) in _FOREIGN.items():
         given = options.get(key)
         for name in given.values() if isinstance(given, dict) else [given]:
@@ -35,7 +37,8 @@ def refuse_foreign(options: dict[str, Any]) -> None:
 
 
 def without_hub_kernels(options: dict[str, Any]) -> dict[str, Any]:
-    """On a GPU, `from_pretrained` swaps them in unless it is told not to."""
+    """Keeps `from_pretrained` from swapping in kernels from the hub, as it does by default on a
+    GPU."""
     if options.get("use_kernels") or options.get("kernel_config"):
         _warn_of_hub_kernels()
     return {k: x for k, x in options.items() if k != "kernel_config"} | {"use_kernels": False}
@@ -46,7 +49,8 @@ def _warn_of_hub_kernels() -> None:
 
 
 def check_layers(modules: list[nn.Module]) -> None:
-    """`modules` are all of a model's, itself first. Users may change them between calls."""
+    """Raises if a layer uses such a kernel. `modules` are all of a model's, itself first. This runs
+    at each call, since users may change layers in between."""
     models = [each for each in modules if isinstance(each, transformers.PreTrainedModel)]
     for model in models:
         refuse_foreign(_private.implementations_of(model))

@@ -13,10 +13,10 @@ from typing import Any
 import transformers
 from torch import Tensor, nn
 
-from anyshard._sharded.mesh import mesh_of
+from anyshard._sharded.core.mesh import mesh_of
 from anyshard._torch.tensors import has_hooks
-from anyshard.models import _saving
 from anyshard.models._agreement import agree_on_new_weights
+from anyshard.models._files import saving
 from anyshard.models._running import (
     Runner,
     is_cut,
@@ -55,7 +55,7 @@ def _as_first_rank(method: Callable[..., Any]) -> Callable[..., Any]:
         if (runner := runner_in(self)) is None:
             return method(self, *args, **kwargs)
         with runner.drawing(f"PEFT's {method.__name__}"), _new_tensors_plain(self, self):
-            # Until the model runs, the user may still initialise an adapter on each rank.
+            # They must agree again later, since the user may yet initialise an adapter on each rank.
             agree_on_new_weights(self, mesh_of(runner.device_mesh), for_good=False)
             return method(self, *args, **kwargs)
 
@@ -63,7 +63,8 @@ def _as_first_rank(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _wrapping(init: Callable[..., None]) -> Callable[..., None]:
-    """A prompt encoder is outside the model, so the wrapper gets a runner of its own."""
+    """Gives PEFT's wrapper a Runner of its own, since a prompt encoder lies outside the wrapped
+    model."""
 
     @functools.wraps(init)
     def agreed(self: nn.Module, model: nn.Module, *args: Any, **kwargs: Any) -> None:
@@ -72,7 +73,7 @@ def _wrapping(init: Callable[..., None]) -> Callable[..., None]:
         with runner.drawing("get_peft_model"), _new_tensors_plain(model, self):
             init(self, model, *args, **kwargs)
         Runner(self, runner.device_mesh, runner.shares)
-        replace_method(self, "save_pretrained", _saving.save_adapters, self)
+        replace_method(self, "save_pretrained", saving.save_adapters, self)
 
     return agreed
 

@@ -16,13 +16,13 @@ import transformers
 from torch import Tensor, nn
 from transformers import core_model_loading, modeling_utils
 
-from anyshard._torch import hooks
-from anyshard._torch.tensors import as_pieces
+from anyshard._torch.modules import remove_forward_hooks
+from anyshard._torch.tensors import as_pieces, identity_of_storage
 from anyshard.models._quiet import quiet
 
 
 def built(model_class: Any, config: Any) -> Any:
-    """In the configuration's dtype, as `from_pretrained` would give it."""
+    """Builds the model from its configuration, in the dtype that `from_pretrained` would give it."""
     is_auto = not issubclass(model_class, transformers.PreTrainedModel)
     return (model_class.from_config if is_auto else model_class._from_config)(copy.deepcopy(config))
 
@@ -32,7 +32,7 @@ def make_plain(model: nn.Module) -> None:
     if isinstance(model, transformers.PreTrainedModel) and vars(model).get("_is_being_read"):
         model.tie_weights()
     for module in model.modules():
-        hooks.remove_forward_hooks(module)
+        remove_forward_hooks(module)
         if isinstance(config := getattr(module, "config", None), transformers.PreTrainedConfig):
             config._attn_implementation = config._experts_implementation = "eager"
 
@@ -73,21 +73,23 @@ def mark_as_loaded(x: Tensor) -> None:
 
 
 def weights_to_save(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """What `save_pretrained` keeps of `state`. It finds ties by address, so it gets stand-ins."""
+    """The entries of `state` that `save_pretrained` would keep. That finds tied weights by address,
+    so it is given placeholder tensors."""
     stand_ins: dict[Any, Tensor] = {}
     kept = {}
     for name, x in state.items():
         if name not in (model._keys_to_ignore_on_save or ()):
             geometry = x.shape, x.stride(), x.storage_offset()
             with as_pieces():
-                place = hooks.identity_of_storage(x), *geometry
+                place = identity_of_storage(x), *geometry
             kept[name] = stand_ins.setdefault(place, torch.empty(1, device="cpu"))
     kept = modeling_utils.remove_tied_weights_from_state_dict(kept, model)
     return {name: state[name].detach() for name in kept}
 
 
 def as_first_saved(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """With the names and shapes of the checkpoint that the model came from."""
+    """Converts weights back to the names and shapes of the checkpoint that the model was loaded
+    from."""
     return core_model_loading.revert_weight_conversion(model, state)  # type: ignore[no-any-return]
 
 
@@ -98,13 +100,15 @@ def saves_adapters(model: Any) -> bool:
 def save_here(
     model: Any, folder: Any, state: dict[str, Tensor] | None, options: dict[str, Any]
 ) -> None:
-    """The usual `save_pretrained`, which by itself would write only on the job's rank 0."""
+    """Runs the usual `save_pretrained` on this rank. By itself that would write only on the job's
+    rank 0."""
     with mock.patch.object(model, "should_save_on_this_rank", lambda _: True), quiet():
         type(model).save_pretrained(model, folder, state_dict=state and dict(state), **options)
 
 
 def trainer_moving_a_model() -> Any:
-    """The Trainer that has made the running call, if it did so to move its model to a device."""
+    """The Trainer on the call stack, if the running call is that Trainer moving its model to a
+    device."""
     frame, moving = inspect.currentframe(), transformers.Trainer._move_model_to_device.__code__
     while frame and frame.f_code is not moving:
         frame = frame.f_back
@@ -119,7 +123,8 @@ def implementations_of(model: Any) -> dict[str, Any]:
 
 
 def has_hub_kernels(models: list[Any], modules: list[nn.Module]) -> bool:
-    """`kernels.kernelize` does not tell the model. It binds another `forward` to each layer."""
+    """Whether `kernels.kernelize` has been applied. That leaves no mark on the model, and only
+    binds another `forward` to each layer."""
     return any(model.use_kernels for model in models) or any(
         type(forward := vars(module).get("forward")) is MethodType
         and hasattr(module, "kernel_layer_name")
@@ -133,7 +138,8 @@ def remove_hub_kernels(root: nn.Module, models: list[Any]) -> None:
 
     with (
         kernels.use_kernel_mapping({}, inherit_mapping=False),
-        # Each layer would say, in one way or the other, that the mapping lacks it.
+        # Silence the warning or log line that each layer would give for lacking a kernel in the
+        # mapping.
         mock.patch.object(logging.getLogger("kernels._internals.layer.layer"), "disabled", True),
         warnings.catch_warnings(action="ignore"),
     ):
@@ -143,8 +149,9 @@ def remove_hub_kernels(root: nn.Module, models: list[Any]) -> None:
 
 
 def torch_form_of(function: Any) -> Callable[..., Any] | None:
-    """Of a function of a model's file, if `use_kernel_func_from_hub_with_fallback` found a package
-    for it. With `kernels` installed, the function is a module."""
+    """The torch implementation of a model file's function that
+    `use_kernel_func_from_hub_with_fallback` has replaced with a package's. With `kernels`
+    installed, the function is a module."""
     if isinstance(function, nn.Module):
         function = _closure_of(type(function).forward).get("func")
     closure = _closure_of(function)

@@ -12,11 +12,11 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from anyshard import _C
 from anyshard._sharded import ShardedTensor
-from anyshard._sharded.executor import views_may_move
-from anyshard._sharded.mesh import Mesh, mesh_of
-from anyshard._sharded.origins import verdict_at_end
-from anyshard._torch import hooks
+from anyshard._sharded.core.executor import views_may_move
+from anyshard._sharded.core.mesh import Mesh, mesh_of
+from anyshard._sharded.core.origins import verdict_at_end
 from anyshard._torch.compiler import never_compile
+from anyshard._torch.modules import modules_of
 from anyshard.models import _private
 from anyshard.models._agreement import agree_on_new_weights, has_new_weights, random_as_first_rank
 from anyshard.models._foreign import check_layers
@@ -29,7 +29,7 @@ def is_cut(x: ShardedTensor) -> bool:
 
 
 def sharded_tensors(model: nn.Module) -> dict[str, ShardedTensor]:
-    """Among its parameters and buffers, under each of their names."""
+    """The model's sharded parameters and buffers, under each of their names."""
     named = model.named_parameters, model.named_buffers
     found = (pair for each in named for pair in each(remove_duplicate=False))
     return {name: x for name, x in found if type(x) is ShardedTensor}
@@ -53,7 +53,8 @@ def plain(value: Any, *, gather: bool = True) -> Any:
 
 
 def replace_method(model: nn.Module, name: str, function: Callable[..., Any], first: Any) -> None:
-    """On this model alone, so that its class stays. Tools still find the usual signature."""
+    """Replaces a method on this model alone, and not on its class. Tools that inspect it still find
+    the original signature."""
     stand_in = functools.partial(function, first)
     functools.update_wrapper(stand_in, getattr(model, name), ("__name__", "__doc__"), ())
     setattr(model, name, stand_in)
@@ -95,7 +96,8 @@ class Runner:
             return method(*args, **kwargs)
 
     def _get_stopping_criteria(self, method: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Here `max_time` has become a criterion, in whichever way it was given."""
+        """Wraps the stopping criteria. By now `max_time` has become one of them, however it was
+        given."""
         criteria, mesh = method(*args, **kwargs), mesh_of(self.device_mesh)
         for i, each in enumerate(criteria):
             if isinstance(each, transformers.MaxTimeCriteria) and not self.is_off:
@@ -103,7 +105,7 @@ class Runner:
         return criteria
 
     def _apply(self, method: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """A Trainer moves its model to the device as it is made."""
+        """Sees the model being moved to a device, which a Trainer does in its constructor."""
         trainer = _private.trainer_moving_a_model()
         if trainer and not hasattr(trainer, "_shares_one_model"):
             ours = "anyshard.models.Trainer"
@@ -116,7 +118,7 @@ class Runner:
 
     @never_compile
     def _look_for_changes(self) -> None:
-        modules = hooks.modules_of(self.model)
+        modules = modules_of(self.model)
         check_layers(modules)
         if has_new_weights(modules):
             agree_on_new_weights(self.model, mesh_of(self.device_mesh))
@@ -130,14 +132,14 @@ class Runner:
 
     @contextlib.contextmanager
     def drawing(self, name: str) -> Iterator[None]:
-        """For code that works with the model's weights, and may draw random numbers."""
+        """A context for code that uses the model's weights and may draw random numbers."""
         mesh = None if self.is_off else mesh_of(self.device_mesh)
         with moving_views(), on_device_of(mesh), random_as_first_rank(mesh, name):
             yield
 
 
 def on_device_of(mesh: Mesh | None) -> contextlib.AbstractContextManager[Any]:
-    """For a thread other than the one that set the rank's device."""
+    """A context that selects this rank's device, for a thread other than the one that set it."""
     index = mesh.device.index if mesh else None
     return contextlib.nullcontext() if index is None else torch.accelerator.device_index(index)
 
@@ -152,7 +154,8 @@ def moving_views() -> Iterator[None]:
 
 
 class _OnAnyRank(transformers.StoppingCriteria):  # type: ignore[misc]
-    """A criterion that the ranks would otherwise meet at different tokens."""
+    """Stops generation on all ranks once a criterion holds on any. A time limit would otherwise
+    stop them at different tokens."""
 
     def __init__(self, criterion: Any, mesh: Mesh) -> None:
         self._criterion, self._group = criterion, mesh.everyone[0]
@@ -168,7 +171,7 @@ def _runners_in(model: nn.Module) -> Iterator[Runner]:
 
 
 def runner_in(model: nn.Module) -> Runner | None:
-    """Also within a wrapper."""
+    """The model's Runner, also if the model is inside a wrapper."""
     return next(_runners_in(model), None)
 
 

@@ -15,18 +15,20 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from anyshard._layouts.placements import Placement, Replicate, read_shares
 from anyshard._sharded import ShardedTensor, shard_module
-from anyshard._sharded.mesh import mesh_of
-from anyshard.models import _foreign, _one_process, _peft, _saving
+from anyshard._sharded.core.mesh import mesh_of
+from anyshard.models import _foreign, _peft
 from anyshard.models._agreement import mark_as_agreed, together
-from anyshard.models._plans import plan_for
+from anyshard.models._files import saving
+from anyshard.models._planning.plans import plan_for
 from anyshard.models._running import Runner, replace_method, runner_in, sharded_tensors
+from anyshard.models._training import one_process
 
 _M = TypeVar("_M", bound=nn.Module)
 _NEGLIGIBLE = 0.01  # of the weights, as routers and small heads are
 
 
 def mesh_of_all_ranks() -> DeviceMesh | None:
-    """None under plain `python`."""
+    """A 1-D mesh of the whole job, or None under plain `python`."""
     if not (dist.is_initialized() or "RANK" in os.environ):
         return None
     gpu = torch.accelerator.current_accelerator(check_available=True)
@@ -89,7 +91,7 @@ def refuse_quantized(config: Any) -> None:
 
 def shard_like(model: nn.Module, other: nn.Module) -> None:
     """Cuts each weight as the one of the same name and shape in `other` is cut."""
-    if _saving.is_peft(other):
+    if saving.is_peft(other):
         other = other.get_base_model()  # type: ignore[operator]
     theirs = {name.replace(".base_layer", ""): x for name, x in sharded_tensors(other).items()}
     plan = {
@@ -109,31 +111,33 @@ def finished(model: _M, device_mesh: DeviceMesh, shares: tuple[float, ...] | Non
         model.to(mesh_of(device_mesh).device)
     _foreign.avoid_packages(model)
     _peft.wrap_peft()
-    _one_process.remember_given_arguments()
+    one_process.remember_given_arguments()
     mark_as_agreed(model)
     each: Any
     for each in dict.fromkeys([model, *_outermost_pretrained(model)]):
         Runner(each, device_mesh, shares)
         if isinstance(each, transformers.PreTrainedModel):
-            replace_method(each, "save_pretrained", _saving.save_pretrained, each)
-        elif _saving.is_peft(each):
-            replace_method(each, "save_pretrained", _saving.save_adapters, each)
+            replace_method(each, "save_pretrained", saving.save_pretrained, each)
+        elif saving.is_peft(each):
+            replace_method(each, "save_pretrained", saving.save_adapters, each)
         elif hasattr(type(each), "save_pretrained"):
-            replace_method(each, "save_pretrained", _saving.save_wrapper, each)
+            replace_method(each, "save_pretrained", saving.save_wrapper, each)
     if device_mesh.shape[-1] > 1:
         _warn_of_replicated(model)
     return model
 
 
 def _outermost_pretrained(module: nn.Module) -> list[nn.Module]:
-    """Within a wrapper, such as PEFT's, it is these that generate and save."""
+    """The outermost `transformers` models within a wrapper such as PEFT's. They are the ones that
+    generate and save."""
     if isinstance(module, transformers.PreTrainedModel):
         return [module]
     return [each for child in module.children() for each in _outermost_pretrained(child)]
 
 
 def _warn_of_replicated(model: nn.Module) -> None:
-    """Norms and the biases after a sum are replicated by design, and are left out."""
+    """Warns if much of the model stays replicated. Norms, and biases that follow an all-reduce, are
+    replicated by design and do not count."""
     weights: dict[str, torch.Tensor] = dict(model.named_parameters())
     whole = {
         n: x.nbytes for n, x in weights.items() if x.dim() > 1 and type(x) is not ShardedTensor

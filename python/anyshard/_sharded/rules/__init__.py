@@ -1,1 +1,4 @@
-"""The rules, one module for each kind of operation. ../table.py says which functions each serves."""
+"""The rules. table.py says which serves which function.
+
+A family of rules imports `core` and `engine`. It reaches another family by calling torch's functions.
+"""

@@ -1,0 +1,1 @@
+"""The tensor class, its layout, and the executor that runs what a rule decides."""

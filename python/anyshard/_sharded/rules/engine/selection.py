@@ -1,0 +1,37 @@
+"""Picks the rule for a call."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from anyshard._sharded.core.registry import RULES, Rule, Way, no_rule
+from anyshard._sharded.core.step import Function, Kind, Operand, Step, composite
+from anyshard._sharded.rules.engine import gathering, pointwise, precision, replicated
+from anyshard._sharded.rules.engine.decomposition import decomposed, function_with_rule
+from anyshard._sharded.rules.engine.writes import through_out
+from anyshard._torch import dispatching
+from anyshard._torch.dispatching import is_property
+
+_POINTWISE, _UNKNOWN = Rule(Way.STEP, pointwise.elementwise), Rule(Way.STEP, decomposed)
+
+
+def step_for(
+    func: Function, args: Sequence[Any], kwargs: dict[str, Any], operands: list[Operand]
+) -> Step:
+    """`operands` are those within the arguments, in order."""
+    if func not in RULES and (same := function_with_rule(func)):
+        return Step(Kind.COMPOSITE, call=partial(dispatching.call_as, same), is_tracked=False)
+    rule = RULES.get(func) or (_POINTWISE if dispatching.is_pointwise(func) else _UNKNOWN)
+    is_asked = rule.always or (func not in RULES and dispatching.is_random(func))
+    if not is_asked and replicated.needs_no_rule(args, operands):
+        return replicated.on_replicas(func, args, kwargs, operands)
+    if "out" in kwargs and (func in RULES or dispatching.takes_out(func)):
+        return composite(through_out)
+    if func not in RULES and is_property(func):  # it describes the tensor, so a copy will not do
+        no_rule(func, "for a tensor that is not replicated", "Use full_tensor() or to_local().")
+    step: Step = rule.function(func, *args, **kwargs)
+    if step.call is gathering.gathered and all(x.spec.replicated for x in operands):
+        return gathering.seeded_on_replicas(func, *args, **kwargs)
+    if rule.autocast == "always" or (rule.autocast and step.kind is Kind.COMPOSITE):
+        step = precision.under_autocast(func, args, kwargs, rule.autocast != "always") or step
+    return precision.for_gradients(step, operands, narrows=not rule.is_wide)

@@ -1,0 +1,1 @@
+"""Rules that read or write by index."""

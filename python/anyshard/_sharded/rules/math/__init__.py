@@ -1,0 +1,1 @@
+"""Rules for reductions, scans, products and linear algebra."""

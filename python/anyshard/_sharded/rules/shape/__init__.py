@@ -1,0 +1,1 @@
+"""Rules that view, join or rearrange a tensor."""

@@ -1,0 +1,1 @@
+"""Rules that make, fill, cast or describe a tensor."""

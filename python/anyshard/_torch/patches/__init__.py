@@ -1,0 +1,59 @@
+"""Everything that anyshard changes in torch or CPython. README.md says why, and what would break it."""
+
+from anyshard._torch.patches.autograd import (
+    before_seeding_backward,
+    watch_functions,
+    wrap_node_hooks,
+)
+from anyshard._torch.patches.checkpoint import (
+    before_checkpointing,
+    before_gathering_state,
+    before_writing_safetensors,
+    stage_for_checkpoints,
+)
+from anyshard._torch.patches.compiler import (
+    follow_make_fx,
+    hide_from_dynamo,
+    keep_in_order_in_inductor,
+)
+from anyshard._torch.patches.distributed import (
+    before_ending_group,
+    before_fsdp_takes,
+    register_backend,
+    zero_inputs_of_shape_inference,
+)
+from anyshard._torch.patches.frameless import frameless
+from anyshard._torch.patches.native_calls import (
+    add_shortcuts,
+    intercept_conversions,
+    intercept_ddp,
+    intercept_memory_readers,
+    intercept_numbers,
+    intercept_process_groups,
+    intercept_setters,
+)
+
+__all__ = [
+    "add_shortcuts",
+    "before_checkpointing",
+    "before_ending_group",
+    "before_fsdp_takes",
+    "before_gathering_state",
+    "before_seeding_backward",
+    "before_writing_safetensors",
+    "follow_make_fx",
+    "frameless",
+    "hide_from_dynamo",
+    "intercept_conversions",
+    "intercept_ddp",
+    "intercept_memory_readers",
+    "intercept_numbers",
+    "intercept_process_groups",
+    "intercept_setters",
+    "keep_in_order_in_inductor",
+    "register_backend",
+    "stage_for_checkpoints",
+    "watch_functions",
+    "wrap_node_hooks",
+    "zero_inputs_of_shape_inference",
+]

@@ -1,0 +1,1 @@
+"""Loads and saves a sharded model in the formats of `transformers`."""

@@ -1,0 +1,138 @@
+"""Stands for a checkpoint's tensor while `transformers` renames, casts, stacks and joins it.
+
+Nothing is read until a rank knows its runs. Files are mapped, so what it skips costs no memory.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from anyshard import _C
+from anyshard._torch.dispatching import is_in_place, name_of
+
+_Tile = tuple[list[int], Tensor]  # where it starts, and its values in any dtype
+_KEEP_VALUES = "to", "detach", "contiguous", "clone"
+
+
+class Source(NamedTuple):
+    file: str
+    key: str
+    dtype: torch.dtype
+
+    def mapped(self) -> Tensor:
+        """Maps the tensor's file anew, so that its pages leave the process when the tensor is
+        freed."""
+        with safetensors.safe_open(self.file, "pt") as file:
+            return file.get_tensor(self.key)  # type: ignore[no-any-return]
+
+
+class Stored(Tensor):
+    """A meta tensor that remembers where it is stored, or the call that made it."""
+
+    probe: Tensor
+    source: Source | None
+    call: tuple[Any, Any, Any, int]  # the function, its arguments, and which of its results
+
+    @classmethod
+    def _made(cls, probe: Tensor, source: Source | None = None, call: Any = None) -> "Stored":
+        made = probe.detach().as_subclass(cls)
+        made.probe, made.source, made.call = probe, source, call
+        return made
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, name_of(func)
+        if name == "to":  # to a device that does not matter here
+            dtypes = [x for x in (*args, *kwargs.values()) if isinstance(x, torch.dtype)]
+            return cls._made(
+                args[0].probe.to(*dtypes or [args[0].probe.dtype]), call=(func, args, {}, 0)
+            )
+        if name == "requires_grad_" or (name == "__getitem__" and args[1] is ...):
+            return args[0]
+        if is_in_place(func, {}):
+            raise NotImplementedError(f"this checkpoint's conversion writes in place, with {name}")
+        probes = [getattr(x, "probe", x) for x in _C.tensors_in((args, kwargs))]
+        on_probes = _C.substituted((args, kwargs), probes)
+        result = func(*on_probes[0], **on_probes[1])
+        made = [
+            cls._made(y, call=(func, args, kwargs, i)) for i, y in enumerate(_C.tensors_in(result))
+        ]
+        return _C.substituted(result, made)
+
+
+def stored_in(file: str) -> dict[str, Stored]:
+    if not file.endswith(".safetensors"):
+        raise ValueError(
+            f"{file} is a pickle, of which a rank cannot read only its part. Convert it once, with "
+            "from_pretrained and save_pretrained, or load it whole and use anyshard.models.shard."
+        )
+    try:
+        mapped = safetensors.torch.load_file(file)
+    except safetensors.SafetensorError as error:
+        raise OSError(f"{file} is truncated or damaged: {error}") from None
+    return {k: Stored._made(x.to("meta"), Source(file, k, x.dtype)) for k, x in mapped.items()}
+
+
+def sources_of(x: Tensor) -> list[Source]:
+    if not isinstance(x, Stored):
+        return []
+    if x.source is not None:
+        return [x.source]
+    return [source for part in _C.tensors_in(x.call[1:3]) for source in sources_of(part)]
+
+
+def _tiles(x: Tensor) -> Iterator[_Tile]:
+    """Splits a stacked or concatenated tensor back into its stored parts, so that experts and fused
+    projections are read from their files without a copy."""
+    if not isinstance(x, Stored) or x.source is not None:
+        yield [0] * x.dim(), x.source.mapped() if isinstance(x, Stored) and x.source else x
+        return
+    func, args, kwargs, which = x.call
+    if name_of(func) in _KEEP_VALUES:
+        yield from _tiles(args[0])
+    elif func in (torch.cat, torch.stack):
+        dim, at = (args[1] if len(args) > 1 else kwargs.get("dim", 0)) % x.dim(), 0
+        for part in args[0]:
+            for starts, tile in _tiles(part):
+                if func is torch.stack:
+                    starts, tile = [*starts[:dim], 0, *starts[dim:]], tile.unsqueeze(dim)
+                yield [start + at * (d == dim) for d, start in enumerate(starts)], tile
+            at += 1 if func is torch.stack else part.shape[dim]
+    else:
+        args, kwargs = _C.substituted(
+            (args, kwargs), list(map(_whole, _C.tensors_in((args, kwargs))))
+        )
+        yield [0] * x.dim(), _C.tensors_in(func(*args, **kwargs))[which]
+
+
+def _whole(x: Tensor) -> Tensor:
+    """Reads all of a tensor that goes into a conversion other than a stack or a concatenation. Such
+    conversions only move values, so its cast can be applied afterwards."""
+    tiles = list(_tiles(x))
+    return tiles[0][1] if len(tiles) == 1 else read(x, "cpu")
+
+
+def read(
+    x: Tensor,
+    device: str | torch.device,
+    dim: int = 0,
+    runs: Sequence[tuple[int, int]] | None = None,
+) -> Tensor:
+    """A new tensor with these runs along `dim`, each a start and a length, or else with all."""
+    if x.dim() == 0:
+        return _whole(x).to(device, x.dtype, copy=True)
+    runs = [(0, x.shape[dim])] if runs is None else runs
+    shape = [sum(n for _, n in runs) if d == dim else length for d, length in enumerate(x.shape)]
+    piece = torch.empty(shape, dtype=x.dtype, device=device)
+    for starts, tile in _tiles(x):
+        box, at = [slice(start, start + n) for start, n in zip(starts, tile.shape, strict=True)], 0
+        for start, length in runs:
+            first, end = max(start, starts[dim]), min(start + length, starts[dim] + tile.shape[dim])
+            if first < end:
+                box[dim] = slice(at + first - start, at + end - start)
+                piece[tuple(box)] = tile.narrow(dim, first - starts[dim], end - first)
+            at += length
+    return piece

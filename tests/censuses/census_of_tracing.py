@@ -1,0 +1,108 @@
+"""The checks of census.py that go below torch's Python functions: make_fx, and ATen's overloads."""
+
+import random
+
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import census
+import pool
+from anyshard import _C, Shard
+from sharding import sharded
+
+
+def changed(x, rolls):
+    """Other values that are most often still valid: scaled floats, and integers in another order."""
+    if x.is_floating_point() or x.is_complex():
+        return (x.detach() * 0.75).requires_grad_(x.requires_grad)
+    return x.flatten().roll(1).view(x.shape) if rolls else x
+
+
+def traced_on(stale, op, place):
+    """`op` as the graph that make_fx records from the values `stale`."""
+
+    def run(*args, **kwargs):
+        def flat(*operands):
+            given, named = _C.substituted((args, kwargs), list(operands))
+            return op(*given, **named)
+
+        fresh = _C.tensors_in((args, kwargs))
+        pairs = enumerate(zip(stale, fresh, strict=True))
+        old = [place(x.detach().requires_grad_(y.requires_grad), i) for i, (x, y) in pairs]
+        return make_fx(flat)(*old)(*fresh)
+
+    return run
+
+
+def stale_values(op, sample, expected):
+    """Values from which torch's own graph is right on the sample, or None if it has no such graph."""
+    for rolls in (True, False):
+        stale = [changed(x, rolls) for x in _C.tensors_in(sample)]
+        function = traced_on(stale, op, lambda x, _: x.clone())
+        try:
+            found = census.outcome(function, sample, lambda x, _: x.clone(), expected[1])[0]
+            assert_close(found, expected[0], equal_nan=True)
+        except Exception:
+            continue
+        return stale
+    return None
+
+
+def when_traced(group, name, count):
+    """A graph that was recorded on other values gives the right results and gradients."""
+    op, mesh, verdicts = census.operations()[name], pool.mesh_of(group), []
+    for sample in census.samples_of(op, count, random.Random(name)):
+        expected = census.expected_of(op, sample)
+        if not expected or (stale := stale_values(op, sample, expected)) is None:
+            continue
+        for dim in range(_C.tensors_in(sample)[0].dim()):
+
+            def place(x, i, dim=dim):
+                return x.clone() if i else sharded(x, mesh, [Shard(dim)])
+
+            found = census.judge(op, traced_on(stale, op, place), sample, expected, place)
+            where = f"dim {dim} of {census.summary(sample)}: {found.detail}"
+            verdicts.append(found._replace(detail=where, communicates_needlessly=False))
+    return verdicts
+
+
+class FirstCalls(TorchDispatchMode):
+    """Keeps the first call of each overload that has tensors and draws no random numbers."""
+
+    def __init__(self):
+        super().__init__()
+        self.samples = {}
+
+    def __torch_dispatch__(self, overload, types, args=(), kwargs=None):
+        sample = args[:1], args[1:], kwargs or {}
+        given = _C.tensors_in(sample)
+        is_random = torch.Tag.nondeterministic_seeded in overload.tags
+        if _C.tensors_in(args[:1]) and all(map(census.is_small_and_dense, given)) and not is_random:
+            copies = [x.detach().clone().requires_grad_(x.requires_grad) for x in given]
+            first, *rest = _C.substituted(sample, copies)
+            self.samples.setdefault(overload, (*first, *rest))
+        return overload(*args, **(kwargs or {}))
+
+
+def by_overloads(group, name, count):
+    """Each overload of ATen that the operation calls, called by itself on a sharded operand."""
+    op, mesh, verdicts = census.operations()[name], pool.mesh_of(group), []
+    for sample in census.samples_of(op, count, random.Random(name)):
+        operands = [x.clone() for x in _C.tensors_in(sample)]
+        with FirstCalls() as calls:
+            census.call(op, sample, operands)
+        for overload, arguments in calls.samples.items():
+            # Rounding differs in lower precision, and `empty_like` gives any values.
+            is_rough = any(
+                x.is_floating_point() and x.itemsize < 8 for x in _C.tensors_in(arguments)
+            )
+            if is_rough or "empty" in str(overload):
+                continue
+            if expected := census.expected_of(overload, arguments):
+                verdicts += census.judge_each_dim(
+                    op, overload, arguments, expected,
+                    lambda x, cuts: sharded(x, mesh, cuts).clone(), f"{overload}, ",
+                )  # fmt: skip
+    return verdicts
