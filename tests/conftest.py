@@ -10,6 +10,7 @@ import torch
 import anyshard
 import gpus
 import jobs
+import tiers
 from anyshard import _C
 
 # Inductor would spend most of its time on vector headers, and on finding out which ones work.
@@ -39,6 +40,12 @@ def _without_ranks(request, monkeypatch):
     if request.config.option.no_ranks:
         for owner, name in ((jobs, "started"), (subprocess, "Popen")):
             monkeypatch.setattr(owner, name, lambda *_, **__: pytest.skip("starts processes"))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in tiers.long_among(items):
+        item.add_marker(pytest.mark.long)
 
 
 def pytest_runtest_setup(item):

@@ -23,6 +23,10 @@ py::object from_torch(std::span<PyObject* const> given, PyObject* keywords) {
   };
   const py::tuple args =
       is_given(2) ? py::tuple(py::reinterpret_borrow<py::object>(parameters[2])) : py::tuple();
+  if (is_within_dispatcher()) {
+    const AsPieces as_pieces;
+    return owned(PyObject_Call(parameters[0], args.ptr(), is_given(3) ? parameters[3] : nullptr));
+  }
   const auto positional = items_of(args.ptr());
   if (!is_given(3)) return execute(parameters[0], positional.data(), positional.size(), nullptr);
   const py::dict kwargs(py::reinterpret_borrow<py::object>(parameters[3]));

@@ -23,6 +23,13 @@ inline bool rules_are_on() {
   return at::impl::PythonTorchFunctionTLS::get_disabled_state() == at::impl::ENABLED;
 }
 
+// Whether a `__torch_dispatch__` is running, such as a tracer's or a flop counter's. Its operator
+// is already a local one, as in a backward, so any ShardedTensor that it handles stands for its
+// piece.
+inline bool is_within_dispatcher() {
+  return c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::PythonTLSSnapshot);
+}
+
 // Within its scope, torch takes each ShardedTensor for its piece. Modes stay on.
 class AsPieces {
  public:

@@ -11,7 +11,8 @@ namespace anyshard::dispatch {
 namespace {
 
 bool may_skip_torch() {
-  return skips_parsing && rules_are_on() && !at::impl::torch_function_mode_enabled();
+  return skips_parsing && rules_are_on() && !is_within_dispatcher() &&
+         !at::impl::torch_function_mode_enabled();
 }
 
 // Runs the call from the cache of steps if it is known there, and otherwise through `inherited`.

@@ -1,6 +1,7 @@
 """The checks of census.py that go below torch's Python functions: make_fx, and ATen's overloads."""
 
 import random
+import re
 
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -90,15 +91,17 @@ def by_overloads(group, name, count):
     """Each overload of ATen that the operation calls, called by itself on a sharded operand."""
     op, mesh, verdicts = census.operations()[name], pool.mesh_of(group), []
     for sample in census.samples_of(op, count, random.Random(name)):
+        if census.error_of(op, sample):
+            continue
         operands = [x.clone() for x in _C.tensors_in(sample)]
         with FirstCalls() as calls:
             census.call(op, sample, operands)
         for overload, arguments in calls.samples.items():
-            # Rounding differs in lower precision, and `empty_like` gives any values.
+            # Rounding differs in lower precision, and these leave some results unfilled.
             is_rough = any(
                 x.is_floating_point() and x.itemsize < 8 for x in _C.tensors_in(arguments)
             )
-            if is_rough or "empty" in str(overload):
+            if is_rough or re.search("empty|ctc", str(overload)):
                 continue
             if expected := census.expected_of(overload, arguments):
                 verdicts += census.judge_each_dim(

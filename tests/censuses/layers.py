@@ -270,6 +270,8 @@ def check(group, kind, seed):
     (plain, leaves), (inputs, own_leaves) = inputs_of(case, False), inputs_of(case, True)
     with warnings.catch_warnings(action="ignore"):
         warnings.simplefilter("error", GatherWarning)
+        # As documented, these gather a shard of their one normalised dimension if they have a weight.
+        warnings.filterwarnings("ignore", r"(layer|rms)_norm .* needs dim \d whole", GatherWarning)
         try:
             with sdpa_kernel(SDPBackend.MATH):
                 expected = whole(function(*plain))

@@ -160,7 +160,6 @@ def sharded_calls(mesh, whole):
 def test_opcheck(group):
     seen = OpCheck()
     cases = [random_call(name, 1, group) for name in COMPILABLE]
-    cases.append((lambda x: comm.all_reduce(x, group=group) * 0, torch.randn(2)))
     logits = torch.randn(2, 3, 4, dtype=torch.float64)
     cases.append((lambda x, y: vocab.kl_div(x, y, group=group), *logits))
     cases.append((partial(sharded_calls, pool.mesh_of(group)), torch.randn(2, 3, 6, 4).double()))
@@ -175,6 +174,10 @@ def test_opcheck(group):
         graph = make_fx(lambda *xs: both_ways(*xs))(*leaves)
         with seen:
             graph(*leaves)
+    unused = compiled(lambda x: comm.all_reduce(x, group=group) * 0, "aot_eager")
+    result = unused(torch.randn(2, requires_grad=True))
+    with seen:
+        result.sum().backward()
     registered = {n for n in torch._C._dispatch_get_all_op_names() if n.startswith("anyshard::")}
     assert {operator.name() for operator in seen.calls} == registered
     for operator in sorted(seen.calls, key=str):

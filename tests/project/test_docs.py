@@ -2,14 +2,14 @@
 
 import json
 import re
+import runpy
 import shlex
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
-
-import chart
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -56,6 +56,7 @@ def test_links(page):
 
 
 def test_the_readmes_figures_and_chart_are_those_of_the_results():
+    chart = SimpleNamespace(**runpy.run_path(str(ROOT / "benchmarks/chart.py")))
     ratios = chart.ratios_in(json.loads((ROOT / "docs/results.json").read_text()))
     figures = [chart.rounded(ratios[each.label]) for each in chart.HEADLINES]
     assert re.findall(r"[\d.]+×", PAGES[0].read_text()) == figures

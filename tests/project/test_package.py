@@ -41,6 +41,7 @@ def environment_with(folder, version):
 def isolated(monkeypatch):
     """As in a throwaway environment that an unknown installer made."""
     monkeypatch.delenv("ANYSHARD_PYTHON", raising=False)
+    monkeypatch.delenv("PYTHONPATH", raising=False)
     monkeypatch.setattr(sys, "prefix", "/cache/builds-v0/.tmp123")
     monkeypatch.setattr(os, "getppid", lambda: -1)
 

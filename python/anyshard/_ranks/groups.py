@@ -16,7 +16,7 @@ from anyshard._torch.distributed import DEFAULT_GROUP_AT, backend_for, group_nam
 GroupLike: TypeAlias = dist.ProcessGroup | DeviceMesh | None
 
 _registering = threading.RLock()
-_STAND_IN, _UNNAMED, _numbers = _C.Group.stand_in(), "unnamed-", itertools.count()
+_STAND_IN, _UNNAMED, _numbers = _C.Group.stand_in().name, "unnamed-", itertools.count()
 
 
 class _NoGroup:
@@ -46,8 +46,8 @@ def describe(group: GroupLike) -> tuple[str, int, int]:
 @never_compile
 def named(name: str) -> _C.Group:
     """The group whose `name` this is. That is torch's own name for it, where it has one."""
-    if name == _STAND_IN.name:
-        return _STAND_IN
+    if name == _STAND_IN:
+        return _C.Group.stand_in()
     if name.startswith(_UNNAMED):
         return next(each for each in _C.known_groups().values() if each.name == name)
     return native(group_named(name) if name else _alone)

@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import anyshard
 import jobs
-from anyshard import _C, Replicate, Shard, ShardedTensor
+from anyshard import _C, Partial, Replicate, Shard, ShardedTensor
 from anyshard._sharded.core import registry
 from pool import mesh_of, on_ranks
 from sharding import compare, counting, whole
@@ -150,9 +150,9 @@ def test_arguments_count_by_type_and_value(group):
             float("inf"),
             -float("inf"),
         ]
-        with anyshard.trace() as trace:
-            terms * 1, terms * 1.0
-        assert len(trace.calls) == 1  # only to make floats must it add the terms first
+        results = terms * 1, terms * 1.0
+        # Only to make floats must it add the terms first.
+        assert [y.placements[0] for y in results] == [Partial(), Replicate()]
     shape = [3, 1]
     assert x.view(shape).shape == (3, 1)
     shape.reverse()

@@ -54,7 +54,7 @@ DECISIONS = {
     "terms do not multiply": (T.mul, (f(4), f(4)), [P, P], [R, R], [], R),
     "columns": (F.linear, (f(2, 4), f(6, 4)), [R, S0], [R, S0], [0], S1),
     "rows, and one bias": (F.linear, (f(2, 4), f(6, 4), f(6)), [S1, S1, R], [S1, S1, P], [], P),
-    "a norm needs its dim": (F.rms_norm, (f(4, 6), (6,), f(6)), [S1, R], [R, R], [], R),
+    "a norm by rows": (F.rms_norm, (f(4, 6), (6,), f(6)), [S0, R], [S0, R], [1], S0),
     "a sum": (T.sum, (f(4, 6), 0), [S0], [S0], [], P),
     "a sum elsewhere": (T.sum, (f(4, 6), 0), [S1], [S1], [], S0),
     "cat": (torch.cat, ([f(4), f(4)],), [S0, S0], [S0, S0], [], Shard(0, (2, 2, 0), 2)),
@@ -133,6 +133,8 @@ def test_the_local_calls_make_up_the_whole_result(name, data, mesh):
     if func is sdpa:  # these need ranks: see test_rules.py and test_sequence.py
         along_keys = [p for layout in placed[1:3] for p in layout.placements]
         assume(kind is not Kind.COMPOSITE and all(getattr(p, "dim", 0) != 2 for p in along_keys))
+    if func is F.layer_norm:  # a shard of the features is gathered, with a warning
+        assume(kind is not Kind.COMPOSITE)
     if kind is Kind.WHOLE:
         assert all(layout.placements == (R,) * len(mesh) for layout in placed)
         return

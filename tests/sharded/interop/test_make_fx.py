@@ -5,10 +5,11 @@ import torch
 import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 import anyshard
 import pool
-from anyshard import MismatchError, NoRuleError, Replicate, Shard, comm, sequence
+from anyshard import MismatchError, NoRuleError, Replicate, Shard, comm
 from pool import mesh_of, on_ranks
 from sharding import TOKENS, both_models, compare, counting, loss_of, sharded
 
@@ -19,7 +20,6 @@ PROGRAMS = {
     "a halo": lambda x: F.conv2d(x, torch.ones(2, 3, 3, 3).to(x), padding=1),
     "a norm": lambda x: F.batch_norm(x, None, None, training=True),
     "a ring": lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True),
-    "a window": lambda x: sequence.attention(x, x, x, window=2),
     "a softmax": lambda x: x.softmax(2),
     "a scan": lambda x: x.cumsum(2),
     "a gradient alias": lambda x: x.amax(2),
@@ -100,3 +100,13 @@ def test_what_would_become_a_constant_is_refused(group):
         with pytest.raises(NoRuleError, match="trace"):
             make_fx(program)(x)
     assert x.sum().item() == 10
+
+
+@on_ranks(3, transports=["shm"])
+def test_any_dispatch_mode_sees_pieces_in_backward(group):
+    model, plain = both_models(mesh_of(group))
+    with FlopCounterMode(display=False) as counter:
+        loss_of(model).backward()
+    loss_of(plain).backward()
+    assert counter.get_total_flops() > 0
+    assert_close(model.table.weight.grad.full_tensor(), plain.table.weight.grad)

@@ -1,5 +1,6 @@
 """ATen's overloads reach the rules, and a function with no rule is decomposed before it gathers."""
 
+import operator
 import warnings
 
 import pytest
@@ -13,12 +14,17 @@ from anyshard._sharded.rules import table
 from pool import mesh_of, on_ranks
 from sharding import compare, counting
 
-aten = torch.ops.aten
+
+def op(name):
+    """Ranks get their code by pickle, which cannot carry `torch.ops`."""
+    return operator.attrgetter(name)(torch.ops)
+
+
 LOCAL = {
-    "an overload of a row": lambda x: aten.sum.dim_IntList(x, [1]),
-    "one with other arguments": lambda x: aten._softmax.default(x, 1, False),
-    "a pointwise one": lambda x: aten.hypot.default(x, x),
-    "a view": lambda x: aten.transpose.int(x, 0, 1),
+    "an overload of a row": lambda x: op("aten.sum.dim_IntList")(x, [1]),
+    "one with other arguments": lambda x: op("aten._softmax.default")(x, 1, False),
+    "a pointwise one": lambda x: op("aten.hypot.default")(x, x),
+    "a view": lambda x: op("aten.transpose.int")(x, 0, 1),
     "a composite in C++": lambda x: torch.cosine_similarity(x, x.flip(1)),
     "a decomposition in Python": lambda x: torch.triu(x, 1),
     "several results": lambda x: torch.aminmax(x.detach(), dim=1),
@@ -42,7 +48,7 @@ def test_a_users_operator_that_is_made_of_others_is_decomposed(group):
         library.define("row_energy(Tensor x) -> Tensor")
         library.impl("row_energy", lambda x: x.square().sum(1), "CompositeImplicitAutograd")
         with warnings.catch_warnings(action="error"):
-            y = torch.ops.made_of_others.row_energy(counting(group, (3, 2), Shard(0)))
+            y = op("made_of_others.row_energy")(counting(group, (3, 2), Shard(0)))
     assert y.placements == (Shard(0),) and y.tolist() == [5, 25, 61]
 
 
@@ -56,7 +62,7 @@ def test_one_whose_parts_depend_on_the_values_gathers(group):
     "function",
     [
         lambda x: torch.nn.functional.multi_margin_loss(x, torch.tensor([0, 1, 0])),
-        lambda x: aten._safe_softmax(x.log(), 1),
+        lambda x: op("aten._safe_softmax")(x.log(), 1),
         lambda x: torch.std_mean(x, 1),
         lambda x: x.to_sparse(1).to_dense(),
     ],
@@ -68,6 +74,15 @@ def test_gradients_at_the_points_where_torchs_decomposition_has_others(group, fu
     x = torch.tensor([[1.0, 0], [0, 0], [2, 2]], dtype=torch.float64)
     for dim in (0, 1):
         compare(function, [x], mesh_of(group), [[Shard(dim)]])
+
+
+@on_ranks(2, transports=["shm"])
+def test_view_as_real_has_a_gradient_on_a_rank_with_nothing(group):
+    def function(x):
+        y = op("aten.view_as_real.default")(torch.complex(x, 2 * x))
+        return y, y.sum()
+
+    compare(function, [torch.randn(1, 3, dtype=torch.float64)], mesh_of(group), [[Shard(0)]])
 
 
 @on_ranks(2, transports=["shm"])

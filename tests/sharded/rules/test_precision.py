@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import anyshard
 import pool
-from anyshard import Partial, Shard, ops, vocab
+from anyshard import Partial, Replicate, Shard, ops, vocab
 from pool import mesh_of, on_device, on_ranks
 
 HALVES = [torch.float16, torch.bfloat16]
@@ -21,8 +21,8 @@ def vector(group, values, dtype):
 @on_ranks(2, transports=pool.EVERYWHERE)
 def test_a_partial_is_reduced_before_it_is_narrowed(group):
     y = vector(group, [6e4, 6e4, -6e4, -59000], torch.float32).sum().half()
-    assert (y.item(), y.placements) == (1000, (Partial(),))
-    assert y.to_local().item() == [1000, 0][dist.get_rank()]
+    assert (y.item(), y.placements) == (1000, (Replicate(),))
+    assert y.to_local().item() == 1000
     assert vector(group, [2.0**140, 0, -(2.0**140), 0], torch.float64).sum().float().item() == 0
     assert vector(group, [256, 1, -256, 0], torch.float32).sum().bfloat16().item() == 1
 
@@ -32,7 +32,7 @@ def test_reductions_in_half_precision(group):
     x = vector(group, [6e4, 6e4, -6e4, -59008], torch.float16)
     results = x.sum(), x.nansum(), x[None].sum(1), x.float().sum(dtype=torch.float16), x.mean()
     assert [y.item() for y in results] == [992, 992, 992, 992, 248]
-    assert all((y.dtype, y.placements) == (torch.float16, (Partial(),)) for y in results)
+    assert all((y.dtype, y.placements) == (torch.float16, (Replicate(),)) for y in results)
     assert vector(group, [256, 1, -256, 0], torch.bfloat16).sum().item() == 1
 
 
@@ -51,7 +51,8 @@ def test_float16_terms_are_added_before_they_could_grow(group):
 
     p = partial()
     results = p * 2, p / 0.5, p + p, p.expand(2).sum(), partial().mul_(2), partial().add_(p)
-    assert [(y.item(), y.placements) for y in results] == [(1984, (Partial(),))] * 6
+    assert [y.item() for y in results] == [1984] * 6
+    assert [y.placements[0] for y in results] == [Replicate()] * 4 + [Partial()] * 2
 
 
 @on_ranks(4)
@@ -63,7 +64,9 @@ def test_two_mesh_dimensions_round_once(group):
 @on_ranks(2)
 def test_integer_terms_are_added_before_they_become_floats(group):
     p = vector(group, [2**40 + 1, 0, -(2**40), 0], torch.int64).sum()
-    assert [(y.item(), y.placements) for y in (p * 1.0, 1.0 * p, p / 1)] == [(1, (Partial(),))] * 3
+    assert [(y.item(), y.placements) for y in (p * 1.0, 1.0 * p, p / 1)] == [
+        (1, (Replicate(),))
+    ] * 3
     with anyshard.trace() as trace:
         tripled = p * 3
     assert not trace.calls and tripled.item() == 3

@@ -207,7 +207,7 @@ COLLECTIVES = {
         [],
         [],
     ),
-    "narrowing": (lambda a: a.float(), [(X, P)], P, ["all_reduce"], []),
+    "narrowing": (lambda a: a.float(), [(X, P)], R, ["all_reduce"], []),
     "reduce once": (lambda a: a.exp() + a.sin() * a, [(X, P)], R, ["all_reduce"], []),
     "sequence": (F.linear, [(f(2, 7, 4), S1), (f(5, 4), R)], S1, [], ["all_reduce"]),
     "columns": (

@@ -84,7 +84,11 @@ def test_the_joined_tensor_is_not_kept(group):
     weight, own = WEIGHT.clone().requires_grad_(), 2 * 10 * 8 * 4
     assert kept_for_backward(lambda: F.conv2d(x, weight, padding=1))[1] == own + weight.nbytes
     assert kept_for_backward(lambda: F.avg_pool2d(x, 3, 1, 1))[1] == own
-    assert kept_for_backward(lambda: F.interpolate(x, (50, 9), mode="bicubic"))[1] == 0
+    kept = [  # only its weights, whose number does not depend on the batch
+        kept_for_backward(lambda y=y: F.interpolate(y, (50, 9), mode="bicubic"))[1]
+        for y in (x, x.repeat(7, 1, 1, 1))
+    ]
+    assert kept[0] == kept[1]
     inner = x * 1
     y = F.conv2d(inner, weight, padding=1)
     inner.add_(1)

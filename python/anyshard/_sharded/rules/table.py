@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyshard._sharded.core.moves import as_new
 from anyshard._sharded.core.registry import Rule, Use, Way, functions_of
 from anyshard._sharded.core.seeds import bernoulli_fill
 from anyshard._sharded.rules.engine import batched, decomposition, gathering, writes
@@ -275,7 +274,7 @@ TABLE = [
     composite("F.embedding_bag", embedding_bag.embedding_bag),
     view("Tensor.__getitem__", getitem.get),
     composite(["aten.index", "aten._unsafe_index"], getitem.aten_index),
-    composite("take", lambda _, input, index: as_new(input.flatten()[index[None]].squeeze(0))),
+    step("take", gather.take),
     composite("masked_select", masks.masked_select),
     composite(["nonzero", "argwhere"], masks.nonzero),
     composite("repeat_interleave", masks.repeat_interleave),
@@ -334,7 +333,8 @@ TABLE = [
     native("Tensor.view_as", lambda _, x, other: x.view(other.shape)),
     native("Tensor.reshape_as", lambda _, x, other: x.reshape(other.shape)),
     native("Tensor.expand_as", lambda _, x, other: x.expand(other.shape)),
-    view(["real", "imag", "conj", "aten._conj", "view_as_real"], strided.of_each_element),
+    view(["real", "imag", "conj", "aten._conj"], strided.of_each_element),
+    view("view_as_real", strided.view_as_real),
     view("view_as_complex", strided.view_as_complex, autocast="always"),
     view("Tensor.unfold", strided.unfold),
     composite("diagonal", strided.diagonal, is_blind=True),
@@ -447,8 +447,9 @@ TABLE = [
     # Torch's decompositions of these have other gradients than the functions themselves.
     along("aten._safe_softmax", "input dim"),
     composite("torch.fill", lambda _, input, value: input.clone().fill_(value)),
-    composite("aten._batch_norm_with_update", gathering.gathered),
-    composite("aten.max_pool2d_with_indices_backward", gathering.gathered),
+    composite(each("aten.{}", [
+        "_batch_norm_with_update", "log_sigmoid_forward", "max_pool2d_with_indices_backward",
+    ]), gathering.gathered),
 
     # A sharded vocabulary
     composite("vocab.embedding", vocab.embedding, always=True),

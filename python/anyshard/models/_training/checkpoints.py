@@ -68,7 +68,7 @@ class WholeCheckpoints(transformers.Trainer):  # type: ignore[misc]
         last, and renames the folder into place."""
         parent, step = self._get_output_dir(trial=trial), self.state.global_step
         folder = os.path.join(parent, f"checkpoint-{step}")
-        staging = Path(parent, "saving-checkpoint")  # a push to the hub skips such a name
+        staging = Path(parent, "_saving-checkpoint")  # a push to the hub skips such a name
         if self.state.best_global_step == step:
             self.state.best_model_checkpoint = folder
         write_state = self.state.save_to_json

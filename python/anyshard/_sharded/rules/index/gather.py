@@ -10,8 +10,9 @@ from anyshard import _C
 from anyshard._sharded.core.moves import as_new, is_partial, reduced, with_gradient_of
 from anyshard._sharded.core.registry import operation
 from anyshard._sharded.core.spec import wrap_dim
-from anyshard._sharded.core.step import Function, Operand, Step
+from anyshard._sharded.core.step import Function, Operand, Step, calling
 from anyshard._sharded.rules.engine import roles
+from anyshard._sharded.rules.engine.decomposition import decomposed
 from anyshard._sharded.rules.engine.indices import check_index, corner, labels, locator
 from anyshard._sharded.rules.engine.roles import Signature
 from anyshard._vocab.lookups import check_table, padding_row
@@ -85,6 +86,12 @@ def index_select(func: Function, input: Tensor, dim: int, index: Tensor) -> Any:
         return input.gather(0, index.reshape(()))
     check_index(index, input.shape[dim])
     return _picked(input, index if index.dim() else index.unsqueeze(0), dim)
+
+
+def take(func: Function, input: Operand, index: Operand) -> Step:
+    if index.ndim:  # torch's decomposition would read a scalar index on the host
+        return decomposed(func, input, index)
+    return calling(lambda x, index: as_new(x.take(index[None]).squeeze(0)))
 
 
 @operation

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from anyshard import _C
 from anyshard._sharded.core.moves import as_new, is_partial, reduced, whole_of
 from anyshard._sharded.core.registry import operation
 from anyshard._sharded.core.spec import HALVES, wrap_dim
@@ -154,6 +155,7 @@ def masked_scatter(method: str, in_place: bool, x: Tensor, mask: Tensor, source:
     x = x if in_place else torch.where(mask, x, x)  # a copy, in the shape and the layout of both
     if type(x) is not ShardedTensor or x._spec.replicated:
         return x.masked_scatter_(whole_of(mask), whole_of(source))
+    _C.refuse_tracers("masked_scatter")
     mask = mask.expand(x.shape)
     if (count := int(mask.sum())) > source.numel():
         raise RuntimeError(f"the mask picks {count} elements, but source has {source.numel()}")

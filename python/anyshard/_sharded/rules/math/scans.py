@@ -106,6 +106,11 @@ def _own_products(x: Operand, dims: Ints) -> Step:
     return step._replace(result=result, call=call, arguments=())
 
 
+@operation
+def _scaled(x: Operand, exponents: Operand) -> Step:
+    return Step(Kind.NEW, x.spec.dense(), _C.times_power_of_two, ())
+
+
 def prod(
     func: Function, x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Any:
@@ -117,9 +122,5 @@ def prod(
     factors, *exponents = (
         to_spec(y, y._spec.without_cuts(*added)).flatten(0, added[-1]) for y in own
     )
-    total = (
-        _C.times_power_of_two(factors.prod(0), exponents[0].sum(0))
-        if exponents
-        else factors.prod(0)
-    )
+    total = _scaled(factors.prod(0), exponents[0].sum(0)) if exponents else factors.prod(0)
     return total.to(dtype) if keepdim else as_new(total.to(dtype).squeeze(dims))

@@ -47,8 +47,16 @@ def _on_a_copy(target: Spec, hint: Any, func: Function, /, *args: Any, **kwargs:
 
 
 def of_each_element(func: Function, x: Operand) -> Step:
-    """real, imag, conj and view_as_real."""
+    """real, imag and conj."""
     return within_pieces(func, x, ())
+
+
+def view_as_real(func: Function, x: Operand) -> Step:
+    step = within_pieces(func, x, ())
+    if step.kind is not Kind.VIEW or 0 not in step.result.local_shape():
+        return step
+    # Torch's derivative refuses an empty gradient that is expanded, as that of a sum is.
+    return view(step.result, lambda piece: piece.real[..., None].expand(*piece.shape, 2))
 
 
 def view_as_complex(func: Function, x: Operand) -> Step:

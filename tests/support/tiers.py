@@ -1,0 +1,67 @@
+"""Which tests `make test` leaves to `make test-long`, beside those that are marked `long`."""
+
+import collections
+import re
+import zlib
+
+# These folders test the transports themselves, so each case there runs on all of them.
+OF_TRANSPORTS = ("comm", "process_group")
+
+# Slow tests, and a pattern for those of their cases that `make test` keeps. With None it keeps
+# none, since a quicker test makes the same kind of check.
+SAMPLED = {
+    "test_training_and_generating": r"\(2, 2\)",
+    "test_a_checkpoint_from_5_ranks_resumes_on_2": None,
+    "test_the_census": "-(LORA|LORA dora|IA3|LOHA|PREFIX_TUNING)]|gpu",
+    "test_trl_matches_one_process": r"\[(SFT|DPO|GRPO)]",
+    "test_sentence_transformers_match_one_process": "ranking",
+    "test_they_match_one_process": "audio",
+    "test_a_killed_save_leaves_the_old_model_or_the_new": "100KB-1GB-0.1",
+    "test_memory_stays_within_the_share_and_the_largest_tensor": "experts",
+    "test_there_and_back": "Mixtral.*100KB-3|GPT2.*50GB-4",
+    "test_the_trainer_follows_the_stock_one_and_resumes_on_other_ranks": r"\(2, 2\)",
+    "test_any_module_trains_saves_and_resumes": "round a sharded body",
+    "test_the_later_of_two_runs_in_one_folder_is_resumed": r"\[stock]",
+    "test_a_compiled_model_is_saved_under_its_own_names": None,
+    "test_a_plain_model_compiles_once_beside_a_sharded_one": None,
+    "test_the_command_shows_a_70b_model": None,
+    "test_smollm2_is_dealt_fairly": r"\(1, 1, 1, 1, 1\)|0.7",
+    "test_lora": "GPT2|gpu",
+    "test_gpt2": "spawn",
+    "test_narrower_vector_instructions": "baseline",
+    "test_spawn_returns_whole_tensors_and_refuses_pieces": None,
+    "test_a_script_under_torchrun_may_end_without_destroying_its_group": "DETAIL",
+    "test_without_shared_memory_auto_falls_back_and_shm_explains": "no memory",
+    "test_soak": "shm|ours",
+    "test_vocab_and_ops": "False|gpu",
+}
+
+
+def _is_sampled_out(item):
+    if item.originalname not in SAMPLED:
+        return False
+    pattern = SAMPLED[item.originalname]
+    return pattern is None or not re.search(pattern, item.name)
+
+
+def _case_of(item):
+    """All that tells a test's cases apart, but for where they run. None unless it is `on_ranks`."""
+    given = dict(item.callspec.params) if hasattr(item, "callspec") else {}
+    if not {"ranks", "transport"} <= set(given) or item.originalname in SAMPLED:
+        return None
+    transport = given.pop("transport")
+    place = transport if item.path.parent.name in OF_TRANSPORTS else transport.startswith("gpu")
+    others = item.callspec.id.replace(f"{transport}-{given['ranks']}", "", 1)
+    return item.path.name, item.originalname, place, others
+
+
+def long_among(items):
+    """A case runs on one of its numbers of ranks and one of its transports, picked by its name."""
+    found, places = list(filter(_is_sampled_out, items)), collections.defaultdict(list)
+    for item in items:
+        places[_case_of(item)].append(item)
+    for case, alike in places.items():
+        if case:
+            kept = alike[zlib.crc32(repr(case).encode()) % len(alike)]
+            found += [item for item in alike if item is not kept]
+    return found
