@@ -38,7 +38,7 @@ def _decide(
         if any(x.reader for x in operands):
             step = composite(partial(_with_values, [x.reader for x in operands]))
         elif isinstance(error, ViewError) and func is Tensor.view and views_may_move.get():
-            step = composite(_as_reshape)
+            step = composite(lambda _, x, *shape, **named: x.reshape(*shape, *named.values()))
         else:
             raise
     if step.kind is Kind.COPY:
@@ -51,10 +51,6 @@ def _decide(
 # Lets `view` move data as `reshape` does. It is set while a model from anyshard.models runs, since
 # its user cannot change that model's code.
 views_may_move = contextvars.ContextVar("views_may_move", default=False)
-
-
-def _as_reshape(func: Function, x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
-    return x.reshape(*args, *kwargs.values())
 
 
 def _with_values(readers: list[Any], func: Function, /, *args: Any, **kwargs: Any) -> Any:

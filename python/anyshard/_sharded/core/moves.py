@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from anyshard import _C
@@ -43,6 +44,11 @@ def reduced(x: Any) -> Any:
 
 def whole_of(x: Any) -> Any:
     return x.full_tensor() if type(x) is ShardedTensor else x
+
+
+def as_tensor_like(value: Any, x: Tensor) -> Tensor:
+    is_tensor = isinstance(value, Tensor)
+    return value if is_tensor else torch.full((), value, dtype=x.dtype, device=x.device)
 
 
 def as_new(x: Tensor) -> Any:

@@ -355,7 +355,7 @@ TABLE = [
 
     # Casts, fills, and new tensors
     step(["detach", "Tensor.data"], casts.detach, always=True),
-    view(["positive", "resolve_conj", "resolve_neg"], casts.same_values),
+    view(["positive", "resolve_conj", "resolve_neg"], casts.cast),
     view("clone", casts.clone, keeps_values=True),
     view("Tensor.contiguous", casts.contiguous, keeps_values=True, always=True),
     view(each("Tensor.{}", ["to", "cpu", "cuda", "type_as"]), casts.cast, keeps_values=True),
@@ -429,7 +429,7 @@ TABLE = [
         "nelement", "Tensor.is_contiguous", "dim_order", "aten.sym_size", "aten.sym_stride",
         "aten.sym_numel",
     ], metadata.fact, always=True),
-    step("is_same_size", metadata.is_same_size, always=True),
+    native("is_same_size", lambda _, x, other: x.shape == other.shape),
     native(["item", "tolist", "is_nonzero", "aten._local_scalar_dense"], metadata.value),
     direct(each("Tensor.__{}__", ["bool", "int", "float", "complex", "index"]), metadata.value),
     direct("Tensor.__format__", metadata.as_text),

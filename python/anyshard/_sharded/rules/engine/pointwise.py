@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from anyshard import _C
-from anyshard._sharded.core.moves import reduced, to_spec
+from anyshard._sharded.core.moves import as_tensor_like, reduced, to_spec
 from anyshard._sharded.core.step import (
     Kind,
     Operand,
@@ -106,6 +106,5 @@ def _adds_exactly(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 
 
 def _add_to_terms(func: Function, x: Any, other: Any, **options: Any) -> Any:
-    if not isinstance(other, Tensor):
-        other = torch.full((), other, dtype=x.dtype, device=x.device)
-    return func(x, to_spec(other.expand(x.shape), x._spec.dense()), **options)
+    terms = to_spec(as_tensor_like(other, x).expand(x.shape), x._spec.dense())
+    return func(x, terms, **options)

@@ -44,14 +44,11 @@ def put_entries(
     if not sharded_in((x, indices, values)):
         return _apply(how, x if in_place else x.clone(), first, indices, values)
     adds = (how == ACCUMULATE or how[0] == "index_add_") and x.dtype not in HALVES
-    if in_place and adds and values.numel() > x.numel() and _has_cut(indices):
+    is_spread = any(not index._spec.replicated for index in sharded_in(indices))
+    if in_place and adds and values.numel() > x.numel() and is_spread:
         # Each rank adds its own values to a copy, and those are all-reduced. That moves less.
         return x.copy_(_put(x, list(indices), values, first, how, False, True))
     return _put(x, list(indices), values, first, how, in_place, adds and not in_place)
-
-
-def _has_cut(indices: Sequence[Tensor]) -> bool:
-    return any(not x._spec.replicated for x in sharded_in(indices))
 
 
 @operation

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from anyshard import _C
-from anyshard._sharded.core.moves import as_new, is_partial, reduced, whole_of
+from anyshard._sharded.core.moves import as_new, as_tensor_like, is_partial, reduced, whole_of
 from anyshard._sharded.core.registry import operation
 from anyshard._sharded.core.spec import HALVES, wrap_dim
 from anyshard._sharded.core.step import Function, Operand, Step, check_fits, write
@@ -41,17 +41,12 @@ def _flatly(x: Tensor, in_place: bool, change: Callable[[Tensor, bool], Tensor])
     return x.copy_(result) if in_place else result
 
 
-def _as_values(value: Any, x: Tensor) -> Tensor:
-    is_tensor = isinstance(value, Tensor)
-    return value if is_tensor else torch.full((), value, dtype=x.dtype, device=x.device)
-
-
 def by_slices(
     method: str, in_place: bool, x: Tensor, dim: int, index: Tensor, source: Any,
     reduce: str | None = None, **options: Any,
 ) -> Any:  # fmt: skip
     """index_add, index_copy, index_fill and index_reduce."""
-    dim, source = wrap_dim(dim, x.dim()), _as_values(source, x)
+    dim, source = wrap_dim(dim, x.dim()), as_tensor_like(source, x)
     how = method, tuple((options | ({"reduce": reduce} if reduce else {})).items())
     if index.dim() > 1:
         raise IndexError(

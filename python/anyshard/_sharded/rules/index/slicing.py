@@ -199,14 +199,14 @@ def narrow(func: Function, input: Operand, dim: int, start: Any, length: int) ->
     return _slicing(input, dim, first, first + length)
 
 
+def select(func: Function, input: Tensor, dim: int, index: Any) -> Tensor:
+    return input[(slice(None),) * wrap_dim(dim, input.dim()) + (index,)]
+
+
 def aten_slice(
     func: Function, input: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
 ) -> Tensor:
-    return input[(slice(None),) * wrap_dim(dim, input.dim()) + (slice(start, end, step),)]
-
-
-def select(func: Function, input: Tensor, dim: int, index: int) -> Tensor:
-    return input[(slice(None),) * wrap_dim(dim, input.dim()) + (index,)]
+    return select(func, input, dim, slice(start, end, step))
 
 
 def split(func: Function, input: Operand, *args: Any, **kwargs: Any) -> Step:

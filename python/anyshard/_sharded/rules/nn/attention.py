@@ -48,12 +48,10 @@ def attention(
     return _attention(func, operands, enable_gqa, _Options(is_causal, scale, dropout_p))
 
 
-def _within_documents(query: Operand, key: Operand, value: Operand, *options: Any) -> Step:
+@operation
+def within_documents(query: Operand, key: Operand, value: Operand, *options: Any) -> Step:
+    """`options` are the fields of _Options."""
     return _attention(within_documents, [query, key, value], True, _Options(*options))
-
-
-# Its arguments after the three tensors are the fields of _Options.
-within_documents = operation(_within_documents)
 
 
 def _attention(

@@ -13,32 +13,27 @@ from anyshard._sharded.rules.engine.indices import positions
 from anyshard._torch.arguments import peeked
 
 
-def reduction_of(options: dict[str, Any]) -> str:
+def reduction_of(options: dict[str, Any], *more: str) -> str:
     """`size_average` and `reduce` are deprecated, but override `reduction`."""
     average, reduces = options.get("size_average"), options.get("reduce")
-    if average is None and reduces is None:
-        return str(options.get("reduction", "mean"))
-    return "none" if reduces is False else "sum" if average is False else "mean"
-
-
-def _check(reduction: str) -> None:
-    if reduction not in ("none", "mean", "sum"):
+    if average is not None or reduces is not None:
+        return "none" if reduces is False else "sum" if average is False else "mean"
+    if (reduction := str(options.get("reduction", "mean"))) not in ("none", "mean", "sum", *more):
         raise ValueError(f"{reduction} is not a valid value for reduction")
+    return reduction
 
 
 def _reduce(loss: Tensor, reduction: str) -> Any:
-    _check(reduction)
     return loss if reduction == "none" else getattr(loss, reduction)()
 
 
 def _then_reduced(func: Function, /, *args: Any, **kwargs: Any) -> Any:
-    reduction = reduction_of(kwargs)
+    reduction = reduction_of(kwargs, *["batchmean"] * (func is F.kl_div))
     unreduced = (
         kwargs | dict.fromkeys({"size_average", "reduce"} & set(kwargs)) | {"reduction": "none"}
     )
-    if reduction == "batchmean" and func is F.kl_div:
+    if reduction == "batchmean":
         return func(*args, **unreduced).sum() / (len(args[0]) if args[0].dim() else 1)
-    _check(reduction)  # before the operands, as torch does
     return _reduce(func(*args, **unreduced), reduction)
 
 
@@ -69,7 +64,7 @@ def _ctc_by_row(func: Function, log_probs: Any, targets: Any, *lengths: Any, **o
     loss = func(log_probs, targets, of_inputs, of_targets, **options | {"reduction": "none"})
     if options["reduction"] == "mean":
         loss = loss / of_targets.to(loss.device).clamp(min=1)
-    return _reduce(loss, options["reduction"])
+    return _reduce(loss, reduction_of(options))
 
 
 def multi_margin(func: Function, input: Operand, *args: Any, **kwargs: Any) -> Step:

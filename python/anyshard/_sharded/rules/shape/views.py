@@ -157,9 +157,7 @@ def in_place(
     """`t_` and its like, which only reshape. `rule` serves `method`, which gives that view."""
     step = rule(method, x, *args, **kwargs)
     if step.kind is Kind.VIEW:
-        call, arguments = (
-            (Tensor.squeeze_, step.arguments) if func is Tensor.squeeze_ else (None, None)
-        )
+        call, arguments = (func, step.arguments) if func is Tensor.squeeze_ else (None, None)
         return Step(Kind.WRITE, step.result, call, arguments, written=(x.index,), is_tracked=False)
     if x.requires_grad:
         no_rule(func, "along a sharded dimension of a tensor that requires grad", "Use squeeze.")

@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyshard._sharded.core.moves import to_spec
+from anyshard._sharded.core.moves import as_tensor_like, to_spec
 from anyshard._sharded.core.spec import ints_of, spec_of
 from anyshard._sharded.core.step import (
     Kind,
     Operand,
     Step,
     at,
+    calling,
     check_fits,
     composite,
     with_operands,
@@ -30,10 +31,6 @@ def detach(func: Function, input: Operand) -> Step:
 def clone(func: Function, input: Operand, *, memory_format: Any = None) -> Step:
     strided = partial(Tensor.clone, memory_format=torch.contiguous_format)
     return Step(Kind.NEW, input.spec.dense(), strided if input.spec.strides else Tensor.clone, ())
-
-
-def same_values(func: Function, input: Operand) -> Step:
-    return Step(Kind.NEW, input.spec.dense())
 
 
 def contiguous(func: Function, x: Operand, **options: Any) -> Step:
@@ -104,7 +101,7 @@ def new_tensor(func: Function, x: Tensor, data: Any, **kwargs: Any) -> Tensor:
 
 def copy_(func: Function, x: Operand, other: Any, non_blocking: bool = False) -> Step:
     if type(other) is not Operand:
-        return composite(_copy_number)
+        return calling(lambda x: x.copy_(as_tensor_like(other, x)))
     signature = roles.broadcasting((x.ndim, other.ndim), False, True)
     decision = roles.decide(signature, (x.spec.reduced(), other.spec))
     placed = at(other, decision.targets[1], decision.shared[1])
@@ -112,10 +109,6 @@ def copy_(func: Function, x: Operand, other: Any, non_blocking: bool = False) ->
     check_fits(x.spec, decision.output.shape)
     alike = (other.shape, other.dtype, other.spec.parts) == (x.shape, x.dtype, x.spec.parts)
     return composite(_copy_into_terms) if x.spec.partial and not alike else step
-
-
-def _copy_number(func: Function, x: Tensor, other: Any, non_blocking: bool = False) -> Tensor:
-    return x.copy_(torch.full((), other, dtype=x.dtype, device=x.device))
 
 
 def _copy_into_terms(func: Function, x: Any, other: Tensor, non_blocking: bool = False) -> Any:

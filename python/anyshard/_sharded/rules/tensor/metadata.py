@@ -15,10 +15,6 @@ def fact(func: Function, x: Operand, *args: Any, **kwargs: Any) -> Step:
     return constant(func(x.spec.probe(x.dtype), *args, **kwargs))
 
 
-def is_same_size(func: Function, input: Operand, other: Operand) -> Step:
-    return constant(input.shape == other.shape)
-
-
 def value(func: Function, x: ShardedTensor) -> Any:
     _C.refuse_tracers("reading a ShardedTensor's values into Python")
     if func is not Tensor.tolist and x.numel() != 1:  # raises as torch does, and gathers nothing
