@@ -29,9 +29,8 @@ def each_turned_off() -> Iterator[Row]:
     model = example.load(llama.NAME, dist.init_device_mesh("cpu", (dist.get_world_size(),)))
     generate = llama.generate(model, torch.arange(example.PROMPT)[None])
     peers = {
-        "with torch parsing each call": _with_shortcuts(generate, False, True, True),
-        "with local calls through Python": _with_shortcuts(generate, True, False, True),
-        "noprefetch": _with_shortcuts(generate, True, True, False),
+        "with torch parsing each call": _with_shortcuts(generate, False, True),
+        "with local calls through Python": _with_shortcuts(generate, True, False),
     }
-    ours = _with_shortcuts(generate, True, True, True)
+    ours = _with_shortcuts(generate, True, True)
     yield from llama.per_token(compare("SmolLM2, a token of generate", ours, peers, rounds=15))

@@ -44,10 +44,9 @@ void bind_executor(py::module_& module) {
   module.attr("dispatch") = dispatch_function();
   module.def("count_steps", count_steps);
   module.def("forget_steps", forget_steps);
-  module.def("use_shortcuts", [](bool past_parsing, bool to_aten, bool pre) {
+  module.def("use_shortcuts", [](bool past_parsing, bool to_aten) {
     skips_parsing = past_parsing;
     calls_aten = to_aten;
-    prefetches = pre;
   });
   module.def("tensors_in", [](py::handle value) {
     Objects tensors;

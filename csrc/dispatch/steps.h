@@ -100,7 +100,6 @@ StepPtr decided_step(const Invocation& call);
 // For benchmarks/shortcuts.py, which turns each off to measure what it saves.
 inline bool skips_parsing = true;  // see patches/shortcuts.h
 inline bool calls_aten = true;     // see aten_calls.h
-inline bool prefetches = true;
 
 size_t count_steps();
 // Whoever changes the table of rules calls this.
