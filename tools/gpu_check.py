@@ -41,7 +41,7 @@ OVER_NCCL = {
 # which make very many small calls, go over NCCL only where each rank has a GPU.
 SMALL_CALLS = {
     "ShardedTensor": "late_verdicts origins precision saving checkpoint gathering sampling "
-    "vocab_sharded rules algorithms programs opinfo"
+    "vocab_sharded rules algorithms programs make_fx opinfo"
 }
 SANITIZERS = "memcheck", "racecheck", "synccheck"
 PATIENCE = 60  # seconds for one test on ranks, their start included

@@ -33,7 +33,7 @@ class Rule(NamedTuple):
     first: Use = Use.READ
     # The call never looks at its first operand's values, which may be uninitialised.
     is_blind: bool = False
-    # The result has the first operand's values, so one rank may read it where another reads that.
+    # It only moves or casts its first operand, so the result counts as that same tensor.
     keeps_values: bool = False
     # As in addmm, `beta=0` means that the first operand is not read.
     has_beta: bool = False

@@ -115,7 +115,7 @@ class Spec:
         return self.with_parts([None if isinstance(part, str) else part for part in self.parts])
 
     def of_gradient(self) -> "Spec":
-        """Each term of a sum has the whole gradient. Other reductions share it among their terms."""
+        """The spec of the gradient: replicated for a partial sum, a partial sum for other ops."""
         swap = {"sum": None, "avg": "sum", "max": "sum", "min": "sum"}
         return self.with_parts([swap[p] if isinstance(p, str) else p for p in self.parts])
 
@@ -211,7 +211,7 @@ def squeezed(spec: Spec, gone: list[int]) -> tuple[Spec, Spec | None]:
     with zeros on the ranks that lack it, and so a copy. This then also gives the input's spec."""
     kept = [d for d in range(len(spec.shape)) if d not in gone]
     owned = [m for m in spec.cutting(*gone) if spec.mesh.shape[m] > 1]
-    # Zeros are no terms of a maximum, so those are reduced first.
+    # The zeros that stand for missing pieces would spoil a maximum, so reduce that first.
     source = spec.reduced() if owned and spec.of_gradient().partial else spec
     parts = list(source.parts)
     for m in spec.cutting(*gone):

@@ -41,7 +41,7 @@ def _chunks(spec: Spec) -> dict[Ints, tuple[slice, ...]]:
 
 
 def chunks_to_load(x: ShardedTensor) -> list[Any]:
-    """Called before a load overwrites the piece. Earlier differences between ranks then go."""
+    """Called before a load overwrites the piece, which clears its unchecked claims."""
     _C.set_origin(x, origins.of(x).restricted(0))
     return _chunk_list(x)
 

@@ -146,7 +146,7 @@ def _as_tuple(value: Any) -> tuple[Any, ...]:
 
 
 def _start(y: ShardedTensor, grad: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """The piece that the engine is to start from, and its gradient. The origins of both enter."""
+    """The piece that backward starts from, and its gradient. Adds their origins to the pass."""
     origin = origins.of(y)
     if grad is not None:
         placed = _placed(grad, y._spec)

@@ -21,7 +21,7 @@ def emptied(spec: Spec) -> list[int]:
 
 
 def or_zeros(piece: Tensor, leading: Sequence[int]) -> Tensor:
-    """`piece`, or if its first lengths are not `leading`, zeros that have them and its history."""
+    """`piece`, or if its first lengths are not `leading`, such zeros with its autograd history."""
     shape = (*leading, *piece.shape[len(leading) :])
     return piece if piece.shape == shape else piece.sum(dtype=piece.dtype).expand(shape)
 

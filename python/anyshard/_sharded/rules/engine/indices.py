@@ -68,7 +68,7 @@ def labels(ndim: int, dim: int, name: Hashable) -> Labels:
 
 
 def corner(x: Tensor, index: Tensor, but: int | None) -> Tensor:
-    """The part of `x` that an index which is smaller in other dimensions reaches."""
+    """The part of `x` that `index` covers, in each dimension other than `but`."""
     if x.dim() != index.dim():
         raise RuntimeError("Index tensor must have the same number of dimensions as input tensor")
     for d, (has, needs) in enumerate(zip(x.shape, index.shape, strict=True)):

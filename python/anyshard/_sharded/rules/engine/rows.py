@@ -72,5 +72,5 @@ def batch(names: Names, notation: str, parameters: str = "input", **options: Any
 
 
 def matrices(names: Names, notation: str = "... _ _ -> ...", parameters: str = "input") -> Row:
-    """As `batch`, for solvers. They take an empty batch, and would find a matrix of ones singular."""
+    """As `batch`, but an empty batch gets no dummy matrix, which a solver would find singular."""
     return batch(names, notation, parameters, pads=False)

@@ -50,7 +50,7 @@ class _Index(NamedTuple):
         return found
 
     def place_of_picks(self, entries: Sequence[int]) -> int:
-        """The picks replace the dimensions that they take if those adjoin, and else come first."""
+        """Where the indexed dimensions go: in place if they are adjacent, and otherwise first."""
         first, last = self.dim_of(entries[0]), self.dim_of(entries[-1])
         return first if last - first == len(entries) - 1 else 0
 

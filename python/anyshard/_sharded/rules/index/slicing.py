@@ -182,7 +182,7 @@ def get(func: Function, x: Operand, index: Any) -> Step:
         spec, needs_copy = squeezed(spec, picked) if picked else (spec, None)
         if not needs_copy:
             return view(spec, Tensor.__getitem__, tuple(local))
-    # A part of the way is a copy, so this goes one dimension at a time.
+    # One of the steps gives a copy and not a view, so index one dimension at a time.
     return calling(lambda x: _region(x, items).squeeze(picked))
 
 
