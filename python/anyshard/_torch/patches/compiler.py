@@ -61,6 +61,8 @@ def follow_make_fx(
             )
         if "anyshard_number" not in vars(mode):
             mode.anyshard_number = next(_traces)
+            # From 2.14 on, make_fx would record `detach` as an alias. The rules' gradients need it.
+            getattr(mode, "decomposition_table", {}).pop(torch.ops.aten.detach.default, None)
             _follow(mode.tracer, spec_of, for_input, for_output)
         return int(mode.anyshard_number)
 
