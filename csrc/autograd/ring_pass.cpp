@@ -182,8 +182,8 @@ class RingPass {
     return x;
   }
 
-  // Divides this rank's weighted sum of values by the sum of weights over all ranks. Returns the
-  // result and that sum.
+  // Sums the weighted values and the weights over all ranks. Returns their quotient, and the sum of
+  // the weights.
   [[nodiscard]] std::pair<at::Tensor, at::Tensor> normalized(const at::Tensor& values,
                                                              const at::Tensor& weights) const {
     const at::Tensor both = merged(at::cat({values, weights.unsqueeze(3)}, 3), Op::Sum);

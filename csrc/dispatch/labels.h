@@ -7,8 +7,7 @@
 
 namespace anyshard::dispatch {
 
-// What Python gives this folder, once. python/anyshard/_sharded/core/executor.py says what each
-// does.
+// What Python gives this folder, once: see python/anyshard/_sharded/core/executor.py.
 struct Hooks {
   py::object sharded_class;
   py::object spec_class;

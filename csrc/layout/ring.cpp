@@ -19,8 +19,8 @@ Spans part_of(const Spans& spans, int64_t part, int64_t parts) {
   return result;
 }
 
-// The rank that is `steps` places further round the ring. The ring runs through `mesh_dims` in row-
-// major order.
+// The rank that is `steps` places further round the ring. The ring runs through `mesh_dims`, the
+// first of them fastest.
 int64_t further(int64_t rank, int64_t steps, Ints mesh, Ints mesh_dims) {
   Sizes at = coordinates_of(rank, mesh);
   for (const int64_t m : mesh_dims) {

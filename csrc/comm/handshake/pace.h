@@ -9,8 +9,7 @@ namespace anyshard {
 enum class Pace : uint8_t {
   InStep,         // before anything moves
   Trusted,        // never: the call moves nothing, and its arguments are known to agree
-  Ahead,          // later: the backend gets the payload at once, and the group's worker gets a
-                  // deferred check
+  Ahead,          // later, on the group's worker. The backend gets the payload at once.
   DeferredCheck,  // now, for a call that went Ahead. It makes the same checks and moves nothing.
 };
 

@@ -267,8 +267,8 @@ void Pairs::wait(const Transfer& transfer, std::optional<std::chrono::millisecon
     if (!transfer.has_ended()) hooks_.patience.check();
   }
   if (!transfer.error) return;
-  // Another thread may have failed without having called `on_failure` yet. Taking the lock runs
-  // that, so the caller's next call fails too.
+  // Another thread may have failed without having called `on_failure` yet. Releasing `locked`
+  // calls it, so the caller's next call fails too.
   const Locked locked(*this);
   failure_is_news_ = failure_is_news_ || transfer.error == failure_;
   std::rethrow_exception(transfer.error);

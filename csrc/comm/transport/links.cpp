@@ -11,8 +11,8 @@ namespace {
 constexpr int64_t kLargestPage = int64_t{64} << 10;
 constexpr int64_t kChannelStride = ((pairs::Duplex::kBytes / kLargestPage) + 1) * kLargestPage;
 
-// A gateway times out this much earlier than its host's other ranks. Its error names the real
-// cause, where theirs could only name the gateway.
+// A host's other ranks time out this much later than its gateway. The gateway's error names the
+// real cause, where theirs could only name the gateway.
 constexpr std::chrono::milliseconds kGatewaysLead{500};
 
 const Sizes& host_of(const Links& links, int64_t rank) {

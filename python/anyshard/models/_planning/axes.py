@@ -39,7 +39,7 @@ def join(axes: Iterable[Axis | None]) -> Axis | None:
 
 
 def keep_whole(axes: Iterable[Axis | None]) -> bool:
-    """Marks the axis as one that may not be cut. Returns whether it was not marked before."""
+    """Marks axes that may not be cut. Returns whether any was not marked before."""
     news = [axis.root for axis in axes if axis and not axis.whole]
     for root in news:
         root._whole = True

@@ -19,10 +19,8 @@ def value(func: Function, x: ShardedTensor) -> Any:
     _C.refuse_tracers("reading a ShardedTensor's values into Python")
     if func is not Tensor.tolist and x.numel() != 1:  # raises as torch does, and gathers nothing
         func(torch.zeros(()).expand(x.shape))
-    with (
-        torch.no_grad(),
-        origins.verdict_at_end(),
-    ):  # by then the host has waited for the GPU anyway
+    # The verdict comes last, when the host has waited for the GPU anyway.
+    with torch.no_grad(), origins.verdict_at_end():
         return func(x.full_tensor().detach())
 
 
