@@ -30,7 +30,7 @@ demo: $(VENV)/.built
 	$(BIN)/python examples/gpt2_vocab_parallel.py $(ARGS)
 
 test-quick: $(VENV)/.built
-	$(BIN)/pytest --no-ranks $(ARGS)
+	$(BIN)/pytest --no-ranks -m "not (ranks or gpu or long)" $(ARGS)
 
 test: $(VENV)/.built $(BUILD)/googletest
 	$(CONFIGURE) -B $(BUILD)/main -DANYSHARD_TESTS=ON

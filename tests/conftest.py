@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import io
 import os
 import subprocess
@@ -32,11 +33,12 @@ hypothesis.settings.load_profile("quick")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--no-ranks", action="store_true", help="skip the tests that start processes")
+    parser.addoption("--no-ranks", action="store_true", help="only the tests that start no process")
 
 
 @pytest.fixture(autouse=True)
 def _without_ranks(request, monkeypatch):
+    """For the tests that are not marked `ranks`, and turn out to start some."""
     if request.config.option.no_ranks:
         for owner, name in ((jobs, "started"), (subprocess, "Popen")):
             monkeypatch.setattr(owner, name, lambda *_, **__: pytest.skip("starts processes"))
@@ -46,6 +48,10 @@ def _without_ranks(request, monkeypatch):
 def pytest_collection_modifyitems(items):
     for item in tiers.long_among(items):
         item.add_marker(pytest.mark.long)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # else each collection walks all that the test files imported
 
 
 def pytest_runtest_setup(item):

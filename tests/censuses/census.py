@@ -64,16 +64,17 @@ def samples_of(op, count, rng):
 
 @functools.cache
 def all_samples_of(name):
-    """At most 100 of them. To make them takes longer than to run a few."""
+    """At most 100 of them."""
     op = operations()[name]
     kinds = torch.float64, torch.int64, torch.complex128, torch.float32, torch.bool
     if (dtype := next((k for k in kinds if op.supports_dtype(k, "cpu")), None)) is None:
         return []
     torch.manual_seed(0)
     gradients = op.supports_autograd and (dtype.is_floating_point or dtype.is_complex)
+    # `op.sample_inputs` would inspect the call stack for each, which takes longer than the census.
     samples = [
         (sample.input, sample.args, sample.kwargs)
-        for sample in op.sample_inputs("cpu", dtype, requires_grad=gradients)
+        for sample in op.sample_inputs_func(op, "cpu", dtype, requires_grad=gradients)
         if _C.tensors_in(sample.input)
     ]
     samples = [s for s in samples if all(map(is_small_and_dense, _C.tensors_in(s)))]
@@ -359,7 +360,7 @@ def at_special_values(group, name, count):
 def on_bad_input(group, name, count):
     """Where torch raises, so does every rank."""
     op, mesh, verdicts = operations()[name], pool.mesh_of(group), []
-    for error in list(op.error_inputs("cpu") if op.error_inputs_func else ())[:count]:
+    for error in list(op.error_inputs_func(op, "cpu") if op.error_inputs_func else ())[:count]:
         sample = error.sample_input.input, error.sample_input.args, error.sample_input.kwargs
         given = _C.tensors_in(sample)
         if not given or not all(map(is_small_and_dense, given)) or not error_of(op, sample):

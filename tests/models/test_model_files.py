@@ -138,6 +138,7 @@ def watching_memory():
 
 
 @pytest.mark.parametrize("kind", ["SmolLM2", "experts"])
+@pytest.mark.ranks
 def test_memory_stays_within_the_share_and_the_largest_tensor(kind, tmp_path):
     """Both are cast as they are read."""
     small_model("MixtralForCausalLM").save_pretrained(tmp_path / "warm")

@@ -25,6 +25,7 @@ from small_models import held, small_model, whole
 jobs.preload("anyshard.models", "small_models", "sentence_transformers")
 jobs.preload(*(f"trl.trainer.{name}_trainer" for name in ("sft", "dpo", "reward", "grpo", "rloo")))
 pytestmark = [pytest.mark.internals, pytest.mark.filterwarnings("ignore:.* stay replicated")]
+pytestmark += [pytest.mark.ranks]
 USUAL = {
     "max_steps": 4, "gradient_accumulation_steps": 2, "logging_steps": 1, "save_steps": 2,
     "eval_strategy": "steps", "eval_steps": 4, "optim": "sgd", "learning_rate": 0.1, "bf16": False,

@@ -18,6 +18,7 @@ from gpt2_vocab_parallel import read_text
 GPT2, LLAMA = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 ARGS = argparse.Namespace(steps=2, save=None, resume=None)
 jobs.preload(*(f"transformers.models.{kind}.modeling_{kind}" for kind in ("gpt2", "llama")))
+pytestmark = pytest.mark.ranks
 
 
 @functools.cache

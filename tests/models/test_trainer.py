@@ -61,6 +61,7 @@ def outcome_of(trainer, resume=None):
      ("LlamaForCausalLM", False, True, (2, 2))],
     ids=str,
 )  # fmt: skip
+@pytest.mark.ranks
 def test_the_trainer_follows_the_stock_one_and_resumes_on_other_ranks(
     name, lora, use_cpu, mesh, tmp_path
 ):
@@ -172,6 +173,7 @@ OWN_MODULES = {
 
 
 @pytest.mark.parametrize("name", OWN_MODULES)
+@pytest.mark.ranks
 def test_any_module_trains_saves_and_resumes(name, tmp_path):
     def run(kind, shard, folder):
         def start():
@@ -203,6 +205,7 @@ def test_a_compiled_model_is_saved_under_its_own_names(tmp_path):
     assert_as_one_process(run, tmp_path)
 
 
+@pytest.mark.ranks
 def test_model_init(tmp_path):
     def run(kind, shard, folder):
         return result_of(
@@ -213,6 +216,7 @@ def test_model_init(tmp_path):
 
 
 @pytest.mark.parametrize("strategy", ["batch_rebalance", "group_by_length"])
+@pytest.mark.ranks
 def test_every_sampler_sees_all_the_data(strategy, tmp_path):
     def run(kind, shard, folder):
         seen = []
@@ -229,6 +233,7 @@ def test_every_sampler_sees_all_the_data(strategy, tmp_path):
     assert_as_one_process(run, tmp_path)
 
 
+@pytest.mark.ranks
 def test_a_plain_model_whose_loss_shards_the_tokens(tmp_path):
     def run(kind, _, folder):
         class Mine(kind):

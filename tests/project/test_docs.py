@@ -11,6 +11,8 @@ from types import SimpleNamespace
 
 import pytest
 
+import jobs
+
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
@@ -27,15 +29,20 @@ def blocks(language):
 def test_python(block, request, monkeypatch, tmp_path):
     assert "assert" in block
     monkeypatch.chdir(tmp_path)
-    if block.startswith("# torchrun"):
-        Path("this_file.py").write_text(block)
-        options = block.partition("\n")[0].split()[2:]
-        launcher = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
-        subprocess.run([*launcher, *options], check=True)
+    # The README's start new interpreters, as a user's do. The others fork, which spares the imports.
+    may_fork = block not in PAGES[0].read_text() and "init_process_group" not in block
+    if not block.startswith("# torchrun"):
+        if may_fork:
+            request.getfixturevalue("forked_spawn")
+        exec(block, {"__name__": "__main__"})
         return
-    if block not in PAGES[0].read_text():  # the README's runs on new interpreters, as a user's does
-        request.getfixturevalue("forked_spawn")
-    exec(block, {"__name__": "__main__"})
+    options = block.partition("\n")[0].split()[2:]
+    if may_fork:
+        jobs.run(lambda rank: jobs.as_under_torchrun(rank) or exec(block, {}), int(options[1]))
+        return
+    Path("this_file.py").write_text(block)
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
+    subprocess.run([*launcher, *options], check=True)
 
 
 @pytest.mark.parametrize("block", blocks("console"))

@@ -198,7 +198,7 @@ def on_ranks(*sizes, transports=TRANSPORTS):
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
         test.__signature__ = inspect.Signature([inspect.Parameter(name, kind) for name in names])
         del test.__wrapped__
-        test = pytest.mark.parametrize("transport", transports)(test)
+        test = pytest.mark.ranks(pytest.mark.parametrize("transport", transports)(test))
         return pytest.mark.parametrize("ranks", sizes)(test)
 
     return decorate

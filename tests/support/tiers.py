@@ -7,6 +7,10 @@ import zlib
 # These folders test the transports themselves, so each case there runs on all of them.
 OF_TRANSPORTS = ("comm", "process_group")
 
+# In these files each case starts a job and waits for it to fail. So a test runs with each value of
+# each parameter, but not with every combination of them.
+OF_FAULTS = ("test_faults.py", "test_pair_faults.py")
+
 # Slow tests, and a pattern for those of their cases that `make test` keeps. With None it keeps
 # none, since a quicker test makes the same kind of check.
 SAMPLED = {
@@ -28,7 +32,10 @@ SAMPLED = {
     "test_smollm2_is_dealt_fairly": r"\(1, 1, 1, 1, 1\)|0.7",
     "test_lora": "GPT2|gpu",
     "test_gpt2": "spawn",
-    "test_narrower_vector_instructions": "baseline",
+    "test_narrower_vector_instructions": None,  # ctest runs the kernels of each set
+    "test_destroying_a_group_ends_its_pending_calls": "shm",
+    "test_destroying_a_group_ends_its_pending_receives_and_a_forked_worker_is_no_rank": "c10d",
+    "test_async_returns_and_computes_before_the_peer_arrives": "gpu|backend.*32|hosts.*16",
     "test_spawn_returns_whole_tensors_and_refuses_pieces": None,
     "test_a_script_under_torchrun_may_end_without_destroying_its_group": "DETAIL",
     "test_without_shared_memory_auto_falls_back_and_shm_explains": "no memory",
@@ -55,13 +62,36 @@ def _case_of(item):
     return item.path.name, item.originalname, place, others
 
 
-def long_among(items):
+def _on_other_ranks(items):
     """A case runs on one of its numbers of ranks and one of its transports, picked by its name."""
-    found, places = list(filter(_is_sampled_out, items)), collections.defaultdict(list)
+    for case, alike in _grouped(items, _case_of).items():
+        kept = alike[zlib.crc32(repr(case).encode()) % len(alike)]
+        yield from (item for item in alike if item is not kept)
+
+
+def _fault_test_of(item):
+    is_one = item.path.name in OF_FAULTS and item.originalname not in SAMPLED
+    return is_one and hasattr(item, "callspec") and (item.path.name, item.originalname)
+
+
+def _further_combinations(items):
+    for left in _grouped(items, _fault_test_of).values():
+        values = {item: set(map(repr, item.callspec.params.items())) for item in left}
+        unseen = set.union(*values.values())
+        while unseen:
+            kept = max(left, key=lambda item: len(values[item] & unseen))
+            left.remove(kept)
+            unseen -= values[kept]
+        yield from left
+
+
+def _grouped(items, key_of):
+    groups = collections.defaultdict(list)
     for item in items:
-        places[_case_of(item)].append(item)
-    for case, alike in places.items():
-        if case:
-            kept = alike[zlib.crc32(repr(case).encode()) % len(alike)]
-            found += [item for item in alike if item is not kept]
-    return found
+        if key := key_of(item):
+            groups[key].append(item)
+    return groups
+
+
+def long_among(items):
+    return [*filter(_is_sampled_out, items), *_on_other_ranks(items), *_further_combinations(items)]
