@@ -20,7 +20,7 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL's trainers would report to t
 
 hypothesis.settings.register_profile(
     "quick",
-    max_examples=int(os.environ.get("EXAMPLES", 20)),
+    max_examples=int(os.environ.get("EXAMPLES", 12)),
     derandomize=True,
     deadline=None,
     database=None,

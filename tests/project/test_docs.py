@@ -25,24 +25,30 @@ def blocks(language):
     ]
 
 
-@pytest.mark.parametrize("block", blocks("python"))
+SCRIPTS = [each for each in blocks("python") if each.values[0].startswith("# torchrun")]
+
+
+@pytest.mark.parametrize("block", [each for each in blocks("python") if each not in SCRIPTS])
 def test_python(block, request, monkeypatch, tmp_path):
     assert "assert" in block
     monkeypatch.chdir(tmp_path)
-    # The README's start new interpreters, as a user's do. The others fork, which spares the imports.
-    may_fork = block not in PAGES[0].read_text() and "init_process_group" not in block
-    if not block.startswith("# torchrun"):
-        if may_fork:
-            request.getfixturevalue("forked_spawn")
-        exec(block, {"__name__": "__main__"})
-        return
+    if block not in PAGES[0].read_text():  # the README's runs on new interpreters, as a user's does
+        request.getfixturevalue("forked_spawn")
+    exec(block, {"__name__": "__main__"})
+
+
+@pytest.mark.parametrize("forks", [True, pytest.param(False, marks=pytest.mark.long)])
+@pytest.mark.parametrize("block", SCRIPTS)
+def test_script(block, forks, monkeypatch, tmp_path):
+    assert "assert" in block
+    monkeypatch.chdir(tmp_path)
     options = block.partition("\n")[0].split()[2:]
-    if may_fork:
-        jobs.run(lambda rank: jobs.as_under_torchrun(rank) or exec(block, {}), int(options[1]))
-        return
-    Path("this_file.py").write_text(block)
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
-    subprocess.run([*launcher, *options], check=True)
+    if forks:
+        jobs.run_script(block, int(options[1]))
+    else:
+        Path("this_file.py").write_text(block)
+        launcher = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
+        subprocess.run([*launcher, *options], check=True)
 
 
 @pytest.mark.parametrize("block", blocks("console"))

@@ -61,17 +61,21 @@ def _main(body, rank, ranks, port, backend, environment, pipe):
     cloudpickle.loads(body)(pipe)
 
 
+def _new_store():
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    return dist.TCPStore("127.0.0.1", port, None, True, master_listen_fd=listener.detach())
+
+
 @contextlib.contextmanager
 def started(body, ranks, backend="gloo", **environment):
     """Runs body(pipe) on each rank of a new job, and gives the pipes' other ends. Then kills all."""
-    listener = socket.create_server(("127.0.0.1", 0))
-    port = listener.getsockname()[1]
-    store = dist.TCPStore("127.0.0.1", port, None, True, master_listen_fd=listener.detach())
-    pipes, processes = [], []
+    store = _new_store()
+    pipes, processes, pickled = [], [], cloudpickle.dumps(body)
     try:
         for rank in range(ranks):
             pipe, far_end = _context.Pipe()
-            arguments = cloudpickle.dumps(body), rank, ranks, port, backend, environment, far_end
+            arguments = pickled, rank, ranks, store.port, backend, environment, far_end
             processes.append(_context.Process(target=_main, args=arguments))
             processes[-1].start()
             far_end.close()
@@ -123,3 +127,17 @@ def as_under_torchrun(rank):
         RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=ranks, LOCAL_WORLD_SIZE=ranks
     )
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="1", OMP_NUM_THREADS="1")
+
+
+def run_script(text, ranks):
+    """Each rank starts as torchrun would leave it: with a store to join, and no process group."""
+    store = _new_store()
+
+    def body(rank, port=store.port):
+        as_under_torchrun(rank)
+        os.environ.update(MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="True")
+        dist.barrier()
+        dist.destroy_process_group()
+        exec(text, {"__name__": "__main__"})
+
+    run(body, ranks)

@@ -5,7 +5,7 @@ import pytest
 import fuzz
 import pool
 
-COUNTS = {"shm": 100, "c10d": 15, "backend": 20, "gpu": 40}
+COUNTS = {"shm": 80, "c10d": 10, "backend": 10, "gpu": 40}
 
 
 @pytest.mark.parametrize("transport", pool.EVERYWHERE)

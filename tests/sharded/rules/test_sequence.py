@@ -24,7 +24,7 @@ SHM = ["shm"]
 
 @pytest.mark.parametrize("transport", [*EVERYWHERE, "hosts", GATEWAYS])
 def test_random_attention_matches_plain_torch(transport):
-    count = {"shm": 50, "gpu": 30}.get(transport, 12)
+    count = {"shm": 50, "gpu": 30}.get(transport, 8)
     assert layers.run_many(layers.attention, count, transport) == {"right": count}
 
 

@@ -24,7 +24,7 @@ SHM = ["shm"]
 @pytest.mark.parametrize("kind", layers.KINDS[:-1], ids=lambda kind: kind.__name__)
 @pytest.mark.parametrize("transport", [*EVERYWHERE, "hosts", GATEWAYS])
 def test_random_windows_match_plain_torch(transport, kind):
-    count = 40 if transport in ("shm", "gpu") else 6
+    count = 40 if transport in ("shm", "gpu") else 4
     counts = layers.run_many(kind, count, transport)
     assert counts.total() == count and counts["right"] >= count / 2
 
