@@ -119,6 +119,7 @@ void bind_group(py::module_& module) {
     return by_id;
   });
   module.def("group_of", group_from);
+  module.def("wished_transport", wished_transport);
   py::class_<Segment, std::shared_ptr<Segment>>(module, "Segment")
       .def_static("create",
                   [](const std::string& label, int64_t ranks, bool with_channels) {

@@ -21,14 +21,14 @@ int forks_so_far() {
   return forks;
 }
 
-// Whether ANYSHARD_TRANSPORT is "backend". The rendezvous checks that all ranks have the same
-// setting.
-bool wishes_backend() {
-  const char* wish = std::getenv("ANYSHARD_TRANSPORT");  // NOLINT(concurrency-mt-unsafe)
-  return wish != nullptr && std::string_view(wish) == "backend";
-}
+bool wishes_backend() { return wished_transport() == "backend"; }
 
 }  // namespace
+
+std::string_view wished_transport() {
+  const char* wish = std::getenv("ANYSHARD_TRANSPORT");  // NOLINT(concurrency-mt-unsafe)
+  return wish != nullptr && *wish != '\0' ? wish : "auto";
+}
 
 Group::Group(c10::intrusive_ptr<c10d::ProcessGroup> process_group, Rendezvous rendezvous)
     : process_group_(std::move(process_group)),

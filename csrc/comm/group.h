@@ -22,6 +22,9 @@ inline void (*check_interrupt)() = [] {};
 // Rethrows the current exception if `check_interrupt` threw it. The bindings set it.
 inline void (*rethrow_if_interrupt)() = [] {};
 
+// The value of ANYSHARD_TRANSPORT. The rendezvous checks that all ranks have the same valid one.
+std::string_view wished_transport();
+
 class Group : public std::enable_shared_from_this<Group> {
  public:
   // The Python functions by which ranks connect to each other. The first connects the whole group,

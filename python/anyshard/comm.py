@@ -366,6 +366,6 @@ def transport(group: GroupLike = None) -> str:
     """`"shm"`, `"c10d"` or `"backend"`. If the group has made no call yet, every rank must call this."""
     native = _native(group)
     if native.size == 1:
-        wish = _rendezvous.wish()
+        wish = _C.wished_transport()
         return wish if wish == "backend" else _rendezvous.choose({0: wish}, {})
     return native.transport()

@@ -12,6 +12,7 @@ import random
 import warnings
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch.distributed.tensor import DTensor, placement_types
 from torch.testing import assert_close
@@ -62,6 +63,12 @@ def samples_of(op, count, rng):
     return [_C.substituted(x, list(map(pool.on_device, _C.tensors_in(x)))) for x in chosen]
 
 
+def _seed_all():
+    """Samples draw from each of these, and every rank must make the same ones."""
+    for seed in (torch.manual_seed, random.seed, np.random.seed):
+        seed(0)
+
+
 @functools.cache
 def all_samples_of(name):
     """At most 100 of them."""
@@ -69,7 +76,7 @@ def all_samples_of(name):
     kinds = torch.float64, torch.int64, torch.complex128, torch.float32, torch.bool
     if (dtype := next((k for k in kinds if op.supports_dtype(k, "cpu")), None)) is None:
         return []
-    torch.manual_seed(0)
+    _seed_all()
     gradients = op.supports_autograd and (dtype.is_floating_point or dtype.is_complex)
     # `op.sample_inputs` would inspect the call stack for each, which takes longer than the census.
     samples = [
@@ -360,6 +367,7 @@ def at_special_values(group, name, count):
 def on_bad_input(group, name, count):
     """Where torch raises, so does every rank."""
     op, mesh, verdicts = operations()[name], pool.mesh_of(group), []
+    _seed_all()
     for error in list(op.error_inputs_func(op, "cpu") if op.error_inputs_func else ())[:count]:
         sample = error.sample_input.input, error.sample_input.args, error.sample_input.kwargs
         given = _C.tensors_in(sample)

@@ -8,7 +8,6 @@ import torch
 
 from anyshard import _C, _build_check, _version
 from anyshard._pictures import plan, show
-from anyshard._ranks import rendezvous
 
 _DESCRIPTION = "Fast, differentiable operations on tensors that do not split evenly."
 
@@ -38,7 +37,7 @@ def _info(_: argparse.Namespace) -> None:
         "CUDA": devices,
         "CUDA kernels": "built" if _C.built_with_cuda() else "not built",
         "shared memory": _shared_memory(),
-        "ANYSHARD_TRANSPORT": rendezvous.wish(),
+        "ANYSHARD_TRANSPORT": _C.wished_transport(),
     }
     for name, value in rows.items():
         print(f"{name:<21}{value}")

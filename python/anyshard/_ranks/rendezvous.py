@@ -46,10 +46,6 @@ class _Links(NamedTuple):
     watch: _Gloo = None
 
 
-def wish() -> str:
-    return os.environ.get("ANYSHARD_TRANSPORT") or "auto"
-
-
 def host() -> str:
     """A name that is equal for processes that can see each other in /proc. Empty where there is no
     /proc."""
@@ -120,7 +116,9 @@ class Rendezvous:
         self._wish: str | None = None
 
     def of_all(self, group: _C.Group) -> _Links:
-        party = _Party(self._store, group, range(group.size), wish(), self._of_backend)
+        party = _Party(
+            self._store, group, range(group.size), _C.wished_transport(), self._of_backend
+        )
         links = party.meet()
         self._wish = party.wish
         if self._of_backend and len(links.hosts) > 1:
@@ -133,7 +131,7 @@ class Rendezvous:
         channel has no more work."""
         ranks = sorted([group.rank, peer])
         store = dist.PrefixStore(f"pair/{ranks}", self._store)
-        party = _Party(store, group, ranks, self._wish or wish(), True, pause)
+        party = _Party(store, group, ranks, self._wish or _C.wished_transport(), True, pause)
         links = party.meet()
         with _store_errors():
             party.part()
@@ -143,7 +141,9 @@ class Rendezvous:
         """Connects the second group of the same ranks, which compares GPU fingerprints in the
         background: see csrc/comm/device/audits.h."""
         store = _own_connection(dist.PrefixStore("auditor", self._store))
-        return _Party(store, group, range(group.size), self._wish or wish(), False).meet()
+        return _Party(
+            store, group, range(group.size), self._wish or _C.wished_transport(), False
+        ).meet()
 
     def of_lane(self, like: Any, name: int, sends: bool, gives_up: Callable[[], bool]) -> Any:
         """Connects a two-rank communicator for GPU messages: see csrc/comm/p2p/backend_mail.h. NCCL

@@ -93,6 +93,32 @@ def test_a_step_is_not_reused_under_autocast_to_another_dtype(group):
             assert torch.einsum("ij,jk", x, x).dtype == dtype
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: torch.nn.functional.multi_margin_loss(x, torch.tensor([0, 1])),
+        torch.view_as_complex,
+    ],
+    ids=["multi_margin_loss", "view_as_complex"],
+)
+@on_ranks(2, transports=["shm"])
+def test_autocast_widens_the_operands_as_for_torch(group, function):
+    x = torch.tensor([[1, 2], [4, 3]], dtype=torch.bfloat16)
+    with torch.autocast("cpu"):
+        actual = function(anyshard.distribute(x, mesh_of(group), [Shard(0)]))
+        torch.testing.assert_close(actual.full_tensor(), function(x))
+
+
+@pytest.mark.parametrize(
+    ("name", "argument"), [("chunk", 2), ("split", 2), ("split_with_sizes", [2, 1])]
+)
+@on_ranks(2, transports=["shm"])
+def test_the_unsafe_splits_share_memory_though_their_schemas_do_not_say_so(group, name, argument):
+    x = counting(group, (3,), Shard(0))
+    getattr(torch, f"unsafe_{name}")(x, argument)[0].zero_()
+    assert x.tolist() == [0, 0, 3]
+
+
 @pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="other releases lack some")
 def test_each_name_in_the_table_is_a_function_and_has_one_row():
     names = [

@@ -263,7 +263,7 @@ TABLE = [
     step("F.multilabel_margin_loss", partial(losses.reduced_after, rule=partial(
         batched.by_notation, notation="b _, b _ -> b", parameters="input target"
     ))),
-    step("F.multi_margin_loss", partial(losses.reduced_after, rule=losses.multi_margin)),
+    step("F.multi_margin_loss", losses.multi_margin, autocast="composite"),
     step("F.ctc_loss", losses.ctc),
 
     # Reading by index
@@ -352,6 +352,7 @@ TABLE = [
     composite("aten.alias", lambda _, x: x[...], is_blind=True),
     composite("select", slicing.select, is_blind=True),
     view(["split", "split_with_sizes", "chunk", "tensor_split"], slicing.split),
+    view(each("unsafe_{}", ["split", "split_with_sizes", "chunk"]), slicing.split),
 
     # Casts, fills, and new tensors
     step(["detach", "Tensor.data"], casts.detach, always=True),
@@ -444,11 +445,12 @@ TABLE = [
     step(tensors.FUSED_OPTIMIZERS, optimizers.fused, always=True, updated_lists=slice(None)),
     step("aten._amp_foreach_non_finite_check_and_unscale_", optimizers.unscale, updated_lists=slice(2)),
 
-    # Torch's decompositions of these have other gradients than the functions themselves.
+    # Torch's decompositions of these have other gradients or dtypes than the functions themselves.
     along("aten._safe_softmax", "input dim"),
     composite("torch.fill", lambda _, input, value: input.clone().fill_(value)),
     composite(each("aten.{}", [
         "_batch_norm_with_update", "log_sigmoid_forward", "max_pool2d_with_indices_backward",
+        "_log_softmax_backward_data", "_softmax_backward_data",
     ]), gathering.gathered),
 
     # A sharded vocabulary

@@ -29,9 +29,11 @@ def step_for(
         return composite(through_out)
     if func not in RULES and is_property(func):  # it describes the tensor, so a copy will not do
         no_rule(func, "for a tensor that is not replicated", "Use full_tensor() or to_local().")
+    if rule.autocast == "always" and (cast := precision.under_autocast(func, args, kwargs)):
+        return cast
     step: Step = rule.function(func, *args, **kwargs)
     if step.call is gathering.gathered and all(x.spec.replicated for x in operands):
         return gathering.seeded_on_replicas(func, *args, **kwargs)
-    if rule.autocast == "always" or (rule.autocast and step.kind is Kind.COMPOSITE):
-        step = precision.under_autocast(func, args, kwargs, rule.autocast != "always") or step
+    if rule.autocast == "composite" and step.kind is Kind.COMPOSITE:
+        step = precision.under_autocast(func, args, kwargs, only_widens=True) or step
     return precision.for_gradients(step, operands, narrows=not rule.is_wide)

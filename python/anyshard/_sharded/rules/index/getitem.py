@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from anyshard import _C
-from anyshard._sharded.core.moves import as_new, is_partial, reduced, whole_of
+from anyshard._sharded.core.moves import as_new, as_tensor_like, is_partial, reduced, whole_of
 from anyshard._sharded.core.step import Function, Operand, Step, composite
 from anyshard._sharded.core.tensor import ShardedTensor
 from anyshard._sharded.rules.engine import gathering
@@ -149,8 +149,7 @@ def assign(func: Function, x: Any, given: Any, value: Any) -> None:
         x[tuple(map(whole_of, _as_items(given)))] = whole_of(value)
         return
     index = _parsed(x, given)
-    if not isinstance(value, Tensor):
-        value = torch.tensor(value, dtype=x.dtype, device=x.device)
+    value = as_tensor_like(value, x)
     if index.tensors and is_partial(x):
         on_total(func, x, given, value)
         return
