@@ -167,3 +167,25 @@ def test_a_loss_over_no_classes(group, reduction):
 
     for dim in (0, 1):
         compare(loss, [torch.empty(3, 0)] * 2, mesh_of(group), [[Shard(dim)], None])
+
+
+@pytest.mark.parametrize("order", [-0.5, -1, -2])
+@on_ranks(3, transports=["shm"])
+def test_the_second_derivative_of_a_negative_norm_where_a_rank_has_nothing(group, order):
+    def slope(x):
+        return torch.autograd.grad(torch.linalg.vector_norm(x, order), x, create_graph=True)[0]
+
+    x = torch.tensor([1, -2, 3], dtype=torch.float64)
+    compare(slope, [x], mesh_of(group), [[Shard(0, (2, 0, 1))]])
+
+
+@on_ranks(2, transports=["shm"])
+def test_multi_margin_loss_of_plain_scores_and_sharded_targets(group):
+    operands = [torch.randn(3, 4), torch.tensor([0, 3, 1])]
+    compare(F.multi_margin_loss, operands, mesh_of(group), [None, [Shard(0)]])
+
+
+@on_ranks(2, transports=["shm"])
+def test_to_drop_everything_gives_zeros_of_any_dtype(group):
+    x = arange(group, (3,), Shard(0)).long()
+    assert F.dropout(x, 1.0).tolist() == [0, 0, 0]

@@ -9,7 +9,6 @@ from torch import Tensor
 from anyshard._sharded.core.moves import reduced
 from anyshard._sharded.core.step import Function, Operand, Step, composite
 from anyshard._sharded.rules.engine import batched, gathering
-from anyshard._sharded.rules.engine.indices import positions
 from anyshard._torch.arguments import peeked
 
 
@@ -80,6 +79,6 @@ def _multi_margin(
         raise ValueError("multi_margin_loss takes p == 1 or p == 2, and a weight of 1 dimension")
     x, index = reduced(input), target.reshape(*input.shape[:-1], 1)
     terms = (margin - x.gather(-1, index) + x).relu().pow(p)
-    loss = terms.masked_fill(positions(x, x.dim() - 1) == index, 0).mean(-1)
+    loss = terms.masked_fill(torch.arange(x.shape[-1], device=x.device) == index, 0).mean(-1)
     loss = loss if weight is None else loss * weight[index].squeeze(-1)
     return loss.reshape(target.shape) if input.dim() == 1 else loss

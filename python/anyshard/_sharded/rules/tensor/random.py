@@ -69,7 +69,7 @@ def dropout(
         raise ValueError(f"dropout probability has to be between 0 and 1, but got {p}")
     if p == 0 or not training:
         return input
-    kept = torch.empty_like(input).bernoulli_(1 - p).div_((1 - p) or 1)
+    kept = torch.empty_like(input).bernoulli_(1 - p).div_(1 - p) if p < 1 else input.new_zeros(())
     return input.mul_(kept) if inplace else input * kept
 
 
