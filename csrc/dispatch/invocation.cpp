@@ -117,7 +117,10 @@ void Invocation::add_tensor(PyObject* value) {
                          (x.requires_grad() ? 512 : 0) | (operand.is_copy() ? 256 : 0);
   key.push_back(facts | kTensor);
   key.push_back(operand.label ? address_of(operand.spec().ptr()) : address_of(Py_TYPE(value)));
-  if (operand.label) return;
+  if (operand.label) {
+    __builtin_prefetch(as_label(operand.label).memory.get());  // its origin is read next
+    return;
+  }
   has_other_subclass = has_other_subclass || !THPVariable_CheckExact(value);
   if (x.is_nested()) {
     is_cacheable = false;

@@ -75,9 +75,19 @@ void keep(const Invocation& call, const Key& key, std::vector<py::object> held, 
                                  std::move(step)});
 }
 
+// Between two operations a model's weights push all this out of the processor's cache. So the step
+// is fetched while the key is compared.
+void prefetch(const Step& step) {
+  constexpr size_t kCacheLine = 64;
+  for (size_t at = 0; at < sizeof(Step); at += kCacheLine) {
+    __builtin_prefetch(reinterpret_cast<const char*>(&step) + at);
+  }
+}
+
 StepPtr find(PyObject* func, const Key& key) {
   const uint64_t hash = hash_of(func, key);
   if (const auto found = cache().young.find(hash); found != cache().young.end()) {
+    prefetch(*found->second.step);
     return matches(found->second, func, key) ? found->second.step : nullptr;
   }
   const auto found = cache().old.find(hash);
