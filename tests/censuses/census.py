@@ -8,6 +8,7 @@ As a script it prints the figures and the list of docs/reference/operations.md:
 import argparse
 import collections
 import functools
+import math
 import random
 import warnings
 from typing import NamedTuple
@@ -238,6 +239,11 @@ def along_each_dim(group, name, count, dtensor=False):
     return verdicts
 
 
+def _extent(shape):
+    """The number of elements, if no dimension were empty."""
+    return math.prod(max(length, 1) for length in shape)
+
+
 def in_any_layouts(group, name, count, seed=0, order=1):
     """Every operand gets a layout at random, or stays plain. The form in place runs too."""
     op, mesh, rng, verdicts = (
@@ -251,7 +257,7 @@ def in_any_layouts(group, name, count, seed=0, order=1):
             if (expected := expected_of(function, sample, order)) is None:
                 continue
             shapes = [x.shape for x in _C.tensors_in(sample)]
-            if function is not op and expected[0][2][0].numel() > shapes[0].numel():
+            if function is not op and _extent(expected[0][2][0].shape) > _extent(shapes[0]):
                 continue  # torch lets a few of them grow their operand
             chosen = [random_placements(rng, shape, mesh) for shape in shapes]
             if len(shapes) > 1 and rng.random() < 0.5:
