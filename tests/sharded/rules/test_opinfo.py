@@ -140,13 +140,13 @@ def test_at_ties_and_zeros(every):
     assert len(found) > 400 // every and not faults(found), "\n".join(faults(found))
 
 
-@one_in(24)
+@one_in(12)
 def test_a_traced_graph_is_right_on_fresh_values(every):
     found = census.take(census_of_tracing.when_traced, 3, "shm", names(every, 6), count=1)
     unexpected = [f for f in faults(found) if not re.search("refused .*trace", f)]
     right = [name for name, verdicts in found.items() if census.worst(verdicts) == "right"]
     assert not unexpected, "\n".join(unexpected)
-    assert len(found) >= 500 // every and len(right) > 0.9 * len(found)
+    assert len(found) > 500 // every and len(right) > 0.9 * len(found)
 
 
 @one_in(12)

@@ -263,7 +263,9 @@ TABLE = [
     step("F.multilabel_margin_loss", partial(losses.reduced_after, rule=partial(
         batched.by_notation, notation="b _, b _ -> b", parameters="input target"
     ))),
-    step("F.multi_margin_loss", losses.multi_margin, autocast="composite"),
+    step("F.multi_margin_loss", partial(
+        losses.reduced_after, rule=losses.multi_margin
+    ), autocast="composite"),
     step("F.ctc_loss", losses.ctc),
 
     # Reading by index

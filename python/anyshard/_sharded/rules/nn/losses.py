@@ -67,8 +67,7 @@ def _ctc_by_row(func: Function, log_probs: Any, targets: Any, *lengths: Any, **o
 
 
 def multi_margin(func: Function, input: Operand, *args: Any, **kwargs: Any) -> Step:
-    body = _multi_margin if input.ndim in (1, 2) else gathering.gathered
-    return reduced_after(func, input, *args, rule=lambda *_, **__: composite(body), **kwargs)
+    return composite(_multi_margin if input.ndim in (1, 2) else gathering.gathered)
 
 
 def _multi_margin(
