@@ -91,6 +91,7 @@ target_link_libraries(core PUBLIC options)
 add_torch_layer(kernels
   csrc/kernels/attention.cpp
   csrc/kernels/copy.cpp
+  csrc/kernels/decoding.cpp
   csrc/kernels/device_fingerprint.cpp
   csrc/kernels/dispatch.cpp
   csrc/kernels/divergence.cpp
@@ -171,6 +172,7 @@ if(ANYSHARD_EXTENSION)
     csrc/autograd/backward_pass.cpp
     csrc/autograd/collective_operators.cpp
     csrc/autograd/collectives.cpp
+    csrc/autograd/decoding.cpp
     csrc/autograd/device_pass.cpp
     csrc/autograd/devices.cpp
     csrc/autograd/divergence.cpp
@@ -205,6 +207,7 @@ if(ANYSHARD_EXTENSION)
     csrc/patches/shortcuts.cpp
     csrc/bindings/arguments.cpp
     csrc/bindings/collectives.cpp
+    csrc/bindings/compiled.cpp
     csrc/bindings/devices.cpp
     csrc/bindings/errors.cpp
     csrc/bindings/group.cpp

@@ -318,6 +318,11 @@ void record_collective(const Link& link, const SymCall& call, const at::Tensor& 
 
 Result collective(const GroupPtr& group, Call call) {
   std::optional<Untraced> untraced;
+  // A rank compiles alone. What it would compare here, its graph compares as it runs.
+  if (recording != 0 && call.collective == Collective::Compare) {
+    return {.sizes = {static_cast<int64_t>(call.tally)}};
+  }
+  if (recording != 0 && !is_traced()) refuse_tracers("an exchange of numbers between the ranks");
   if (is_traced()) {
     if (!call.on_host && !call.problem) {
       SymCall symbolic = SymCall::of(call);

@@ -43,6 +43,7 @@ bool device_module_says(at::DeviceType device, const char* question);
 std::exception_ptr lasting_exception();
 
 void bind_collectives(py::module_& module);
+void bind_compiled(py::module_& module);
 void bind_devices(py::module_& module);
 void bind_errors(py::module_& module);
 void bind_group(py::module_& module);

@@ -1,5 +1,6 @@
 #include "autograd/aliases.h"
 #include "autograd/collective_operators.h"
+#include "autograd/decoding.h"
 #include "autograd/divergence.h"
 #include "autograd/halo.h"
 #include "autograd/head.h"
@@ -20,6 +21,7 @@ PYBIND11_MODULE(_C, module) {
   anyshard::define_halo_operators();
   anyshard::define_standardize_operators();
   anyshard::define_ring_operators();
+  anyshard::define_decoding_operators();
 
   using namespace anyshard::bindings;
   bind_errors(module);
@@ -36,4 +38,5 @@ PYBIND11_MODULE(_C, module) {
   bind_sequence(module);
   bind_origins(module);
   bind_sharded(module);
+  bind_compiled(module);
 }

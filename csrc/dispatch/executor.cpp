@@ -329,7 +329,9 @@ PyObject* trace_follower = nullptr;
 
 void follow_traces(py::object enter) { trace_follower = enter.release().ptr(); }
 
-int64_t enter_trace() { return is_traced() ? py::handle(trace_follower)().cast<int64_t>() : 0; }
+int64_t enter_trace() {
+  if (recording != 0) return -recording;
+  return is_traced() ? py::handle(trace_follower)().cast<int64_t>() : 0; }
 
 py::object execute(PyObject* func, PyObject* const* values, size_t positional, PyObject* names) {
   const auto [way, function] = rule_of(func);

@@ -182,7 +182,7 @@ bool OriginScope::can_wait(size_t operand) const {
   constexpr int64_t kLeastElements = int64_t{1} << 14;
   const auto needs_grad = [](const Operand& x) { return wants_grad(x.tensor()); };
   const at::Tensor& x = call_.operands[operand].tensor();
-  return !tracking_.has_cut && !is_traced() && use_of(operand) == Use::kRead && !x.is_nested() &&
+  return !tracking_.has_cut && (recording != 0 || !is_traced()) && use_of(operand) == Use::kRead && !x.is_nested() &&
          x.numel() >= kLeastElements && written_.empty() &&
          std::ranges::none_of(call_.operands, needs_grad);
 }
@@ -206,7 +206,9 @@ void OriginScope::stamp(py::handle result) {
     for (const size_t i : waiting_) {
       const at::Tensor& x = call_.operands[i].tensor();
       const at::Tensor& y = is_whole ? THPVariable_Unpack(result.ptr()) : x;
-      read_plain(i, y.is_floating_point() && y.numel() * 8 <= x.numel() ? y : x, parts);
+      // A compiled graph serves many lengths, so there only the width of the result counts.
+      const int64_t size = recording != 0 && y.dim() > 0 ? y.size(-1) : y.numel();
+      read_plain(i, y.is_floating_point() && size * 8 <= x.numel() ? y : x, parts);
     }
     origin_.lineage.claims = joined(parts);
   }

@@ -14,6 +14,10 @@
 
 namespace anyshard {
 
+// Not 0 while python/anyshard/_compile/ records this rank's operators, on tensors without data. Each
+// recording has a number of its own.
+inline thread_local int64_t recording = 0;
+
 inline c10::DispatchKeySet tracers_keys() {
   using enum c10::DispatchKey;
   const c10::impl::LocalDispatchKeySet local = c10::impl::tls_local_dispatch_key_set();
@@ -29,7 +33,7 @@ inline bool has_mode(c10::impl::TorchDispatchModeKey key) {
 inline bool is_traced_without_data() {
   using enum c10::impl::TorchDispatchModeKey;
   const c10::DispatchKeySet keys = tracers_keys();
-  return !keys.empty() && (keys != c10::DispatchKeySet(c10::DispatchKey::Python) ||
+  return !keys.empty() && (keys != c10::DispatchKeySet(c10::DispatchKey::Python) || recording != 0 ||
                            has_mode(FAKE) || has_mode(FUNCTIONAL));
 }
 
@@ -40,7 +44,7 @@ inline bool is_traced() {
 
 // For a call that no operator can stand for.
 inline void refuse_tracers(std::string_view what) {
-  if (!is_traced()) return;
+  if (recording == 0 && !is_traced()) return;
   throw NoRuleError(text("a trace cannot follow ", what,
                          ": the graph would hold this run's result as a constant. Make that call "
                          "outside the traced function."));

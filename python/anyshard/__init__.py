@@ -5,6 +5,7 @@ from typing import Any
 
 from anyshard import _build_check  # noqa: F401  # isort: skip  # must run before _C is loaded
 from anyshard import comm, devices, ops, sequence, vocab
+from anyshard._compile import compile
 from anyshard._errors import GatherWarning, MismatchError, NoRuleError, PeerError, ViewError
 from anyshard._layouts.layout import Layout
 from anyshard._layouts.placements import Partial, Replicate, Shard
@@ -37,6 +38,7 @@ __all__ = [
     "ShardedTensor",
     "ViewError",
     "comm",
+    "compile",
     "devices",
     "distribute",
     "from_dtensor",

@@ -12,10 +12,12 @@ from __future__ import annotations
 
 import typing as _t
 
+from torch.compiler import is_dynamo_compiling as _is_compiling
 from torch.overrides import handle_torch_function as _handle
-from torch.overrides import has_torch_function_unary as _has_rule
+from torch.overrides import has_torch_function_unary as _has_torch_function
 
 from anyshard._ranks.calls import whole_or_eager as _whole_or_eager
+from anyshard._torch.compiler import in_graph as _in_graph
 from anyshard._vocab import lookups as _lookups
 from anyshard._vocab import losses as _losses
 from anyshard._vocab.scores import Scores as _Scores
@@ -46,8 +48,16 @@ __all__ = [
 _R = _t.TypeVar("_R")
 
 
+def _has_rule(x: object) -> bool:
+    """Within a graph of `anyshard.compile`, only its attributes tell a ShardedTensor apart."""
+    return _has_torch_function(x) or (_is_compiling() and hasattr(x, "to_dtensor"))
+
+
 def _by_rule(function: Callable[..., _R], shard: Tensor, *args: _t.Any, **kwargs: _t.Any) -> _R:
     """As torch's own functions do, hands the call to the `__torch_function__` of `shard`."""
+    if _is_compiling() and not _has_torch_function(shard):
+        kwargs |= {"sizes": None, "group": None}
+        return _in_graph(f"vocab.{function.__name__}", *args, **kwargs)  # type: ignore[no-any-return]
     return _handle(function, (shard,), *args, **kwargs)
 
 

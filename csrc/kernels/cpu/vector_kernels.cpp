@@ -1,6 +1,7 @@
 // Compiled once for each CPU_CAPABILITY.
 #include "kernels/cpu/vector_kernels.h"
 
+#include "kernels/cpu/decoding_cpu.h"
 #include "kernels/cpu/divergence_cpu.h"
 #include "kernels/cpu/gather_line_cpu.h"
 #include "kernels/cpu/loss_rows_cpu.h"
@@ -13,7 +14,7 @@ namespace anyshard::cpu::CPU_CAPABILITY {
 VectorKernels vector_kernels() {
   return {
       C10_STRINGIZE(CPU_CAPABILITY), reduce_kernel, row_stats,     row_gradient, divergence_stats,
-      divergence_gradients,          top_indices,   gather_line<>, project};
+      divergence_gradients,          top_indices,   gather_line<>, project, multiply_few_rows, attend_one_query};
 }
 
 }  // namespace anyshard::cpu::CPU_CAPABILITY

@@ -77,6 +77,35 @@ struct Projection {
   }
 };
 
+// A few rows of floats times the transpose of a weight. Each row of `x` is `padded` long.
+struct FewRows {
+  c10::ScalarType dtype;
+  const void* weight;
+  int64_t stride;  // between its rows, in elements
+  int64_t width;
+  const float* x;
+  int64_t padded;
+  int64_t inputs;
+  float* out;
+  int64_t outputs;
+};
+
+// One head's attention for one query. `query` and `out` are padded as the rows of FewRows are.
+struct OneQuery {
+  c10::ScalarType dtype;
+  const float* query;
+  const void* keys;
+  int64_t key_stride;
+  int64_t key_width;
+  const void* values;
+  int64_t value_stride;
+  int64_t value_width;
+  int64_t length;
+  float scale;
+  float* scores;  // holds the additive mask, and is overwritten
+  float* out;
+};
+
 struct VectorKernels {
   const char* name;
   // Null where the op is not defined for the dtype.
@@ -94,6 +123,9 @@ struct VectorKernels {
   GatherLine (*gather_line)(int64_t item_size, bool within_row);
   // Of at most kBlock elements. `table` is 0 or 1, and picks their weights.
   Projection (*project)(c10::ScalarType dtype, const void* block, int64_t count, int64_t table);
+  // For the weight's rows from `begin` to `end`.
+  void (*multiply_few_rows)(const FewRows& job, int64_t begin, int64_t end);
+  void (*attend_one_query)(const OneQuery& job);
 };
 
 namespace DEFAULT {

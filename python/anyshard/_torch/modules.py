@@ -27,6 +27,10 @@ def parameters_of(modules: Sequence[torch.nn.Module]) -> list[Tensor]:
     return [x for module in modules for x in module._parameters.values() if x is not None]
 
 
+def is_compiled_in_place(module: torch.nn.Module) -> bool:
+    return module._compiled_call_impl is not None
+
+
 def unwrapped(model: Any) -> Any:
     """The model inside any wrappers of `torch.compile` or DDP."""
     if isinstance(model, torch.nn.parallel.DistributedDataParallel):

@@ -71,6 +71,8 @@ _LOCAL: dict[str, Callable[..., Any]] = {
     "keyed_bernoulli": lambda key, shape, *_: key.new_empty(shape, dtype=torch.bool),
     "with_gradient_of": _like_first,
     "with_compared_gradient": _like_first,
+    "linear_of_few": lambda x, weight, _: x.new_empty((x.shape[0], weight.shape[0])),
+    "attention_of_one": lambda q, k, v, *_: q.new_empty((*q.shape[:3], v.shape[3])),
 }
 _COMMUNICATING: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(_COLLECTIVES, _of_shape),

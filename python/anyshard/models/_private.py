@@ -115,6 +115,19 @@ def trainer_moving_a_model() -> Any:
     return frame and frame.f_locals["self"]
 
 
+def cache_request(method: Any, args: Any, kwargs: Any) -> tuple[Any, Any, bool, dict[str, Any]]:
+    """Of a call of `_prepare_cache_for_generation`: the configuration, the model's arguments, whether
+    an assistant takes part, and all arguments by name."""
+    given = inspect.signature(method).bind(*args, **kwargs).arguments
+    config = given["generation_config"]
+    is_assisted = config.is_assistant or given["generation_mode"] == "assisted_generation"
+    return config, given["model_kwargs"], is_assisted, dict(given)
+
+
+def takes_static_cache(model: Any) -> bool:
+    return bool(model._can_compile_fullgraph and model._supports_default_dynamic_cache())
+
+
 def implementations_of(model: Any) -> dict[str, Any]:
     return {
         "attn_implementation": model.config._attn_implementation,

@@ -11,21 +11,27 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from anyshard import _C
+from anyshard._compile.capture import around_graph, wanted
+from anyshard._layouts.placements import Shard
 from anyshard._sharded import ShardedTensor
-from anyshard._sharded.core.executor import views_may_move
+from anyshard._sharded.core.executor import moving_views
 from anyshard._sharded.core.mesh import Mesh, mesh_of
 from anyshard._sharded.core.origins import verdict_at_end
-from anyshard._torch.compiler import never_compile
-from anyshard._torch.modules import modules_of
-from anyshard.models import _private
+from anyshard._torch import graphs
+from anyshard._torch.compiler import constant_result, inline_only, never_compile, never_compiled_itself
+from anyshard._torch.modules import is_compiled_in_place, modules_of
+from anyshard.models import _decoding, _private
 from anyshard.models._agreement import agree_on_new_weights, has_new_weights, random_as_first_rank
 from anyshard.models._foreign import check_layers
 
-_METHODS = "forward", "generate", "resize_token_embeddings", "_get_stopping_criteria", "_apply"
+_METHODS = [
+    "forward", "generate", "resize_token_embeddings", "_get_stopping_criteria",
+    "_prepare_cache_for_generation", "_apply",
+]  # fmt: skip
 
 
 def is_cut(x: ShardedTensor) -> bool:
-    return bool(x._spec.cutting(*range(x.dim())))
+    return any(isinstance(each, Shard) for each in x.placements)
 
 
 def sharded_tensors(model: nn.Module) -> dict[str, ShardedTensor]:
@@ -40,6 +46,7 @@ def set_tensor(model: nn.Module, name: str, value: Tensor) -> None:
     setattr(model.get_submodule(owner), attribute, value)
 
 
+@inline_only
 def plain(value: Any, *, gather: bool = True) -> Any:
     """`value` with plain tensors. Without `gather`, those that are cut stay as they are."""
     if type(value) is ShardedTensor:
@@ -70,26 +77,54 @@ class Runner:
         self, model: Any, device_mesh: DeviceMesh, shares: tuple[float, ...] | None
     ) -> None:
         self.model, self.device_mesh, self.shares = model, device_mesh, shares
-        self._is_generating = False
+        self._is_generating = self._has_prompt = False
         for name in _METHODS:
             if hasattr(type(model), name):
                 replace_method(model, name, getattr(self, name), getattr(model, name))
         model._anyshard = self
 
+    @never_compiled_itself
     def forward(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self._is_generating:  # so logits processors, beams and streamers see plain tensors
-            return plain(method(*args, **kwargs))
-        with self._running("forward", is_random=self.model.training):
+        """Within `generate` it gathers the logits, so that processors, beams and streamers see plain
+        tensors."""
+        if torch.compiler.is_dynamo_compiling():
+            _join_graph(self, self.model.training and not self._is_generating, self.is_off)
+            return plain(method(*args, **kwargs), gather=self._is_generating)
+        if self._is_generating:
+            return plain(self._step(method)(*args, **kwargs))
+        leave = self._enter_forward()
+        try:
             return plain(method(*args, **kwargs), gather=False)
+        finally:
+            _call_eagerly(leave)
+
+    @inline_only
+    def _enter_forward(self) -> Callable[[], None]:
+        """A `with` in `forward` itself would let Dynamo compile the context's code."""
+        stack = contextlib.ExitStack()
+        stack.enter_context(self._running("forward", is_random=self.model.training))
+        return stack.close
+
+    @inline_only
+    def _step(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        """A prompt is run eagerly. It is bound by arithmetic, and its length varies."""
+        compiler, is_prompt = _decoding.compiler.get(), not self._has_prompt
+        self._has_prompt = True
+        return method if is_prompt or compiler is None else _compiled_by(compiler, method)
 
     def generate(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         was_generating = self._is_generating
         with self._running("generate", is_random=True), verdict_at_end():
-            self._is_generating = True
+            self._is_generating, self._has_prompt = True, False
             try:
                 return plain(method(*args, **kwargs))
             finally:
                 self._is_generating = was_generating
+
+    def _prepare_cache_for_generation(self, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if _decoding.compiler.get() or is_compiled_in_place(self.model):
+            return _decoding.prepare_cache(self.model, method, args, kwargs)
+        return method(*args, **kwargs)
 
     def resize_token_embeddings(self, method: Any, /, *args: Any, **kwargs: Any) -> Any:
         with self._running("resize_token_embeddings", is_random=True):  # it draws the new rows
@@ -127,7 +162,7 @@ class Runner:
     def _running(self, name: str, is_random: bool) -> Iterator[None]:
         if not self.is_off:
             self._look_for_changes()
-        with self.drawing(name) if is_random else moving_views():
+        with self.drawing(name) if is_random else moving_views(), wanted():
             yield
 
     @contextlib.contextmanager
@@ -144,13 +179,26 @@ def on_device_of(mesh: Mesh | None) -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext() if index is None else torch.accelerator.device_index(index)
 
 
-@contextlib.contextmanager
-def moving_views() -> Iterator[None]:
-    before = views_may_move.set(True)
-    try:
-        yield
-    finally:
-        views_may_move.reset(before)
+@constant_result
+def _join_graph(runner: Runner, is_random: bool, is_off: bool) -> None:
+    """Dynamo runs this as it traces `forward`. New weights fail its guards, and so come by here."""
+    with graphs.outside_compiler():
+        if not is_off:
+            runner._look_for_changes()
+    context = functools.partial(runner.drawing, "forward") if is_random else contextlib.nullcontext
+    around_graph(runner, context, views_may_move=True)
+
+
+@inline_only
+def _call_eagerly(function: Callable[[], None]) -> None:
+    function()
+
+
+def _compiled_by(compiler: Any, method: Callable[..., Any]) -> Callable[..., Any]:
+    steps = vars(compiler).setdefault("anyshard_steps", {})
+    if method not in steps:
+        steps[method] = compiler(method)
+    return steps[method]  # type: ignore[no-any-return]
 
 
 class _OnAnyRank(transformers.StoppingCriteria):  # type: ignore[misc]

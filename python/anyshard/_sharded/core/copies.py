@@ -10,7 +10,7 @@ from anyshard import _C
 from anyshard._sharded.core import pieces
 from anyshard._sharded.core.step import Step
 from anyshard._sharded.core.tensor import ShardedTensor, alias, label
-from anyshard._torch.tensors import as_pieces
+from anyshard._torch.tensors import as_pieces, identity_of_storage
 
 # How the base has changed: by a write that only a checksum shows, or by one that was counted.
 _UNSEEN, _SEEN = 1, 2
@@ -43,6 +43,11 @@ class Copy:
         for group in self._groups:
             flag = _C.greatest_flag(group, flag, _CALLER)
         return flag
+
+    def storages_of_bases(self) -> set[int]:
+        """The memory whose writes it follows. Call it within `as_pieces()`."""
+        earlier = self._base_copy.storages_of_bases() if self._base_copy else set()
+        return {identity_of_storage(self._base), *earlier}
 
     def _make(self) -> Tensor:
         step, piece = self._step, self._base

@@ -1,7 +1,9 @@
 """The Python side of csrc/dispatch, which runs every step. It calls these functions when its cache
 has no step for a call, and for work that is too rare to be native."""
 
+import contextlib
 import contextvars
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -51,6 +53,15 @@ def _decide(
 # Lets `view` move data as `reshape` does. It is set while a model from anyshard.models runs, since
 # its user cannot change that model's code.
 views_may_move = contextvars.ContextVar("views_may_move", default=False)
+
+
+@contextlib.contextmanager
+def moving_views(may_move: bool = True) -> Iterator[None]:
+    before = views_may_move.set(may_move)
+    try:
+        yield
+    finally:
+        views_may_move.reset(before)
 
 
 def _with_values(readers: list[Any], func: Function, /, *args: Any, **kwargs: Any) -> Any:

@@ -85,6 +85,9 @@ class Mesh:
         self.native.set_everyone(group)
         return group, positions
 
+    def names_of_spans(self) -> set[str]:
+        return {group.name for group, _ in self._spans.values()}
+
     def group_along(self, dims: int) -> _C.Group:
         """A group that spans the mesh dimensions whose bits are set in `dims`."""
         return self.groups[dims.bit_length() - 1] if dims.bit_count() == 1 else self.everyone[0]

@@ -115,7 +115,6 @@ def _intercept() -> None:
     patches.intercept_process_groups(lambda name: _refusal(name, _FOR_COLLECTIVES))
     patches.before_seeding_backward(gradients.plain_seeds)
     patches.zero_inputs_of_shape_inference()
-    patches.hide_from_dynamo(ShardedTensor)
 
 
 on_first_mesh.append(_intercept)

@@ -13,7 +13,6 @@ from anyshard._torch.patches.checkpoint import (
 )
 from anyshard._torch.patches.compiler import (
     follow_make_fx,
-    hide_from_dynamo,
     keep_in_order_in_inductor,
 )
 from anyshard._torch.patches.distributed import (
@@ -22,6 +21,7 @@ from anyshard._torch.patches.distributed import (
     register_backend,
     zero_inputs_of_shape_inference,
 )
+from anyshard._torch.patches.dynamo import before_compiled_attribute, follow_dynamo
 from anyshard._torch.patches.frameless import frameless
 from anyshard._torch.patches.native_calls import (
     add_shortcuts,
@@ -36,14 +36,15 @@ from anyshard._torch.patches.native_calls import (
 __all__ = [
     "add_shortcuts",
     "before_checkpointing",
+    "before_compiled_attribute",
     "before_ending_group",
     "before_fsdp_takes",
     "before_gathering_state",
     "before_seeding_backward",
     "before_writing_safetensors",
+    "follow_dynamo",
     "follow_make_fx",
     "frameless",
-    "hide_from_dynamo",
     "intercept_conversions",
     "intercept_ddp",
     "intercept_memory_readers",

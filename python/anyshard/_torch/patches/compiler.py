@@ -1,4 +1,4 @@
-"""Dynamo, Inductor and `make_fx`."""
+"""Inductor and `make_fx`."""
 
 import itertools
 import operator
@@ -13,12 +13,6 @@ from anyshard._torch.dispatching import Function
 
 _SPEC = "anyshard_spec"  # in the `meta` of a node whose value was a ShardedTensor
 _traces = itertools.count(1)
-
-
-def hide_from_dynamo(kind: type) -> None:
-    import torch._dynamo
-
-    torch._dynamo.config.nontraceable_tensor_subclasses.add(kind)
 
 
 def keep_in_order_in_inductor(overload: Any) -> None:

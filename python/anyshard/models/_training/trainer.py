@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from anyshard import _C
 from anyshard._layouts.placements import Replicate, Shard
 from anyshard._sharded import distribute
+from anyshard._sharded.core.executor import moving_views
 from anyshard._sharded.core.mesh import mesh_of
 from anyshard.models._agreement import (
     agree_on_new_weights,
@@ -23,7 +24,7 @@ from anyshard.models._agreement import (
     together,
 )
 from anyshard.models._files.saving import mesh_of_model
-from anyshard.models._running import moving_views, plain, runner_in, sharded_tensors
+from anyshard.models._running import plain, runner_in, sharded_tensors
 from anyshard.models._sharding import mesh_of_all_ranks, shard_like
 from anyshard.models._training import libraries, one_process
 from anyshard.models._training.checkpoints import NAME, WholeCheckpoints

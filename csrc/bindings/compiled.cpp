@@ -1,0 +1,95 @@
+// What python/anyshard/_compile/ needs. A compiled graph runs no executor, so its origins are made
+// at its edges, for hundreds of tensors at a time.
+#include "autograd/collectives.h"
+#include "bindings/bindings.h"
+#include "comm/handshake/claims.h"
+#include "dispatch/labels.h"
+#include "dispatch/writes.h"
+#include "kernels/checksum.h"
+#include "kernels/decoding.h"
+
+namespace anyshard::bindings {
+namespace {
+
+// The digests and the claims of these ShardedTensors, as those of one.
+Origin origin_of_all(const std::shared_ptr<MeshGroups>& mesh, const py::tuple& values,
+                     const Sizes& positions) {
+  uint64_t digest = 0;
+  std::vector<ClaimsPtr> parts;
+  for (const int64_t at : positions) {
+    const py::object label = dispatch::label_in(values[at]);
+    digest = mixed(digest, dispatch::as_label(label).digest);
+    parts.push_back(dispatch::as_label(label).memory->claims);
+  }
+  return {mesh, static_cast<uint32_t>(digest), {joined(parts)}};
+}
+
+// A tensor that a graph takes to be the same on all ranks along `dims`.
+struct Compared {
+  int64_t position;
+  const std::string* operation;
+  MeshDims dims;
+  std::optional<at::ScalarType> autocast;
+};
+
+Origin with_compared(Origin origin, const py::tuple& values, const py::list& compared) {
+  std::vector<ClaimsPtr> parts{origin.lineage.claims};
+  for (const py::handle item : compared) {
+    const auto& each = item.cast<const Compared&>();
+    const py::object object = values[each.position];
+    const at::Tensor& x = THPVariable_Unpack(object.ptr());
+    if (!can_claim(x)) continue;
+    const bool is_parameter = py::type::handle_of(object).ptr() == ParameterClass;
+    const auto plain = is_parameter ? Claim::kParameter : Claim::kOperand;
+    const auto kind = dispatch::is_sharded(object) ? Claim::kReplica : plain;
+    Claim claim = claim_of(x, kind, each.operation);
+    claim.key = mixed(claim.key, parts.size());
+    claim.is_handed_out = kind == Claim::kReplica && dispatch::is_handed_out(x);
+    if (each.autocast && kind == Claim::kOperand && x.scalar_type() == at::kFloat) {
+      claim.values.tolerance = tolerance_of(*each.autocast);
+    }
+    parts.push_back(claimed(std::move(claim), each.dims));
+  }
+  origin.lineage.claims = joined(parts);
+  return origin;
+}
+
+// A guard of Dynamo's, which runs for each sharded input at each call.
+struct LayoutGuard {
+  py::object spec;
+  MeshDims own_dims;  // along which the spec itself is cut or partial
+  MeshDims spanned, data_parallel;
+  py::object fits;  // asked of any other spec
+
+  bool operator()(py::handle x) const {
+    if (!dispatch::is_sharded(x)) return false;
+    const py::object label = dispatch::label_in(x);
+    const dispatch::Label& own = dispatch::as_label(label);
+    return own.memory->data_parallel == data_parallel &&
+           (own.memory->spanned | own_dims) == spanned && (own.spec.is(spec) || fits(x).cast<bool>());
+  }
+};
+
+}  // namespace
+
+void bind_compiled(py::module_& module) {
+  module.def("set_recording", [](int64_t number) { return std::exchange(recording, number); });
+  module.def("is_recording", [] { return recording != 0; });
+  module.def("origin_of_all", origin_of_all);
+  py::class_<Compared>(module, "Compared")
+      .def(py::init([](int64_t position, const std::string& operation, MeshDims dims,
+                       std::optional<at::ScalarType> autocast) {
+        return Compared{position, interned(operation), dims, autocast};
+      }));
+  module.def("with_compared", with_compared);
+  module.def("layout_guard", [](py::object spec, const Origin& origin, py::object fits) {
+    const auto own_dims = spec.attr("spanned").cast<MeshDims>();
+    return py::cpp_function(LayoutGuard{std::move(spec), own_dims, origin.lineage.spanned,
+                                        origin.lineage.data_parallel, std::move(fits)});
+  });
+  module.def("is_handed_out", dispatch::is_handed_out);
+  module.def("linear_of_few", linear_of_few, WithoutGil());
+  module.def("attention_of_one", attention_of_one, WithoutGil());
+}
+
+}  // namespace anyshard::bindings

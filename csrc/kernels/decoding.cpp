@@ -1,0 +1,136 @@
+#include "kernels/decoding.h"
+
+#include <ATen/Dispatch.h>
+#include <ATen/ExpandUtils.h>
+#include <ATen/Parallel.h>
+
+#include "kernels/dispatch.h"
+#include "kernels/output.h"
+#include "layout/shape.h"
+
+namespace anyshard {
+namespace {
+
+// Rows of floats are padded with zeros to a multiple of this, so that a kernel may read or write a
+// whole last step.
+constexpr int64_t kWidestStep = 32;
+
+// Calls `visit` with the address of the tensor's first element.
+template <class Visit>
+void with_elements(const at::Tensor& x, Visit visit) {
+  switch (x.scalar_type()) {
+    case at::kFloat:
+      return visit(static_cast<const float*>(x.const_data_ptr()));
+    case at::kBFloat16:
+      return visit(static_cast<const at::BFloat16*>(x.const_data_ptr()));
+    default:
+      return visit(static_cast<const at::Half*>(x.const_data_ptr()));
+  }
+}
+
+// Reads `count` elements along the last dimension of `x`, from the element `first` on.
+void widen(const at::Tensor& x, int64_t first, int64_t count, float* to) {
+  const int64_t step = x.size(-1) == 1 ? 0 : x.stride(-1);
+  with_elements(x, [&](const auto* from) {
+    if (step == 1) {
+      std::copy_n(from + first, count, to);
+      return;
+    }
+    for (int64_t i = 0; i < count; ++i) to[i] = from[first + (i * step)];
+  });
+}
+
+void narrow(const float* from, int64_t count, const at::Tensor& out, int64_t first) {
+  with_elements(out, [&]<class T>(const T*) {
+    std::copy_n(from, count, static_cast<T*>(out.mutable_data_ptr()) + first);
+  });
+}
+
+void check_alike(const char* name, std::initializer_list<const at::Tensor*> operands) {
+  const at::ScalarType dtype = (*operands.begin())->scalar_type();
+  const bool is_narrow = dtype == at::kFloat || dtype == at::kBFloat16 || dtype == at::kHalf;
+  for (const at::Tensor* x : operands) {
+    TORCH_CHECK(x == nullptr || (is_narrow && x->is_cpu() && x->scalar_type() == dtype), name,
+                " takes CPU tensors of one dtype, which is float32, bfloat16 or float16");
+  }
+}
+
+at::Tensor with_dense_rows(const at::Tensor& x) { return x.stride(-1) == 1 ? x : x.contiguous(); }
+
+// Where a head's part of a tensor of (batch, heads, ...) starts. A length of 1 is broadcast.
+int64_t start_of_head(const at::Tensor& x, int64_t sample, int64_t head) {
+  return (x.size(0) == 1 ? 0 : sample * x.stride(0)) + (x.size(1) == 1 ? 0 : head * x.stride(1));
+}
+
+}  // namespace
+
+at::Tensor linear_of_few(const at::Tensor& x, const at::Tensor& weight,
+                         const std::optional<at::Tensor>& bias) {
+  check_alike("linear_of_few", {&x, &weight, bias ? &*bias : nullptr});
+  TORCH_CHECK(x.dim() == 2 && weight.dim() == 2 && x.size(1) == weight.size(1) &&
+                  (!bias || bias->sizes() == weight.sizes().slice(0, 1)),
+              "linear_of_few cannot multiply ", x.sizes(), " by a weight of ", weight.sizes());
+  const at::Tensor rows = with_dense_rows(weight);
+  const int64_t inputs = x.size(0), outputs = rows.size(0), width = x.size(1);
+  const int64_t padded = round_up(width, kWidestStep);
+  at::Tensor result = new_output({inputs, outputs}, x.scalar_type(), at::kCPU);
+  const bool is_wide = x.scalar_type() == at::kFloat;
+  thread_local std::vector<float> wide, sums, offsets;
+  wide.assign(inputs * padded, 0);
+  for (int64_t i = 0; i < inputs; ++i) widen(x, i * x.stride(0), width, wide.data() + (i * padded));
+  if (!is_wide) sums.resize(inputs * outputs);
+  float* out = is_wide ? result.mutable_data_ptr<float>() : sums.data();
+  const cpu::FewRows job{rows.scalar_type(), rows.const_data_ptr(), rows.stride(0), width, wide.data(), padded, inputs, out, outputs};
+  at::parallel_for(0, outputs, 1 + (kParallelGrain / (width + 1)), [&](int64_t begin, int64_t end) {
+    vector_kernels().multiply_few_rows(job, begin, end);
+  });
+  if (bias) {
+    offsets.resize(outputs);
+    widen(*bias, 0, outputs, offsets.data());
+    for (int64_t i = 0; i < inputs; ++i) {
+      for (int64_t j = 0; j < outputs; ++j) out[(i * outputs) + j] += offsets[j];
+    }
+  }
+  if (!is_wide) narrow(out, inputs * outputs, result, 0);
+  return result;
+}
+
+at::Tensor attention_of_one(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                            const std::optional<at::Tensor>& mask, double scale) {
+  check_alike("attention_of_one", {&query, &key, &value});
+  if (mask) check_alike("the mask of attention_of_one", {&*mask});
+  const auto fits = [&] {
+    if (query.dim() != 4 || key.dim() != 4 || value.dim() != 4) return false;
+    const std::array scores{query.size(0), query.size(1), int64_t{1}, key.size(2)};
+    return query.size(2) == 1 && query.size(0) == key.size(0) && query.size(3) == key.size(3) &&
+           key.sizes().slice(0, 3) == value.sizes().slice(0, 3) && key.size(1) > 0 &&
+           query.size(1) % key.size(1) == 0 &&
+           (!mask || (mask->dim() == 4 && at::is_expandable_to(mask->sizes(), scores)));
+  };
+  TORCH_CHECK(fits(), "attention_of_one cannot take a query of ", query.sizes(), ", keys of ",
+              key.sizes(), " and values of ", value.sizes(), ", or not with this mask");
+  const at::Tensor keys = with_dense_rows(key), values = with_dense_rows(value);
+  const int64_t heads = query.size(1), group = heads / keys.size(1), length = keys.size(2);
+  const int64_t key_width = keys.size(3), value_width = values.size(3);
+  at::Tensor result = new_output({query.size(0), heads, 1, value_width}, query.scalar_type(), at::kCPU);
+  const auto attend = [&](int64_t begin, int64_t end) {
+    thread_local std::vector<float> wide, scores, out;
+    wide.assign(round_up(key_width, kWidestStep), 0);
+    out.resize(round_up(value_width, kWidestStep));
+    for (int64_t i = begin; i < end; ++i) {
+      const int64_t sample = i / heads, head = i % heads;
+      const auto rows_of = [&](const at::Tensor& x) {
+        return static_cast<const std::byte*>(x.const_data_ptr()) + (start_of_head(x, sample, head / group) * x.element_size());
+      };
+      widen(query, start_of_head(query, sample, head), key_width, wide.data());
+      scores.assign(length, 0);
+      if (mask) widen(*mask, start_of_head(*mask, sample, head), length, scores.data());
+      vector_kernels().attend_one_query({query.scalar_type(), wide.data(), rows_of(keys), keys.stride(2), key_width, rows_of(values), values.stride(2), value_width, length, static_cast<float>(scale), scores.data(), out.data()});
+      narrow(out.data(), value_width, result, i * value_width);
+    }
+  };
+  at::parallel_for(0, query.size(0) * heads, 1 + (kParallelGrain / ((length * key_width) + 1)), attend);
+  return result;
+}
+
+}  // namespace anyshard

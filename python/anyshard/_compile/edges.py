@@ -1,0 +1,175 @@
+"""What happens at each call of a compiled graph: ShardedTensors become pieces and back, and the ranks
+compare what the executor would have compared along the way."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from anyshard import _C
+from anyshard._compile.digests import Digest
+from anyshard._compile.lengths import Lengths
+from anyshard._compile.replay import Output, spec_from
+from anyshard._errors import MismatchError
+from anyshard._sharded.core import copies, origins
+from anyshard._sharded.core.mesh import Mesh
+from anyshard._sharded.core.spec import Spec
+from anyshard._sharded.core.tensor import alias, label
+from anyshard._torch import graphs
+from anyshard._torch.tensors import as_pieces
+
+CALLER = "a compiled graph"
+
+
+@dataclass
+class OnMesh:
+    """A graph's use of one mesh. Positions count its inputs, and then its results."""
+
+    mesh: Mesh
+    dims: int = 0  # along which it communicates
+    inputs: list[int] = field(default_factory=list)
+    compared: list[_C.Compared] = field(default_factory=list)
+
+
+class _AtLengths(NamedTuple):
+    digest: int
+    specs: list[Spec | None]
+
+
+@dataclass
+class Edges:
+    code: CodeType
+    is_whole: bool  # as under fullgraph=True
+    wants_to_stop: bool
+    meshes: list[OnMesh]
+    digest: Digest
+    symbols: dict[Any, int]  # and their positions
+    outputs: Sequence[Output | None]
+    constants: tuple[Tensor, ...]
+    sharded: list[int]  # the positions of such inputs
+    copies: list[int]
+    written: list[int]
+    handed_out: list[int]  # inputs and results whose memory a plain tensor may share
+    gives_plain: bool  # results that were computed from ShardedTensors
+    has_backward: bool
+    contexts: list[Callable[[], Any]]
+
+    def __post_init__(self) -> None:
+        self._at, self._has_run = functools.lru_cache(1024)(self._work_out), False
+
+    def _work_out(self, *values: int) -> _AtLengths:
+        lengths = Lengths(dict(zip(self.symbols, values, strict=True)))
+        specs = [each and spec_from(lengths.filled(each.spec)) for each in self.outputs]
+        return _AtLengths(self.digest.at(lengths), specs)
+
+    def run(self, graph: Callable[..., Any], /, *inputs: Any) -> tuple[Any, ...]:
+        at = self._at(*[inputs[i] for i in self.symbols.values()])
+        copies.refresh(*[inputs[i] for i in self.copies])
+        found = [_C.origin_of_all(each.mesh.native, inputs, each.inputs) for each in self.meshes]
+        self._agree(at.digest, found)
+        with contextlib.ExitStack() as stack, as_pieces():
+            for context in self.contexts:
+                stack.enter_context(context())
+            # The first call runs under a check of torch's that takes only plain tensors.
+            pieces = inputs if self._has_run and not self.has_backward else self._pieces(inputs)
+            results, self._has_run = graph(*pieces, *self.constants), True
+            values = (*inputs, *results)
+            for i in self.written:
+                _C.count_write(inputs[i])
+            for i in self.handed_out:
+                _C.hand_out(values[i])
+            found = [_C.with_compared(origin, values, each.compared) for origin, each in zip(found, self.meshes, strict=True)]
+            by_mesh = {each.mesh: origin for each, origin in zip(self.meshes, found, strict=True)}
+            labelled = self._labelled(list(values), len(inputs), at, by_mesh)
+        for each, origin in zip(self.meshes, found, strict=True):
+            for m, group in enumerate(each.mesh.groups):
+                if each.dims >> m & 1:
+                    origin.compare(group, 1 << m, CALLER)
+        if self.gives_plain and not self.has_backward:
+            origins.after_reading()
+        return labelled
+
+    def _pieces(self, inputs: tuple[Any, ...]) -> list[Any]:
+        """Backward runs with the rules on, so what it has saved must be plain."""
+        pieces = list(inputs)
+        with torch.set_grad_enabled(self.has_backward):
+            for i in self.sharded:
+                pieces[i] = alias(inputs[i]) if inputs[i].requires_grad else inputs[i].detach()
+        return pieces
+
+    def _agree(self, digest: int, found: list[_C.Origin]) -> None:
+        """Before any of the graph's collectives, the ranks make sure that they run the same one."""
+        stops = self.wants_to_stop
+        for each, origin in zip(self.meshes, found, strict=True):
+            for m, group in enumerate(each.mesh.groups):
+                if each.dims >> m & 1:
+                    rows = _C.share(group, [digest, origin.digest, stops], CALLER, "")
+                    if len(set(rows)) > 1:
+                        _check_same(rows)
+                    stops = any(row[2] for row in rows)
+        if stops:
+            self._stop()
+
+    def _stop(self) -> None:
+        message = (
+            f"{self.code.co_name} was compiled {graphs.recompile_limit()} times, which is torch's "
+            "recompile_limit. A length that is cut, a layout or a Python value keeps changing."
+        )
+        if self.is_whole:
+            raise RuntimeError(f"{message} Under fullgraph=True it cannot run eagerly instead.")
+        warnings.warn(f"{message} From now on all ranks run it eagerly.", stacklevel=2)
+        graphs.stop_compiling(self.code, also_within=True)
+
+    def _labelled(self, values: list[Any], count: int, at: _AtLengths, by_mesh: dict[Mesh, _C.Origin]) -> tuple[Any, ...]:
+        for i in self.written:
+            x = values[i]
+            own, mesh = origins.of(x), x._spec.mesh
+            write = origins.new(mesh, _mixed(at.digest, by_mesh[mesh].digest)).with_digest(f"a write in {CALLER}", mesh.native.dims & ~own.data_parallel)
+            _C.set_origin(x, own.joined([by_mesh[mesh], write]))
+        for i, (output, spec) in enumerate(zip(self.outputs, at.specs, strict=True), count):
+            y = values[i]
+            if output is None or spec is None:
+                if self.gives_plain and self.has_backward and isinstance(y, Tensor) and y.grad_fn:
+                    for origin in by_mesh.values():  # what is still unchecked passes to the gradients
+                        origin.watch_gradient(y, 0, CALLER, None)
+                continue
+            base = None if output.base is None else values[output.base]
+            if output.is_base:
+                values[i] = base
+                continue
+            values[i] = y = label(y.detach() if self.has_backward and not y.requires_grad else y, spec)
+            whole = by_mesh[spec.mesh]
+            digest = _mixed(at.digest, whole.digest, i - count)
+            own = _C.Origin(spec.mesh.native, digest, output.spanned, output.data_parallel)
+            if base is not None:
+                _C.share_origin(y, base)
+                own = own.joined([origins.of(base)])
+                if base._copy:
+                    y._copy = base._copy
+            _C.set_origin(y, own.joined([whole]))
+        return tuple(values[count : count + len(self.outputs)])
+
+
+def _mixed(*numbers: int) -> int:
+    return hash(numbers) % 2**32
+
+
+def _check_same(rows: list[tuple[int, ...]]) -> None:
+    for column, cause in enumerate(_CAUSES):
+        if others := [rank for rank, row in enumerate(rows) if row[column] != rows[0][column]]:
+            raise MismatchError(f"{CALLER} differs between ranks 0 and {others[0]} of its group. {cause}")
+
+
+_CAUSES = (
+    "They run different operations on ShardedTensors, or with different shapes, layouts or numbers. "
+    "A graph break on some ranks only, as from `if rank == 0: print(...)`, does that too: move it "
+    "out of the compiled function.",
+    "Its sharded inputs were made by different operations. Every rank must make the same calls, with "
+    "the same integers, and compile the same functions.",
+)

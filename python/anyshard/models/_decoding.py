@@ -1,0 +1,82 @@
+"""The static cache of a sharded model, and `generate` through a compiled step."""
+
+import contextvars
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import cache_utils
+
+from anyshard._sharded import ShardedTensor
+from anyshard._torch import graphs, patches
+from anyshard._torch.compiler import keep_address
+from anyshard.models import _private
+
+# Within `generate` of a compiled module: the decorator that compiles as that module was compiled.
+compiler = contextvars.ContextVar[Callable[..., Any] | None]("compiler", default=None)
+
+# A cache's length is a multiple of this, so that most prompts share one graph of fixed shapes.
+_CACHE_STEP = 256
+
+
+@functools.cache
+def prepare_libraries() -> None:
+    """Both changes leave other models as they were."""
+    kinds = [each for each in vars(cache_utils).values() if isinstance(each, type)]
+    for kind in kinds:
+        if issubclass(kind, cache_utils.StaticLayer) and "update" in vars(kind):
+            kind.update = _sharding_first(kind.update)
+    patches.before_compiled_attribute("generate", _through_compiled_step)
+
+
+def _sharding_first(update: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(update)
+    def sharded_update(layer: Any, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(key_states, ShardedTensor) and not isinstance(layer.keys, ShardedTensor):
+            is_empty = not layer.is_initialized
+            if is_empty:
+                layer.lazy_initialization(key_states, value_states)
+            layer.keys = _cut_as(key_states, layer.keys, is_empty)
+            layer.values = _cut_as(value_states, layer.values, is_empty)
+        return update(layer, key_states, value_states, *args, **kwargs)
+
+    return sharded_update
+
+
+def _cut_as(states: Tensor, cache: Tensor, is_empty: bool) -> Tensor:
+    cut = torch.zeros_like(states, dtype=cache.dtype)[:, :, :1].expand(cache.shape).clone(memory_format=torch.contiguous_format)
+    if not is_empty:
+        cut.copy_(cache)
+    if not torch.compiler.is_dynamo_compiling():
+        keep_address(cut)
+    return cut
+
+
+def _through_compiled_step(compiled: nn.Module, generate: Callable[..., Any]) -> Callable[..., Any]:
+    if not any("_anyshard" in vars(each) for each in compiled.modules()):
+        return generate
+
+    @functools.wraps(generate)
+    def compiled_generate(*args: Any, **kwargs: Any) -> Any:
+        before = compiler.set(graphs.backend_like(compiled))
+        try:
+            return generate(*args, **kwargs)
+        finally:
+            compiler.reset(before)
+
+    return compiled_generate
+
+
+def prepare_cache(model: Any, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Stands in for the step of `generate` that makes the cache. A compiled model gets a static one,
+    where its user has not chosen, and the model and the way of decoding allow."""
+    config, given, is_assisted, rest = _private.cache_request(method, args, kwargs)
+    is_free = config.cache_implementation is None and config.use_cache and not is_assisted
+    has_cache = any(isinstance(each, cache_utils.Cache) for each in given.values())
+    if is_free and not has_cache and _private.takes_static_cache(model):
+        config.cache_implementation = "static"
+        rest["max_cache_length"] += -rest["max_cache_length"] % _CACHE_STEP
+    config.disable_compile = True  # or transformers would compile the compiled step again
+    return method(**rest)
