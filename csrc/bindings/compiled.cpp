@@ -1,6 +1,7 @@
 // What python/anyshard/_compile/ needs. A compiled graph runs no executor, so its origins are made
 // at its edges, for hundreds of tensors at a time.
 #include "autograd/collectives.h"
+#include "autograd/loss_rows.h"
 #include "bindings/bindings.h"
 #include "comm/handshake/claims.h"
 #include "dispatch/labels.h"
@@ -54,6 +55,16 @@ Origin with_compared(Origin origin, const py::tuple& values, const py::list& com
   return origin;
 }
 
+// Counts a write to each of these ShardedTensors, whose values now also come from `origin`.
+void note_writes(const Origin& origin, const py::tuple& values, const Sizes& positions) {
+  for (const int64_t at : positions) {
+    const py::object x = values[at];
+    dispatch::count_write(THPVariable_Unpack(x.ptr()));
+    Lineage& own = *dispatch::as_label(dispatch::label_in(x)).memory;
+    own.add({restricted(origin.lineage.claims, ~own.data_parallel), origin.lineage.spanned, origin.lineage.data_parallel});
+  }
+}
+
 // A guard of Dynamo's, which runs for each sharded input at each call.
 struct LayoutGuard {
   py::object spec;
@@ -69,6 +80,29 @@ struct LayoutGuard {
            (own.memory->spanned | own_dims) == spanned && (own.spec.is(spec) || fits(x).cast<bool>());
   }
 };
+
+// The operators that a step of decoding calls in every layer, with the same arguments. Inductor's
+// code calls these instead, since torch's dispatcher would take longer than most of them do.
+void bind_direct_calls(py::module_ direct) {
+  direct.def("linear_of_few", linear_of_few, WithoutGil());
+  direct.def("attention_of_one", attention_of_one, WithoutGil());
+  direct.def("checked_index", [](const at::Tensor& index, int64_t length, std::optional<int64_t> ignored, const std::string& what, const std::string& range, const std::string& group) {
+        return checked_index(group_named(group), index, length, ignored, what, range).clone(at::MemoryFormat::Contiguous);
+      }, WithoutGil());
+  // For a call that has no backward.
+  direct.def("all_reduce", [](const py::args& given) {
+    const auto text_at = [&](size_t i) { return given[i].cast<std::string>(); };
+    const Link link{group_named(text_at(11)), text_at(12), text_at(13), given[14].cast<Tensors>()};
+    Call call = link.call();
+    call.collective = Collective::AllReduce;
+    call.x = given[0].cast<at::Tensor>();
+    call.op = op_named(text_at(7));
+    call.grad = given[8].is_none() ? Grad::Unsaid : grad_named(text_at(8));
+    call.has_backward = false;
+    const py::gil_scoped_release without_gil;
+    return collective(link.group, std::move(call)).tensor;
+  });
+}
 
 }  // namespace
 
@@ -87,9 +121,11 @@ void bind_compiled(py::module_& module) {
     return py::cpp_function(LayoutGuard{std::move(spec), own_dims, origin.lineage.spanned,
                                         origin.lineage.data_parallel, std::move(fits)});
   });
+  module.def("note_writes", note_writes);
+  module.attr("MOST_ROWS") = kMostRows;
   module.def("is_handed_out", dispatch::is_handed_out);
-  module.def("linear_of_few", linear_of_few, WithoutGil());
-  module.def("attention_of_one", attention_of_one, WithoutGil());
+  module.def("use_huge_pages", use_huge_pages, WithoutGil());
+  bind_direct_calls(module.def_submodule("direct"));
 }
 
 }  // namespace anyshard::bindings

@@ -4,6 +4,8 @@
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <pybind11/stl.h>
 
+#include "kernels/decoding.h"
+
 namespace anyshard::dispatch {
 namespace {
 
@@ -38,6 +40,19 @@ std::string pattern_of(const Invocation& call) {
   return pattern;
 }
 
+// Autograd has nothing to record, and no mode, transform or autocast looks on. Inference mode and
+// `run_aten_call` turn off autograd's own keys, which makes no difference.
+bool is_unobserved(Pieces pieces) {
+  if (at::GradMode::is_enabled()) return false;
+  const c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
+  const c10::DispatchKeySet own = c10::autograd_dispatch_keyset_with_ADInplaceOrView;
+  return (keys.included_ | own) == (c10::default_included_set | own) &&
+         (keys.excluded_ | own) == (c10::default_excluded_set | own) &&
+         std::ranges::all_of(pieces, [](const at::Tensor* x) {
+           return !at::isTensorSubclassLike(*x) && !x->_fw_grad(0).defined();
+         });
+}
+
 template <class Other>
 Step::AtenCall arithmetic(const std::string& name, const Other& other) {
   if (name == "add") return [=](Pieces x) { return x[0]->add(other(x)); };
@@ -54,7 +69,10 @@ Step::AtenCall as_the_user_called(const std::string& name, const Invocation& cal
   };
   const auto value = [&](size_t at) { return py::handle(call.values[at]); };
   if (is("linear", {"TT", "TTN", "TTT"})) {
-    return [](Pieces x) { return at::linear(*x[0], *x[1], x.size() > 2 ? *x[2] : at::Tensor()); };
+    return [](Pieces x) {
+      const at::Tensor bias = x.size() > 2 ? *x[2] : at::Tensor();
+      return is_unobserved(x) ? linear_without_grad(*x[0], *x[1], bias) : at::linear(*x[0], *x[1], bias);
+    };
   }
   if (pattern == "TT") return arithmetic(name, [](Pieces x) -> const at::Tensor& { return *x[1]; });
   if (pattern == "Ti" || pattern == "Tf") {
@@ -107,17 +125,6 @@ Step::AtenCall as_the_rule_wrote(const std::string& name, PyObject* argument) {
   const auto ints = py::cast<std::vector<int64_t>>(argument);
   if (name == "view") return [ints](Pieces x) { return x[0]->view(ints); };
   return [ints](Pieces x) { return x[0]->permute(ints); };
-}
-
-// Autograd has nothing to record, and no mode, transform or autocast looks on.
-bool is_unobserved(Pieces pieces) {
-  if (at::GradMode::is_enabled()) return false;
-  const c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
-  return keys.included_ == c10::default_included_set &&
-         keys.excluded_ == c10::default_excluded_set &&
-         std::ranges::all_of(pieces, [](const at::Tensor* x) {
-           return !at::isTensorSubclassLike(*x) && !x->_fw_grad(0).defined();
-         });
 }
 
 }  // namespace

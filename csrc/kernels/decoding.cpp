@@ -1,8 +1,11 @@
 #include "kernels/decoding.h"
 
-#include <ATen/Dispatch.h>
 #include <ATen/ExpandUtils.h>
 #include <ATen/Parallel.h>
+#include <ATen/ops/linear.h>
+#include <sys/mman.h>
+
+#include <set>
 
 #include "kernels/dispatch.h"
 #include "kernels/output.h"
@@ -46,13 +49,27 @@ void narrow(const float* from, int64_t count, const at::Tensor& out, int64_t fir
   });
 }
 
+bool is_narrow(at::ScalarType dtype) {
+  return dtype == at::kFloat || dtype == at::kBFloat16 || dtype == at::kHalf;
+}
+
 void check_alike(const char* name, std::initializer_list<const at::Tensor*> operands) {
   const at::ScalarType dtype = (*operands.begin())->scalar_type();
-  const bool is_narrow = dtype == at::kFloat || dtype == at::kBFloat16 || dtype == at::kHalf;
   for (const at::Tensor* x : operands) {
-    TORCH_CHECK(x == nullptr || (is_narrow && x->is_cpu() && x->scalar_type() == dtype), name,
+    TORCH_CHECK(is_narrow(dtype) && x->is_cpu() && x->scalar_type() == dtype, name,
                 " takes CPU tensors of one dtype, which is float32, bfloat16 or float16");
   }
+}
+
+// A token's weights would push everything else out of the caches, and all the code between two
+// products would then run cold. AMD's cores fetch past their caches at full speed. Others are not
+// known to.
+bool streams_past_caches() {
+#ifdef __x86_64__
+  return __builtin_cpu_is("amd") != 0;
+#else
+  return false;
+#endif
 }
 
 at::Tensor with_dense_rows(const at::Tensor& x) { return x.stride(-1) == 1 ? x : x.contiguous(); }
@@ -64,35 +81,60 @@ int64_t start_of_head(const at::Tensor& x, int64_t sample, int64_t head) {
 
 }  // namespace
 
-at::Tensor linear_of_few(const at::Tensor& x, const at::Tensor& weight,
-                         const std::optional<at::Tensor>& bias) {
-  check_alike("linear_of_few", {&x, &weight, bias ? &*bias : nullptr});
-  TORCH_CHECK(x.dim() == 2 && weight.dim() == 2 && x.size(1) == weight.size(1) &&
-                  (!bias || bias->sizes() == weight.sizes().slice(0, 1)),
-              "linear_of_few cannot multiply ", x.sizes(), " by a weight of ", weight.sizes());
-  const at::Tensor rows = with_dense_rows(weight);
-  const int64_t inputs = x.size(0), outputs = rows.size(0), width = x.size(1);
-  const int64_t padded = round_up(width, kWidestStep);
-  at::Tensor result = new_output({inputs, outputs}, x.scalar_type(), at::kCPU);
-  const bool is_wide = x.scalar_type() == at::kFloat;
-  thread_local std::vector<float> wide, sums, offsets;
+at::Tensor linear_of_few(const at::Tensor& x, const std::vector<at::Tensor>& weights) {
+  int64_t outputs = 0;
+  for (const at::Tensor& weight : weights) {
+    check_alike("linear_of_few", {&x, &weight});
+    TORCH_CHECK(x.dim() == 2 && weight.dim() == 2 && x.size(1) == weight.size(1),
+                "linear_of_few cannot multiply ", x.sizes(), " by a weight of ", weight.sizes());
+    outputs += weight.size(0);
+  }
+  const int64_t inputs = x.size(0), width = x.size(1), padded = round_up(width, kWidestStep);
+  at::Tensor result = new_output({inputs, outputs}, at::kFloat, at::kCPU);
+  thread_local std::vector<float> wide;
   wide.assign(inputs * padded, 0);
   for (int64_t i = 0; i < inputs; ++i) widen(x, i * x.stride(0), width, wide.data() + (i * padded));
-  if (!is_wide) sums.resize(inputs * outputs);
-  float* out = is_wide ? result.mutable_data_ptr<float>() : sums.data();
-  const cpu::FewRows job{rows.scalar_type(), rows.const_data_ptr(), rows.stride(0), width, wide.data(), padded, inputs, out, outputs};
-  at::parallel_for(0, outputs, 1 + (kParallelGrain / (width + 1)), [&](int64_t begin, int64_t end) {
-    vector_kernels().multiply_few_rows(job, begin, end);
-  });
-  if (bias) {
-    offsets.resize(outputs);
-    widen(*bias, 0, outputs, offsets.data());
-    for (int64_t i = 0; i < inputs; ++i) {
-      for (int64_t j = 0; j < outputs; ++j) out[(i * outputs) + j] += offsets[j];
-    }
+  static const bool is_passing = streams_past_caches();
+  auto* out = result.mutable_data_ptr<float>();
+  for (const at::Tensor& weight : weights) {
+    const at::Tensor rows = with_dense_rows(weight);
+    const cpu::FewRows job{rows.scalar_type(), rows.const_data_ptr(), rows.stride(0), width, wide.data(), padded, inputs, out, outputs, is_passing};
+    at::parallel_for(0, rows.size(0), 1 + (kParallelGrain / (width + 1)), [&](int64_t begin, int64_t end) {
+      vector_kernels().multiply_few_rows(job, begin, end);
+    });
+    out += rows.size(0);
   }
-  if (!is_wide) narrow(out, inputs * outputs, result, 0);
   return result;
+}
+
+at::Tensor linear_without_grad(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias) {
+  constexpr int64_t kLeastWeights = int64_t{1} << 14;
+  const auto suits = [&](const at::Tensor& each) {
+    return each.is_cpu() && each.layout() == at::kStrided && !each.is_nested() && each.scalar_type() == x.scalar_type() && is_plain(each);
+  };
+  const bool is_few = suits(x) && suits(weight) && is_narrow(x.scalar_type()) && weight.dim() == 2 &&
+                      weight.numel() >= kLeastWeights && x.dim() > 0 && x.size(-1) == weight.size(1) &&
+                      x.numel() <= kMostRows * weight.size(1) &&
+                      (!bias.defined() || (suits(bias) && bias.sizes() == weight.sizes().slice(0, 1)));
+  if (!is_few) return at::linear(x, weight, bias);
+  at::Tensor y = linear_of_few(x.view({-1, weight.size(1)}), {weight});
+  if (bias.defined()) y.add_(bias);
+  at::DimVector shape(x.sizes());
+  shape.back() = weight.size(0);
+  return y.to(x.scalar_type()).resize_(shape);
+}
+
+void use_huge_pages(const std::vector<at::Tensor>& tensors) {
+  constexpr uintptr_t kPage = uintptr_t{2} << 20;
+  constexpr int kCollapse = 25;  // MADV_COLLAPSE, which older headers lack
+  std::set<uintptr_t> pages;
+  for (const at::Tensor& x : tensors) {
+    if (!x.is_cpu() || !x.is_non_overlapping_and_dense()) continue;
+    const auto begin = reinterpret_cast<uintptr_t>(x.const_data_ptr());
+    for (uintptr_t at = begin - (begin % kPage); at < begin + x.nbytes(); at += kPage) pages.insert(at);
+  }
+  // It is only advice, and is refused before Linux 6.1 and for a page with a gap in it.
+  for (const uintptr_t page : pages) madvise(reinterpret_cast<void*>(page), kPage, kCollapse);  // NOLINT(performance-no-int-to-ptr)
 }
 
 at::Tensor attention_of_one(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,

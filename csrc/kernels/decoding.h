@@ -1,14 +1,23 @@
 // The CPU's kernels for a step of decoding. They take float32, bfloat16 or float16, and sum in
-// float32. A compiled graph that needs no gradient calls them in place of torch's.
+// float32. They stand in for torch's where no gradient is needed.
 #pragma once
 
 #include <ATen/core/Tensor.h>
 
 namespace anyshard {
 
-// `F.linear` for a matrix `x` of a few rows. It reads the weight once, at the speed of memory.
-at::Tensor linear_of_few(const at::Tensor& x, const at::Tensor& weight,
-                         const std::optional<at::Tensor>& bias);
+// With more rows a product is bound by arithmetic, and torch's own is quicker.
+constexpr int64_t kMostRows = 8;
+
+// `F.linear(x, cat(weights))` in float32, for a matrix `x` of a few rows. It reads each weight once,
+// at the speed of memory.
+at::Tensor linear_of_few(const at::Tensor& x, const std::vector<at::Tensor>& weights);
+
+// `F.linear` where autograd records nothing: that kernel if the operands suit it, and else torch's.
+at::Tensor linear_without_grad(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias);
+
+// Asks Linux to back these tensors with huge pages, where they are. They are then read faster.
+void use_huge_pages(const std::vector<at::Tensor>& tensors);
 
 // `F.scaled_dot_product_attention` for one query in each head, with `enable_gqa`. Keys and values
 // that the mask hides are not read, so the unused part of a static cache costs next to nothing.

@@ -23,54 +23,46 @@ void with_narrow_type(c10::ScalarType dtype, Visit visit) {
   if (dtype == c10::kHalf) visit(c10::Half(0));
 }
 
-// The products of kInputs rows of `x` with kStreams rows of the weight, which are `apart` rows from
-// each other.
-template <class T, int kInputs, int kStreams>
-C10_ALWAYS_INLINE void multiply_rows(const FewRows& job, int64_t input, int64_t row,
-                                     int64_t apart) {
+// The products of one row of the weight with kInputs rows of `x`, from the row `input` on.
+template <class T, int kInputs, bool kPassing>
+C10_ALWAYS_INLINE void multiply_row(const FewRows& job, int64_t row, int64_t input) {
   using L = Lanes<T>;
-  constexpr int64_t kAhead = 1024, kCacheLine = 64;  // bytes
+  constexpr size_t kAhead = 3584, kCacheLine = 64;  // bytes
   const T* weight = static_cast<const T*>(job.weight) + (row * job.stride);
   const float* x = job.x + (input * job.padded);
-  std::array<std::array<Floats, kStreams>, kInputs> sums;
-  for (auto& each : sums) each.fill(0);
-  const auto add = [&](int stream, int64_t at, const typename L::Pair& w) {
+  std::array<Lanes<float>::Pair, kInputs> sums;
+  sums.fill({Floats(0), Floats(0)});
+  const auto add = [&](int64_t at, const typename L::Pair& w) {
     for (int i = 0; i < kInputs; ++i) {
       const auto [low, high] = Lanes<float>::load(x + (i * job.padded) + at);
-      sums[i][stream] = at::vec::fmadd(w[1], high, at::vec::fmadd(w[0], low, sums[i][stream]));
+      sums[i] = {at::vec::fmadd(w[0], low, sums[i][0]), at::vec::fmadd(w[1], high, sums[i][1])};
     }
   };
   int64_t at = 0;
   for (; at + L::kStep <= job.width; at += L::kStep) {
-    for (int s = 0; s < kStreams; ++s) {
-      const T* from = weight + (s * apart * job.stride) + at;
-      for (size_t line = 0; line < L::kStep * sizeof(T); line += kCacheLine) {
-        __builtin_prefetch(reinterpret_cast<const char*>(from) + kAhead + line);
-      }
-      add(s, at, L::load(from));
+    for (size_t line = 0; line < L::kStep * sizeof(T); line += kCacheLine) {
+      __builtin_prefetch(reinterpret_cast<const char*>(weight + at) + kAhead + line, 0, kPassing ? 0 : 3);
     }
+    add(at, L::load(weight + at));
   }
-  for (int s = 0; s < kStreams; ++s) {
-    const int64_t column = row + (s * apart);
-    if (at < job.width) add(s, at, L::load(weight + (s * apart * job.stride) + at, job.width - at, 0));
-    for (int i = 0; i < kInputs; ++i) job.out[((input + i) * job.outputs) + column] = sum_of_lanes(sums[i][s]);
+  if (at < job.width) add(at, L::load(weight + at, job.width - at, 0));
+  for (int i = 0; i < kInputs; ++i) {
+    job.out[((input + i) * job.outputs) + row] = sum_of_lanes(sums[i][0] + sums[i][1]);
   }
 }
 
-// A core reads memory faster in several streams than in one. So the rows are taken from four
-// distant parts of the weight at a time.
+template <class T, bool kPassing>
+void multiply_rows(const FewRows& job, int64_t begin, int64_t end) {
+  for (int64_t row = begin; row < end; ++row) {
+    int64_t input = 0;
+    for (; input + 4 <= job.inputs; input += 4) multiply_row<T, 4, kPassing>(job, row, input);
+    for (; input < job.inputs; ++input) multiply_row<T, 1, kPassing>(job, row, input);
+  }
+}
+
 inline void multiply_few_rows(const FewRows& job, int64_t begin, int64_t end) {
   with_narrow_type(job.dtype, [&]<class T>(T) {
-    constexpr int kStreams = 4;
-    const int64_t apart = (end - begin) / kStreams;
-    for (int64_t row = begin; row < begin + apart; ++row) {
-      int64_t input = 0;
-      for (; input + 2 <= job.inputs; input += 2) multiply_rows<T, 2, kStreams>(job, input, row, apart);
-      if (input < job.inputs) multiply_rows<T, 1, kStreams>(job, input, row, apart);
-    }
-    for (int64_t row = begin + (kStreams * apart); row < end; ++row) {
-      for (int64_t input = 0; input < job.inputs; ++input) multiply_rows<T, 1, 1>(job, input, row, 0);
-    }
+    (job.is_passing ? multiply_rows<T, true> : multiply_rows<T, false>)(job, begin, end);
   });
 }
 

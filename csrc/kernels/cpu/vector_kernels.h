@@ -88,6 +88,7 @@ struct FewRows {
   int64_t inputs;
   float* out;
   int64_t outputs;
+  bool is_passing;  // whether the weight is fetched past the larger caches
 };
 
 // One head's attention for one query. `query` and `out` are padded as the rows of FewRows are.

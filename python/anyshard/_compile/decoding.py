@@ -1,24 +1,38 @@
 """Puts the kernels of csrc/kernels/decoding.h in place of torch's, in a CPU graph with no backward."""
 
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import fx
 
+from anyshard import _C
 from anyshard._compile.lengths import General
+from anyshard._compile.nodes import INPUT
 from anyshard._compile.recorder import Call, Geometry, Ref, mapped
 from anyshard._compile.replay import Entry, Replay
-from anyshard._torch import graphs
+from anyshard._torch import dispatching, graphs
 from anyshard._torch.tensors import as_pieces, identity_of_storage
 
 _aten, _ours = torch.ops.aten, torch.ops.anyshard
 _DTYPES = torch.float32, torch.bfloat16, torch.float16
-_MOST_ROWS = 8  # with more, torch's product is bound by arithmetic, and quicker
+
+
+@dataclass
+class _Product:
+    """One call for all the weights that multiply the same input, such as a layer's q, k and v."""
+
+    count: int  # of the calls before it
+    result: Ref
+    weights: list[Ref] = field(default_factory=list)
+    width: int = 0
 
 
 class _Rewriter:
     def __init__(self, general: General, replay: Replay) -> None:
-        self._replays, self._entries = general.replays, general.entries
+        self._replays, self._products = general.replays, dict[Any, _Product]()
+        self._inputs = {general.entries[node].results for node in replay.inputs if INPUT in node.meta}
+        self._hands_out = replay.uses("to_local", "full_tensor")
         self._recorder, self._next = replay.recorder, len(replay.recorder.tensors)
         self._makers: dict[Ref, tuple[int, Call]] = {}
         self._last_write: dict[int, int] = {}  # by storage, as a number of calls
@@ -52,11 +66,10 @@ class _Rewriter:
         calls: list[Call] = []
         for call in entry.calls:
             self._count += 1
-            if type(call.results) is Ref:
-                if call.results in call.args and not call.operator.is_view:
-                    self._last_write[self._storage(call.results)] = self._count
-                else:
-                    self._makers[call.results] = self._count, call
+            written = dispatching.written_arguments(call.operator, call.args, dict(call.kwargs))
+            mapped(written, Ref, lambda ref: self._last_write.update({self._storage(ref): self._count}))
+            if type(call.results) is Ref and not written:
+                self._makers[call.results] = self._count, call
             if not self._repeats_a_check(call, entry):
                 calls += self._product(call) or self._attention(call) or [call]
         return entry._replace(calls=tuple(calls))
@@ -77,13 +90,40 @@ class _Rewriter:
             return None
         *bias, x, transposed = call.args
         rows, weight = self._fixed(x, 0), self._geometry(transposed)
-        if not (rows and rows <= _MOST_ROWS and self._takes(transposed) and weight.strides[0] == 1):
+        if not (rows and rows <= _C.MOST_ROWS and self._takes(transposed) and weight.strides[0] == 1):
             return None
-        if bias and self._geometry(bias[0]).shape != weight.shape[1:]:
+        if self._fixed(transposed, 1) is None:
             return None
         turned = Call(_aten.t.default, (transposed,), (), self._new(), False)
-        args = x, turned.results, bias[0] if bias else None
-        return [turned, call._replace(operator=_ours.linear_of_few.default, args=args)]
+        source, given = self._before_views(x), self._maker_of(transposed, _aten.t.default)
+        key, is_input = (source, self._geometry(x)), given in self._inputs
+        calls = [] if is_input else [turned]
+        product = self._products.get(key)
+        if not (product and is_input and self._is_unchanged(product.count, source, given)):
+            self._products[key] = product = _Product(self._count, self._new())
+            calls.append(Call(_ours.linear_of_few.default, (x, product.weights), (), product.result, False))
+        product.weights.append(given if is_input else turned.results)
+        start, product.width = product.width, product.width + weight.shape[1]
+        calls.append(Call(_aten.slice.Tensor, (product.result, 1, start, product.width), (), self._new(), False))
+        if bias:
+            calls.append(Call(_aten.add.Tensor, (calls[-1].results, bias[0]), (), self._new(), False))
+        options = ("dtype", weight.dtype), ("memory_format", torch.contiguous_format)
+        return [*calls, Call(graphs.TO_COPY, (calls[-1].results,), options, call.results, False)]
+
+    def _maker_of(self, ref: Ref, *operators: Any) -> Ref | None:
+        """The first operand of the call that gave this tensor, if that is one of these operators."""
+        maker = self._makers.get(ref, (0, None))[1]
+        return maker.args[0] if maker and maker.operator in operators else None
+
+    def _before_views(self, ref: Ref) -> Ref:
+        source = self._maker_of(ref, _aten.view.default)
+        return self._before_views(source) if source else ref
+
+    def _is_unchanged(self, since: int, *refs: Any) -> bool:
+        """A plain node of the graph may write to memory that has been handed out."""
+        with as_pieces():
+            is_shared = any(_C.is_handed_out(self._recorder.tensors[each.index]) for each in refs)
+        return not (is_shared and self._hands_out) and all(self._last_write.get(self._storage(each), 0) < since for each in refs)
 
     def _attention(self, call: Call) -> list[Call] | None:
         if call.operator is not graphs.CPU_ATTENTION:
@@ -117,10 +157,12 @@ class _Rewriter:
                 return None
             chain.append(ref := maker.args[0])
         batch, heads, repeats, *rest = self._geometry(ref).shape
-        is_written = any(self._last_write.get(self._storage(each), 0) > first for each in chain)
-        return ref if shape == (batch, heads * repeats, *rest) and not is_written else None
+        fits = shape == (batch, heads * repeats, *rest)
+        return ref if fits and self._is_unchanged(first, *chain) else None
 
 
 def with_own_kernels(general: General, replay: Replay) -> dict[fx.Node, Entry]:
     rewriter = _Rewriter(general, replay)
-    return {node: rewriter.rewritten(entry) for node, entry in general.entries.items()}
+    # What a checkpointed graph computes is out of reach for the one around it.
+    is_flat = len({node.graph for node in general.entries}) == 1
+    return {node: rewriter.rewritten(entry) if is_flat else entry for node, entry in general.entries.items()}

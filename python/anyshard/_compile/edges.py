@@ -35,6 +35,8 @@ class OnMesh:
     dims: int = 0  # along which it communicates
     inputs: list[int] = field(default_factory=list)
     compared: list[_C.Compared] = field(default_factory=list)
+    # The inputs that it writes to, by the `spanned` and `data_parallel` of their origins afterwards.
+    written: dict[tuple[int, int], list[int]] = field(default_factory=dict)
 
 
 class _AtLengths(NamedTuple):
@@ -54,10 +56,10 @@ class Edges:
     constants: tuple[Tensor, ...]
     sharded: list[int]  # the positions of such inputs
     copies: list[int]
-    written: list[int]
     handed_out: list[int]  # inputs and results whose memory a plain tensor may share
     gives_plain: bool  # results that were computed from ShardedTensors
     has_backward: bool
+    decodes: bool
     contexts: list[Callable[[], Any]]
 
     def __post_init__(self) -> None:
@@ -76,16 +78,21 @@ class Edges:
         with contextlib.ExitStack() as stack, as_pieces():
             for context in self.contexts:
                 stack.enter_context(context())
+            if self.decodes and not self._has_run:
+                _C.use_huge_pages([inputs[i] for i in self.sharded])
             # The first call runs under a check of torch's that takes only plain tensors.
             pieces = inputs if self._has_run and not self.has_backward else self._pieces(inputs)
             results, self._has_run = graph(*pieces, *self.constants), True
             values = (*inputs, *results)
-            for i in self.written:
-                _C.count_write(inputs[i])
             for i in self.handed_out:
                 _C.hand_out(values[i])
             found = [_C.with_compared(origin, values, each.compared) for origin, each in zip(found, self.meshes, strict=True)]
             by_mesh = {each.mesh: origin for each, origin in zip(self.meshes, found, strict=True)}
+            for each, origin in zip(self.meshes, found, strict=True):
+                for facts, positions in each.written.items():
+                    write = _C.Origin(each.mesh.native, _mixed(at.digest, origin.digest), *facts)
+                    write = write.with_digest(f"a write in {CALLER}", each.mesh.native.dims)
+                    _C.note_writes(write.joined([origin]), inputs, positions)
             labelled = self._labelled(list(values), len(inputs), at, by_mesh)
         for each, origin in zip(self.meshes, found, strict=True):
             for m, group in enumerate(each.mesh.groups):
@@ -127,11 +134,6 @@ class Edges:
         graphs.stop_compiling(self.code, also_within=True)
 
     def _labelled(self, values: list[Any], count: int, at: _AtLengths, by_mesh: dict[Mesh, _C.Origin]) -> tuple[Any, ...]:
-        for i in self.written:
-            x = values[i]
-            own, mesh = origins.of(x), x._spec.mesh
-            write = origins.new(mesh, _mixed(at.digest, by_mesh[mesh].digest)).with_digest(f"a write in {CALLER}", mesh.native.dims & ~own.data_parallel)
-            _C.set_origin(x, own.joined([by_mesh[mesh], write]))
         for i, (output, spec) in enumerate(zip(self.outputs, at.specs, strict=True), count):
             y = values[i]
             if output is None or spec is None:

@@ -18,11 +18,11 @@ from anyshard._compile.nodes import INPUT, REFRESHED, SEEN
 from anyshard._compile.recorder import mapped
 from anyshard._compile.replay import Replay
 from anyshard._errors import NoRuleError
+from anyshard._sharded.core import origins
 from anyshard._sharded.core.executor import moving_views
 from anyshard._sharded.core.mesh import Mesh
 from anyshard._sharded.core.tensor import ShardedTensor, sharded_in
 from anyshard._torch import graphs
-from anyshard._torch.compiler import as_one_node
 from anyshard._torch.patches.dynamo import Frame
 from anyshard._torch.tensors import as_pieces, identity_of_storage
 
@@ -34,7 +34,7 @@ def compiled(frame: Frame, module: fx.GraphModule, examples: list[Any], backend:
     if not any(INPUT in node.meta for node in inputs):
         return functools.partial(_within, contexts, backend(module, examples))
     first_mesh = next(node.meta[INPUT].spec.mesh for node in inputs if INPUT in node.meta)
-    with progress.shown(frame.code.co_qualname, first_mesh.position == 0):
+    with progress.shown(f"a graph of {len(module.graph.nodes):,} operations", first_mesh.position == 0):
         early, late = _without_late_copies(module, stand_in_of)
         try:
             function = _lowered(frame, early, examples, backend, contexts)
@@ -128,6 +128,10 @@ def _lowered(frame: Frame, module: fx.GraphModule, examples: list[Any], backend:
             at = len(inputs) + len(results)
             results.append(claim.node)
         meshes[claim.mesh].compared.append(_C.Compared(at, claim.operation, claim.dims, claim.autocast))
+    for i in written:
+        x = replay.values[inputs[i]]
+        facts = origins.of(x).spanned, origins.of(x).data_parallel
+        meshes[x._spec.mesh].written.setdefault(facts, []).append(i)
     for each in meshes.values():
         each.dims = _communicating(each.mesh, replay)
     plain = [len(inputs) + i for i, node in enumerate(replay.results) if node not in replay.values and isinstance(graphs.example_of(node), Tensor)]
@@ -137,8 +141,8 @@ def _lowered(frame: Frame, module: fx.GraphModule, examples: list[Any], backend:
         frame.code, frame.is_whole,
         limits.wants_to_stop(frame.code, frame.is_first, digest.at(at_first), communicates),
         list(meshes.values()), digest, symbols, general.outputs, tuple(local.added), sharded,
-        [i for i in sharded if inputs[i].meta[INPUT].is_copy], written,
-        handed_out + (plain if _hands_out(replay) else []), bool(plain) and _uses(replay, "full_tensor", "to_local"), has_backward, contexts,
+        [i for i in sharded if inputs[i].meta[INPUT].is_copy],
+        handed_out + (plain if _hands_out(replay) else []), bool(plain) and replay.uses("full_tensor", "to_local"), has_backward, entries != general.entries, contexts,
     )  # fmt: skip
     examples = list(examples)
     for i in sharded:
@@ -151,13 +155,9 @@ def _lowered(frame: Frame, module: fx.GraphModule, examples: list[Any], backend:
     return functools.partial(edges.run, backend(local.finish(results), examples))
 
 
-def _uses(replay: Replay, *names: str) -> bool:
-    return any(node.target is as_one_node and node.args[0] in names for node in replay.entries)
-
-
 def _hands_out(replay: Replay) -> bool:
     """Whether a plain value of the graph may be on the memory of a ShardedTensor."""
-    return _uses(replay, "to_local", "full_tensor")
+    return replay.uses("to_local", "full_tensor")
 
 
 def _check_writes(given: list[nodes.Input], written: list[nodes.Input]) -> None:
@@ -175,7 +175,7 @@ def _communicating(mesh: Mesh, replay: Replay) -> int:
     if mesh.native.dims.bit_count() > 1:
         bits |= dict.fromkeys(mesh.names_of_spans() - bits.keys(), mesh.native.dims)
     found: list[int] = []
-    is_read = _uses(replay, "full_tensor")
+    is_read = replay.uses("full_tensor")
     for entry in replay.entries.values():
         for call in entry.calls:
             if call.operator.namespace == "anyshard" and (is_read or call.operator is not COMPARE) and not _is_silent(call):

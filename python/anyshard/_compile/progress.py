@@ -21,7 +21,7 @@ def shown(name: str, is_shown: bool) -> Iterator[None]:
         if not done.wait(_QUIET):
             say(f"compiling {name}. The code is cached on disk, so the next start is quicker.")
         while not done.wait(_EVERY):
-            say(f"still compiling {name} ({time.monotonic() - start:.0f} s)")
+            say(f"still compiling after {time.monotonic() - start:.0f} s")
 
     if is_shown:
         threading.Thread(target=speak, daemon=True).start()
@@ -30,4 +30,4 @@ def shown(name: str, is_shown: bool) -> Iterator[None]:
     finally:
         done.set()
     if has_spoken.is_set():
-        say(f"compiled {name} in {time.monotonic() - start:.0f} s")
+        say(f"compiled in {time.monotonic() - start:.0f} s")

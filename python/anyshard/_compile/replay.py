@@ -17,6 +17,7 @@ from anyshard._sharded.core.mesh import Mesh
 from anyshard._sharded.core.spec import Spec, scalar_on
 from anyshard._sharded.core.tensor import ShardedTensor, alias, label, sharded_in
 from anyshard._torch import graphs
+from anyshard._torch.compiler import as_one_node
 from anyshard._torch.tensors import as_pieces, identity_of_storage
 
 
@@ -137,6 +138,10 @@ class Replay:
             return Output(numbers_of(x._spec), origin.spanned, origin.data_parallel, base if base < at else None, same < at)
 
         return tuple(None if x is None else output(at, x) for at, x in enumerate(every) if at >= len(self.inputs))
+
+    def uses(self, *names: str) -> bool:
+        """Whether the graph calls any of these members of members.py."""
+        return any(node.target is as_one_node and node.args[0] in names for node in self.entries)
 
     def is_written(self, node: fx.Node) -> bool:
         with as_pieces():

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyshard import _C  # noqa: F401  # it defines the operators
+from anyshard import _C
 from anyshard._torch import compiler, patches
 
 # The second argument of each of these is its result's shape.
@@ -71,7 +71,9 @@ _LOCAL: dict[str, Callable[..., Any]] = {
     "keyed_bernoulli": lambda key, shape, *_: key.new_empty(shape, dtype=torch.bool),
     "with_gradient_of": _like_first,
     "with_compared_gradient": _like_first,
-    "linear_of_few": lambda x, weight, _: x.new_empty((x.shape[0], weight.shape[0])),
+    "linear_of_few": lambda x, weights: x.new_empty(
+        (x.shape[0], sum(each.shape[0] for each in weights)), dtype=torch.float32
+    ),
     "attention_of_one": lambda q, k, v, *_: q.new_empty((*q.shape[:3], v.shape[3])),
 }
 _COMMUNICATING: dict[str, Callable[..., Any]] = {
@@ -87,19 +89,27 @@ _COMMUNICATING: dict[str, Callable[..., Any]] = {
     "head_chunks": lambda *head: (*_log_probs(head[0], head[3]), *_head_gradients(head, head[-5])),
 }
 
+# The calls for which Inductor's code takes the function of `_C.direct`, by their arguments.
+_DIRECT: dict[str, Callable[..., bool]] = {
+    **dict.fromkeys(["linear_of_few", "attention_of_one", "checked_index"], lambda *_: True),
+    "all_reduce": lambda *arguments: arguments[9] == 0,  # its phase: it has no backward
+}
+
 _library = torch.library.Library("anyshard", "FRAGMENT")
 
 
-def _in_order(name: str, shapes: Callable[..., Any]) -> Callable[..., Any]:
-    compiler.keep_in_order(_library, f"anyshard::{name}")
+def _fake(name: str, shapes: Callable[..., Any]) -> Callable[..., Any]:
+    is_ordered, is_direct = name in _COMMUNICATING, _DIRECT.get(name, lambda *_: False)
+    if is_ordered:
+        compiler.keep_in_order(_library, f"anyshard::{name}")
 
     def traced(*arguments: Any) -> Any:
-        patches.keep_in_order_in_inductor(getattr(torch.ops.anyshard, name).default)
+        patches.lower_in_inductor(getattr(torch.ops.anyshard, name).default, is_ordered, is_direct)
         return shapes(*arguments)
 
-    return traced
+    return traced if is_ordered or name in _DIRECT else shapes
 
 
 for _name, _shapes in (_LOCAL | _COMMUNICATING).items():
-    _shapes = _in_order(_name, _shapes) if _name in _COMMUNICATING else _shapes
-    torch.library.register_fake(f"anyshard::{_name}", _shapes, lib=_library)
+    torch.library.register_fake(f"anyshard::{_name}", _fake(_name, _shapes), lib=_library)
+patches.name_direct_calls(_C.direct)

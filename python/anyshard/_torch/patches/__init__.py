@@ -13,7 +13,8 @@ from anyshard._torch.patches.checkpoint import (
 )
 from anyshard._torch.patches.compiler import (
     follow_make_fx,
-    keep_in_order_in_inductor,
+    lower_in_inductor,
+    name_direct_calls,
 )
 from anyshard._torch.patches.distributed import (
     before_ending_group,
@@ -51,7 +52,8 @@ __all__ = [
     "intercept_numbers",
     "intercept_process_groups",
     "intercept_setters",
-    "keep_in_order_in_inductor",
+    "lower_in_inductor",
+    "name_direct_calls",
     "register_backend",
     "stage_for_checkpoints",
     "watch_functions",

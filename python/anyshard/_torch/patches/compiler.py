@@ -3,6 +3,7 @@
 import itertools
 import operator
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,8 +16,15 @@ _SPEC = "anyshard_spec"  # in the `meta` of a node whose value was a ShardedTens
 _traces = itertools.count(1)
 
 
-def keep_in_order_in_inductor(overload: Any) -> None:
-    """Call it while tracing. It does nothing unless Inductor is loaded.
+def name_direct_calls(direct: Any) -> None:
+    """Gives Inductor's code, also that from its cache, a name for each function of `direct`."""
+    for name in (name for name in vars(direct) if not name.startswith("_")):
+        getattr(torch.ops.anyshard, name).direct = getattr(direct, name)
+
+
+def lower_in_inductor(overload: Any, is_ordered: bool, is_direct: Callable[..., bool]) -> None:
+    """Call it while tracing. It does nothing unless Inductor is loaded. For arguments that
+    `is_direct` accepts, the generated code skips torch's dispatcher.
 
     Inductor files the order of effects under buffers' names but looks it up by operations' names.
     It then orders each rank's collectives to suit that rank's memory, and the ranks disagree.
@@ -28,9 +36,11 @@ def keep_in_order_in_inductor(overload: Any) -> None:
     def lower(*args: Any, **kwargs: Any) -> Any:
         graph, first = lowering.V.graph, len(lowering.V.graph.operations)
         result = lowering.fallback_handler(overload, add_to_fallback_set=False)(*args, **kwargs)
-        for previous in graph.effectful_ops.values():
-            for made in graph.operations[first:]:
-                if isinstance(made, lowering.ir.FallbackKernel):
+        for made in graph.operations[first:]:
+            if isinstance(made, lowering.ir.FallbackKernel):
+                if is_direct(*args) and not graph.cpp_wrapper:
+                    made.python_kernel_name = f"torch.ops.{overload.overloadpacket}.direct"
+                for previous in graph.effectful_ops.values() if is_ordered else ():
                     graph.additional_star_deps[made.get_operation_name()].add(previous.get_name())
         return result
 

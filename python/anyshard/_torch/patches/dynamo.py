@@ -5,6 +5,7 @@ beside it to learn the layouts, and turns the finished graph into this rank's.
 """
 
 import dataclasses
+import os
 import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -12,6 +13,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, fx
 
+from anyshard import _C
 from anyshard._torch import graphs
 from anyshard._torch.dispatching import Function
 
@@ -142,7 +144,13 @@ def follow_dynamo(kind: type, follower_of: Callable[[Frame], Any], is_wanted: Ca
             for node in own.graph.find_nodes(op="placeholder"):
                 node._dynamo_source = getattr(node.meta.get("grapharg"), "source", None)  # type: ignore[attr-defined]
             own.compile_subgraph_reason = graph.compile_subgraph_reason
-            return compile_graph(output, own, examples)
+            # Inductor's cache leaves out graphs with ordered effects, as collectives are.
+            torch.ops.higher_order.with_effects._cacheable = True
+            # A cached backward holds the derivatives of this build's operators.
+            built = os.stat(_C.__file__)
+            tag = f"{torch.compiler.config.cache_key_tag} anyshard {built.st_size} {built.st_mtime_ns}"
+            with torch.compiler.config.patch(cache_key_tag=tag):
+                return compile_graph(output, own, examples)
 
         if follower := _follower_in(output):
             return follower.compile(graph, inputs, backend)
