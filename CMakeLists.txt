@@ -104,6 +104,7 @@ add_torch_layer(kernels
   csrc/kernels/moments.cpp
   csrc/kernels/output.cpp
   csrc/kernels/plan.cpp
+  csrc/kernels/product.cpp
   csrc/kernels/reduce.cpp
   csrc/kernels/row_totals.cpp
   csrc/kernels/resample.cpp
@@ -172,7 +173,6 @@ if(ANYSHARD_EXTENSION)
     csrc/autograd/backward_pass.cpp
     csrc/autograd/collective_operators.cpp
     csrc/autograd/collectives.cpp
-    csrc/autograd/decoding.cpp
     csrc/autograd/device_pass.cpp
     csrc/autograd/devices.cpp
     csrc/autograd/divergence.cpp
@@ -187,6 +187,7 @@ if(ANYSHARD_EXTENSION)
     csrc/autograd/node.cpp
     csrc/autograd/operator.cpp
     csrc/autograd/pairs.cpp
+    csrc/autograd/products.cpp
     csrc/autograd/ring_attention.cpp
     csrc/autograd/ring_blocks.cpp
     csrc/autograd/ring_pass.cpp

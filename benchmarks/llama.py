@@ -68,9 +68,9 @@ def per_token(rows: list[Row]) -> Iterator[Row]:
         yield row
 
 
-def alone(contender: Contender, threads: int) -> Contender:
-    """On the first rank, while the others sleep."""
-    expected = contender()
+def alone(contender: Contender, threads: int, expected: Any = None) -> Contender:
+    """On the first rank, while the others sleep and give what is `expected`."""
+    expected = contender() if expected is None else expected
 
     def run() -> Any:
         if dist.get_rank() != 0:

@@ -22,6 +22,7 @@ import anyshard
 import backend
 import chart
 import collectives
+import compiled
 import gpu
 import growth
 import layouts
@@ -67,6 +68,7 @@ SUITES = {
     "released": Suite([released.beside_the_release]),
     "tp-plan": Suite([tp_plan.speed]),
     "tp-plan-memory": Suite([tp_plan.memory], environment={"MALLOC_MMAP_THRESHOLD_": "131072"}),
+    "compiled": Suite([compiled.decoding, compiled.beside_dtensor]),
     "model": Suite([model.beside_dtensor]),
     "space": Suite([long_inputs.resnet_time, long_inputs.interpolation_time]),
     "sequence": Suite([long_inputs.attention_time, long_inputs.documents_time]),

@@ -23,11 +23,11 @@ OPTIONS = {
 }
 
 
-def _ours() -> Any:
+def load_ours() -> Any:
     return anyshard.models.load(NAME, **OPTIONS)
 
 
-def _theirs() -> Any:
+def load_theirs() -> Any:
     config = transformers.distributed.DistributedConfig(
         tp_plan="auto", tp_size=dist.get_world_size()
     )
@@ -41,7 +41,7 @@ def _batch() -> torch.Tensor:
     return torch.randint(49_152, (BATCH, LENGTH), generator=torch.Generator().manual_seed(0))
 
 
-def _step(model: Any, batch: torch.Tensor) -> Contender:
+def training_step(model: Any, batch: torch.Tensor) -> Contender:
     """A fused optimizer takes DTensors and plain tensors only in groups of their own."""
     kinds = dict.fromkeys(map(type, model.parameters()))
     groups = [{"params": [x for x in model.parameters() if type(x) is kind]} for kind in kinds]
@@ -59,14 +59,14 @@ def _step(model: Any, batch: torch.Tensor) -> Contender:
 
 
 def speed() -> Iterator[Row]:
-    batch, ours, theirs = _batch(), _ours(), _theirs()
+    batch, ours, theirs = _batch(), load_ours(), load_theirs()
     prompt = batch[:1, :PROMPT]
     peers = {PEER: generate(theirs, prompt)}
     yield from per_token(
         compare("a token of generate", generate(ours, prompt), peers, {PEER: 2}, rounds=5)
     )
     yield from compare(
-        f"a step on {BATCH} x {LENGTH} tokens", _step(ours, batch), {PEER: _step(theirs, batch)},
+        f"a step on {BATCH} x {LENGTH} tokens", training_step(ours, batch), {PEER: training_step(theirs, batch)},
         {PEER: 1.3}, tolerance=1e-4,
     )  # fmt: skip
 
@@ -76,7 +76,7 @@ def memory() -> Iterator[Row]:
     batch = _batch()
     works: dict[str, Callable[[Any], Any]] = {
         "load and generate": lambda model: generate(model, batch[:1, :PROMPT])(),
-        "load and train": lambda model: _step(model, batch)(),
+        "load and train": lambda model: training_step(model, batch)(),
     }
 
     def peak(load: Callable[[], Any], work: Callable[[Any], Any]) -> float:
@@ -88,10 +88,10 @@ def memory() -> Iterator[Row]:
         return most.item()
 
     for work in works.values():  # the first use of torch's kernels takes memory too
-        work(_theirs())
+        work(load_theirs())
     gc.collect()
     before = resident("VmRSS")
     # Theirs goes first, or it would pay for the freed blocks that anyshard keeps.
-    theirs = {name: peak(_theirs, work) for name, work in works.items()}
+    theirs = {name: peak(load_theirs, work) for name, work in works.items()}
     for name, work in works.items():
-        yield Row(f"{name}, peak memory", PEER, peak(_ours, work), theirs[name], 1, "bytes")
+        yield Row(f"{name}, peak memory", PEER, peak(load_ours, work), theirs[name], 1, "bytes")

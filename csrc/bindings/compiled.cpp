@@ -8,6 +8,7 @@
 #include "dispatch/writes.h"
 #include "kernels/checksum.h"
 #include "kernels/decoding.h"
+#include "kernels/product.h"
 
 namespace anyshard::bindings {
 namespace {
@@ -122,6 +123,7 @@ void bind_compiled(py::module_& module) {
                                         origin.lineage.data_parallel, std::move(fits)});
   });
   module.def("note_writes", note_writes);
+  module.def("prefers_onednn", prefers_onednn);
   module.attr("MOST_ROWS") = kMostRows;
   module.def("is_handed_out", dispatch::is_handed_out);
   module.def("use_huge_pages", use_huge_pages, WithoutGil());

@@ -1,11 +1,11 @@
 #include "autograd/aliases.h"
 #include "autograd/collective_operators.h"
-#include "autograd/decoding.h"
 #include "autograd/divergence.h"
 #include "autograd/halo.h"
 #include "autograd/head.h"
 #include "autograd/masked_gather.h"
 #include "autograd/move.h"
+#include "autograd/products.h"
 #include "autograd/ring_attention.h"
 #include "autograd/standardize.h"
 #include "bindings/bindings.h"
@@ -21,7 +21,7 @@ PYBIND11_MODULE(_C, module) {
   anyshard::define_halo_operators();
   anyshard::define_standardize_operators();
   anyshard::define_ring_operators();
-  anyshard::define_decoding_operators();
+  anyshard::define_product_operators();
 
   using namespace anyshard::bindings;
   bind_errors(module);

@@ -61,17 +61,6 @@ void check_alike(const char* name, std::initializer_list<const at::Tensor*> oper
   }
 }
 
-// A token's weights would push everything else out of the caches, and all the code between two
-// products would then run cold. AMD's cores fetch past their caches at full speed. Others are not
-// known to.
-bool streams_past_caches() {
-#ifdef __x86_64__
-  return __builtin_cpu_is("amd") != 0;
-#else
-  return false;
-#endif
-}
-
 at::Tensor with_dense_rows(const at::Tensor& x) { return x.stride(-1) == 1 ? x : x.contiguous(); }
 
 // Where a head's part of a tensor of (batch, heads, ...) starts. A length of 1 is broadcast.
@@ -94,7 +83,10 @@ at::Tensor linear_of_few(const at::Tensor& x, const std::vector<at::Tensor>& wei
   thread_local std::vector<float> wide;
   wide.assign(inputs * padded, 0);
   for (int64_t i = 0; i < inputs; ++i) widen(x, i * x.stride(0), width, wide.data() + (i * padded));
-  static const bool is_passing = streams_past_caches();
+  // A token's weights would push everything else out of the caches, and all the code between two
+  // products would then run cold. AMD's cores fetch past their caches at full speed. Others are not
+  // known to.
+  const bool is_passing = is_amd();
   auto* out = result.mutable_data_ptr<float>();
   for (const at::Tensor& weight : weights) {
     const at::Tensor rows = with_dense_rows(weight);

@@ -33,6 +33,14 @@ const cpu::VectorKernels& vector_kernels() {
   return kernels;
 }
 
+bool is_amd() {
+#ifdef __x86_64__
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 bool has_cpu_kernels(at::Device device) {
   return device.is_cpu() && !aten_forced.load(std::memory_order_relaxed);
 }

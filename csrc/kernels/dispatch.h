@@ -14,6 +14,8 @@ constexpr int64_t kParallelGrain = 32768;
 // The kernels for the widest vector instructions that both this CPU and ATEN_CPU_CAPABILITY allow.
 const cpu::VectorKernels& vector_kernels();
 
+bool is_amd();
+
 // Every kernel also has a form in ATen operations, for devices without a native one. Tests run
 // those forms on the CPU by forcing them.
 bool has_cpu_kernels(at::Device device);

@@ -515,6 +515,9 @@ def main(*more_checks):
 
 if __name__ == "__main__":
     import census  # the ranks find its functions by this name
-    from census_of_tracing import by_overloads, when_traced
+    import census_of_tracing as more
 
-    census.main(when_traced, by_overloads)
+    census.main(
+        more.when_traced, more.by_overloads, more.when_compiled, more.when_compiled_in_any_layouts,
+        more.when_compiled_by_inductor,
+    )  # fmt: skip

@@ -1,17 +1,20 @@
-"""The checks of census.py that go below torch's Python functions: make_fx, and ATen's overloads."""
+"""The checks of census.py that go below torch's Python functions: make_fx, `anyshard.compile`, and
+ATen's overloads."""
 
 import random
 import re
+from functools import partial
 
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import anyshard
 import census
 import pool
-from anyshard import _C, Shard
-from sharding import sharded
+from anyshard import _C, NoRuleError, Shard, ViewError
+from sharding import random_placements, sharded
 
 
 def changed(x, rolls):
@@ -67,6 +70,63 @@ def when_traced(group, name, count):
             where = f"dim {dim} of {census.summary(sample)}: {found.detail}"
             verdicts.append(found._replace(detail=where, communicates_needlessly=False))
     return verdicts
+
+
+def compiled_on(stale, op, compiler, place=lambda x, _: x.clone()):
+    """`op` as the full graph that `compiler` makes at a first call, on the values `stale`."""
+
+    def run(*args, **kwargs):
+        torch.compiler.reset()
+        function = compiler(lambda args, kwargs: op(*args, **kwargs), fullgraph=True)
+        fresh = _C.tensors_in((args, kwargs))
+        pairs = enumerate(zip(stale, fresh, strict=True))
+        old = [place(x.detach().requires_grad_(y.requires_grad), i) for i, (x, y) in pairs]
+        function(*_C.substituted((args, kwargs), old))
+        with torch.compiler.set_stance("fail_on_recompile"):
+            return function(args, kwargs)
+
+    return run
+
+
+def when_compiled(group, name, count, backend="aot_eager", seed=None):
+    """What torch compiles as a full graph is right on other values. With a `seed`, all operands get
+    layouts at random. A sample counts as refused only if it is right with graph breaks."""
+    op, mesh, verdicts = census.operations()[name], pool.mesh_of(group), []
+    rng = random.Random(name if seed is None else f"{name}{seed}")
+    ours, theirs = (partial(each, backend=backend) for each in (anyshard.compile, torch.compile))
+    function = op.op
+    for sample in census.samples_of(op, count, rng):
+        given = _C.tensors_in(sample)
+        if not (expected := census.expected_of(op, sample)):
+            continue
+        stale = [changed(x, rolls=False) for x in given]
+        if census.judge(op, compiled_on(stale, function, theirs), sample, expected, lambda x, _: x.clone()).kind != "right":
+            continue
+        layouts = [[[Shard(dim)]] + [None] * len(given) for dim in range(given[0].dim())]
+        if seed is not None:
+            layouts = [[random_placements(rng, x.shape, mesh) for x in given]]
+        for layout in layouts:
+
+            def place(x, i, layout=layout):
+                return sharded(x, mesh, layout[i], terms=False) if layout[i] else x.clone()
+
+            refusals = torch._dynamo.exc.Unsupported, NoRuleError, ViewError
+            found = census.judge(op, compiled_on(stale, function, ours, place), sample, expected, place, refusals)
+            if found.kind == "refused":
+                torch.compiler.reset()
+                with_breaks = census.judge(op, ours(lambda *a, **k: function(*a, **k)), sample, expected, place)
+                found = with_breaks if with_breaks.kind == "wrong" else found
+            where = f"{layout[: len(given)]} of {census.summary(sample)}: {found.detail}"
+            verdicts.append(found._replace(detail=where, communicates_needlessly=False))
+    return verdicts
+
+
+def when_compiled_by_inductor(group, name, count):
+    return when_compiled(group, name, count, "inductor", seed=0)
+
+
+def when_compiled_in_any_layouts(group, name, count):
+    return when_compiled(group, name, count, seed=0)
 
 
 class FirstCalls(TorchDispatchMode):

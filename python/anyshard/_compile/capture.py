@@ -66,7 +66,7 @@ class Capture:
     def whole_like(self, x: ShardedTensor) -> tuple[Tensor, set[int]]:
         """A tensor of the global shape, and the dimensions whose lengths must not vary."""
         spec, every = x._spec, range(len(x._spec.shape))
-        whole = graphs.unfilled(spec.shape, spec.global_strides(), x.dtype, x.device, is_readable=False)
+        whole = graphs.unfilled(spec.shape, spec.global_strides(), x.dtype, x.device, is_readable=not every)
         is_fixed = spec.seams or spec.copied or 0 in spec.shape
         static = {d for d in every if is_fixed or spec.cutting(d)}
         return graphs.with_history(whole, is_leaf=x.is_leaf) if x.requires_grad else whole, static

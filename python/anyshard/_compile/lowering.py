@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from anyshard import _C
-from anyshard._compile import decoding, lengths, limits, nodes, progress
+from anyshard._compile import kernels, lengths, limits, nodes, progress
 from anyshard._compile.digests import Digest
 from anyshard._compile.edges import CALLER, Edges, OnMesh
 from anyshard._compile.lengths import Lengths
@@ -108,9 +108,9 @@ def _lowered(frame: Frame, module: fx.GraphModule, examples: list[Any], backend:
     calls = [call for entry in general.entries.values() for call in entry.calls]
     wants_grad = any(getattr(graphs.example_of(node), "requires_grad", False) for node in inputs)
     has_backward = wants_grad and (torch.is_grad_enabled() or any(call.has_grad for call in calls) or bool(module.graph.find_nodes(op="call_function", target=graphs.SET_GRAD_ENABLED)))
-    entries = general.entries
-    if frame.uses_inductor and not has_backward:
-        entries = decoding.with_own_kernels(general, replay)
+    entries, decodes = general.entries, False
+    if frame.uses_inductor:
+        entries, decodes = kernels.with_own(general, replay, has_backward)
     local = LocalGraph(module, entries)
     local.write({node for node in module.graph.nodes if nodes.LATE in node.meta})
     results = [None if output and output.is_base else local.nodes[node] for node, output in zip(replay.results, general.outputs, strict=True)]
@@ -142,7 +142,7 @@ def _lowered(frame: Frame, module: fx.GraphModule, examples: list[Any], backend:
         limits.wants_to_stop(frame.code, frame.is_first, digest.at(at_first), communicates),
         list(meshes.values()), digest, symbols, general.outputs, tuple(local.added), sharded,
         [i for i in sharded if inputs[i].meta[INPUT].is_copy],
-        handed_out + (plain if _hands_out(replay) else []), bool(plain) and replay.uses("full_tensor", "to_local"), has_backward, entries != general.entries, contexts,
+        handed_out + (plain if _hands_out(replay) else []), bool(plain) and replay.uses("full_tensor", "to_local"), has_backward, decodes, contexts,
     )  # fmt: skip
     examples = list(examples)
     for i in sharded:

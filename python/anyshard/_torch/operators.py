@@ -71,6 +71,7 @@ _LOCAL: dict[str, Callable[..., Any]] = {
     "keyed_bernoulli": lambda key, shape, *_: key.new_empty(shape, dtype=torch.bool),
     "with_gradient_of": _like_first,
     "with_compared_gradient": _like_first,
+    "product": lambda x, weight: x.new_empty((x.shape[0], weight.shape[0])),
     "linear_of_few": lambda x, weights: x.new_empty(
         (x.shape[0], sum(each.shape[0] for each in weights)), dtype=torch.float32
     ),

@@ -95,6 +95,7 @@ def _as_input(builder: Any, x: Tensor, follower: Any) -> Any:
     whole._dynamo_static_indices = static | set(given.get("_dynamo_static_indices", ()))
     if "_dynamo_static_input_type" in given:
         whole._dynamo_static_input_type = "unguarded"
+    count = len(output.tracked_fakes)
     install, builder.install_guards = builder.install_guards, lambda *_: None
     try:
         variable = builder.wrap_tensor(whole)
@@ -104,10 +105,12 @@ def _as_input(builder: Any, x: Tensor, follower: Any) -> Any:
     shape, strides, accepts = follower.add_input(node, x, static)
     fake = graphs.example_of(node)
     output.input_source_to_sizes_strides[source] = {"size": shape, "stride": strides}
-    for i, tracked in enumerate(output.tracked_fakes[-1:], len(output.tracked_fakes) - 1):
-        if tracked.fake is fake:
-            piece = graphs.fake_like(fake, shape, strides, fake.fake_mode)
-            output.tracked_fakes[i] = dataclasses.replace(tracked, fake=piece)
+    fake.item_memo = None  # Dynamo takes note of a scalar's value, which this one has not got
+    output.tracked_fakes[count:] = [
+        dataclasses.replace(each, fake=graphs.fake_like(fake, shape, strides, fake.fake_mode))
+        for each in output.tracked_fakes[count:]
+        if each.fake is fake
+    ]
     install(torch._dynamo.guards.GuardBuilder.TENSOR_MATCH)
     _guard(source, accepts, "has the layout that it was compiled for")
     return variable

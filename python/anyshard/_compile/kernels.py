@@ -1,4 +1,4 @@
-"""Puts the kernels of csrc/kernels/decoding.h in place of torch's, in a CPU graph with no backward."""
+"""Puts the kernels of csrc/autograd/products.h in place of torch's, in a CPU graph for Inductor."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +15,7 @@ from anyshard._torch import dispatching, graphs
 from anyshard._torch.tensors import as_pieces, identity_of_storage
 
 _aten, _ours = torch.ops.aten, torch.ops.anyshard
+_PRODUCTS = _aten.mm.default, _aten.addmm.default
 _DTYPES = torch.float32, torch.bfloat16, torch.float16
 
 
@@ -29,8 +30,9 @@ class _Product:
 
 
 class _Rewriter:
-    def __init__(self, general: General, replay: Replay) -> None:
-        self._replays, self._products = general.replays, dict[Any, _Product]()
+    def __init__(self, general: General, replay: Replay, *, may_decode: bool) -> None:
+        self._may_decode = may_decode
+        self._replays, self.products = general.replays, dict[Any, _Product]()
         self._inputs = {general.entries[node].results for node in replay.inputs if INPUT in node.meta}
         self._hands_out = replay.uses("to_local", "full_tensor")
         self._recorder, self._next = replay.recorder, len(replay.recorder.tensors)
@@ -70,8 +72,10 @@ class _Rewriter:
             mapped(written, Ref, lambda ref: self._last_write.update({self._storage(ref): self._count}))
             if type(call.results) is Ref and not written:
                 self._makers[call.results] = self._count, call
-            if not self._repeats_a_check(call, entry):
-                calls += self._product(call) or self._attention(call) or [call]
+            if not self._may_decode:
+                calls += self._of_many_rows(call) or [call]
+            elif not self._repeats_a_check(call, entry):
+                calls += self._of_few_rows(call) or self._of_many_rows(call) or self._attention(call) or [call]
         return entry._replace(calls=tuple(calls))
 
     def _repeats_a_check(self, call: Call, entry: Entry) -> bool:
@@ -85,8 +89,21 @@ class _Rewriter:
         self._checked.add(key)
         return is_known
 
-    def _product(self, call: Call) -> list[Call] | None:
-        if call.operator not in (_aten.mm.default, _aten.addmm.default) or call.kwargs:
+    def _of_many_rows(self, call: Call) -> list[Call] | None:
+        if call.operator not in _PRODUCTS or call.kwargs or not _C.prefers_onednn():
+            return None
+        *bias, x, transposed = call.args
+        if not self._takes(x) or self._geometry(x).dtype != torch.float32:
+            return None
+        turned = call._replace(operator=_aten.t.default, args=(transposed,), results=self._new())
+        product = call._replace(operator=_ours.product.default, args=(x, turned.results))
+        if not bias:
+            return [turned, product]
+        product = product._replace(results=self._new())
+        return [turned, product, call._replace(operator=_aten.add.Tensor, args=(product.results, *bias))]
+
+    def _of_few_rows(self, call: Call) -> list[Call] | None:
+        if call.operator not in _PRODUCTS or call.kwargs:
             return None
         *bias, x, transposed = call.args
         rows, weight = self._fixed(x, 0), self._geometry(transposed)
@@ -98,9 +115,9 @@ class _Rewriter:
         source, given = self._before_views(x), self._maker_of(transposed, _aten.t.default)
         key, is_input = (source, self._geometry(x)), given in self._inputs
         calls = [] if is_input else [turned]
-        product = self._products.get(key)
+        product = self.products.get(key)
         if not (product and is_input and self._is_unchanged(product.count, source, given)):
-            self._products[key] = product = _Product(self._count, self._new())
+            self.products[key] = product = _Product(self._count, self._new())
             calls.append(Call(_ours.linear_of_few.default, (x, product.weights), (), product.result, False))
         product.weights.append(given if is_input else turned.results)
         start, product.width = product.width, product.width + weight.shape[1]
@@ -161,8 +178,10 @@ class _Rewriter:
         return ref if fits and self._is_unchanged(first, *chain) else None
 
 
-def with_own_kernels(general: General, replay: Replay) -> dict[fx.Node, Entry]:
-    rewriter = _Rewriter(general, replay)
+def with_own(general: General, replay: Replay, has_backward: bool) -> tuple[dict[fx.Node, Entry], bool]:
+    """The entries with these kernels, and whether the graph is bound by reading its weights."""
     # What a checkpointed graph computes is out of reach for the one around it.
     is_flat = len({node.graph for node in general.entries}) == 1
-    return {node: rewriter.rewritten(entry) if is_flat else entry for node, entry in general.entries.items()}
+    rewriter = _Rewriter(general, replay, may_decode=is_flat and not has_backward)
+    entries = {node: rewriter.rewritten(entry) for node, entry in general.entries.items()}
+    return entries, bool(rewriter.products)
