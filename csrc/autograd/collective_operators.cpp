@@ -79,7 +79,12 @@ at::Tensor differentiable_collective(Collective which, Values values) {
   if (wants_grad(x) && static_cast<Phase>(values[kPhaseAt].toInt()) == Phase::kNoBackward) {
     values[kPhaseAt] = static_cast<int64_t>(Phase::kForward);
   }
-  at::Tensor result = collective_operators().at(which).below_autograd(values)[0].toTensor();
+  // The executor's sum_grad exchanges nothing in forward. A compiler that derives the backward
+  // itself gets a plain copy, which it can drop or recompute.
+  const bool is_copy = which == Collective::SumGrad && values[kPhaseAt + 1].toBool() &&
+                       has_mode(c10::impl::TorchDispatchModeKey::FUNCTIONAL);
+  at::Tensor result = is_copy ? x.detach().clone(at::MemoryFormat::Contiguous)
+                              : collective_operators().at(which).below_autograd(values)[0].toTensor();
   if (wants_grad(x)) record_collective(Link::of_operator(values), call_of(which, values), result);
   return result;
 }

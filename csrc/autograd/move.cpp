@@ -50,22 +50,41 @@ Values after_move(Values arguments, const PlannedMove& move) {
   return move.neighbours.after(std::move(arguments));
 }
 
-// Reads a move from the operator's arguments: the forward move if `which` is 0, and that of its
-// gradient if 1.
-PlannedMove move_of(const Values& arguments, size_t which) {
-  const auto own = std::span(arguments).subspan(2 + (which * (1 + Neighbours::kValues)));
-  return {own[0].isNone() ? nullptr : decoded_plan<Plan>(own[0].toIntVector()),
-          Neighbours::of_operator(own.subspan(1))};
+// The operator takes a tensor and a shape, then the move, and then the move of the gradient.
+constexpr int64_t kMoveAt = 2, kAdjointAt = kMoveAt + 1 + Neighbours::kValues;
+
+PlannedMove move_of(const Values& arguments) {
+  return {decoded_plan<Plan>(arguments[kMoveAt].toIntVector()),
+          Neighbours::of_operator(std::span(arguments).subspan(kMoveAt + 1))};
+}
+
+const Operator& move_operator();
+
+// It passes the plans on unread, since their numbers may be symbols.
+Values differentiable_move(const Values& arguments) {
+  Values results = move_operator().below_autograd(arguments);
+  const at::Tensor& piece = arguments[0].toTensor();
+  if (!wants_grad(piece)) return results;
+  Values back = arguments;
+  back[0] = {};
+  back[1] = piece.sym_sizes().vec();
+  std::rotate(back.begin() + kMoveAt, back.begin() + kAdjointAt, back.end());
+  const auto backward = [back](const Tensors& grads, const Tensors& /*saved*/) {
+    TORCH_CHECK(!back[kMoveAt].isNone(), "this graph was traced for a tensor that needs no gradient");
+    Values given = back;
+    given[0] = grads[0];
+    return tensors_of(move_operator()(std::move(given)));
+  };
+  record(piece, results[0].toTensor(), {"anyshard::planned_move_backward", backward});
+  return results;
 }
 
 const Operator& move_operator() {
   static const Operator instance(
-      text("planned_move(Tensor x, SymInt[] shape, int[] plan, ", Neighbours::schema(),
-           ", int[]? plan_back, ", Neighbours::schema("_back"), ") -> Tensor"),
-      [](const Values& v) { return Values{run_move(v[0].toTensor(), move_of(v, 0))}; },
-      [](const Values& v) {
-        return Values{planned_move(v[0].toTensor(), move_of(v, 0), move_of(v, 1))};
-      });
+      text("planned_move(Tensor x, SymInt[] shape, SymInt[] plan, ", Neighbours::schema(),
+           ", SymInt[]? plan_back, ", Neighbours::schema("_back"), ") -> Tensor"),
+      [](const Values& v) { return Values{run_move(v[0].toTensor(), move_of(v))}; },
+      differentiable_move);
   return instance;
 }
 
@@ -73,13 +92,11 @@ const Operator& move_operator() {
 
 at::Tensor planned_move(const at::Tensor& piece, const PlannedMove& forward,
                         const PlannedMove& adjoint) {
-  at::Tensor result;
-  if (forward.neighbours.link.uses_operators()) {
+  if (is_traced()) {
     const Values own = after_move({piece, forward.plan->to_shape}, forward);
-    result = move_operator().below_autograd(after_move(own, adjoint))[0].toTensor();
-  } else {
-    result = run_move(piece, forward);
+    return move_operator()(after_move(own, adjoint))[0].toTensor();
   }
+  at::Tensor result = run_move(piece, forward);
   if (!wants_grad(piece)) return result;
   std::array moves{adjoint, forward};
   for (PlannedMove& each : moves) {  // backward compares the origin of its own pass

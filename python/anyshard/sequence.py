@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 
 from anyshard import _C
@@ -11,7 +12,7 @@ from anyshard._layouts.placements import Shard, integer, integers
 from anyshard._sharded import ShardedTensor
 from anyshard._sharded.core.moves import to_spec
 from anyshard._sharded.rules.nn.attention import within_documents
-from anyshard._torch.compiler import never_compile
+from anyshard._torch.compiler import NODES, in_graph, never_compile
 
 __all__ = ["attention", "balance"]
 
@@ -29,7 +30,6 @@ def _reach(window: int | None, length: int) -> int:
     return reach if reach < length else 0
 
 
-@never_compile
 def attention(
     q: ShardedTensor, k: ShardedTensor, v: ShardedTensor, *,
     documents: Iterable[int] | None = None, causal: bool = False, window: int | None = None,
@@ -41,6 +41,16 @@ def attention(
     own. With `window=w` it attends to positions less than `w` away. Key heads may be fewer than
     query heads. No mask is built, and keys go only to the ranks that attend to them.
     """
+    if torch.compiler.is_dynamo_compiling() and all(isinstance(x, ShardedTensor) for x in (q, k, v)) and isinstance(documents, list | tuple | None):
+        return in_graph("sequence.attention", q, k, v, documents, causal, window, scale)  # type: ignore[no-any-return]
+    return _attention(q, k, v, documents, causal, window, scale)
+
+
+@never_compile
+def _attention(
+    q: ShardedTensor, k: ShardedTensor, v: ShardedTensor, documents: Iterable[int] | None,
+    causal: bool, window: int | None, scale: float | None,
+) -> ShardedTensor:  # fmt: skip
     for name, x in {"q": q, "k": k, "v": v}.items():
         if not isinstance(x, ShardedTensor):
             raise TypeError(f"{name} must be a ShardedTensor, not {type(x).__name__}")
@@ -74,6 +84,15 @@ def attention(
     # head_dim, cannot be copied from it.
     unlike = [d for d in range(4) if y.shape[d] != q.shape[d]]
     return to_spec(y, q._spec.without_cuts(*unlike).dense(tuple(y.shape)))  # type: ignore[no-any-return]
+
+
+def _like_attention(q: Any, k: Any, v: Any, *_: Any) -> Any:
+    """A result of the right shape, which needs a gradient if any operand does."""
+    total = q.sum() + k.sum() + v.sum()
+    return total.to(q.dtype).expand(*q.shape[:3], v.shape[3]).contiguous()
+
+
+NODES["sequence.attention"] = _attention, _like_attention
 
 
 def balance(

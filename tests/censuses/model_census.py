@@ -1,5 +1,5 @@
 """Shards every causal language model class of `transformers` on 3 ranks, and compares each with
-the unsharded model: make census OF=model_census ARGS="[CLASS ...]"
+the unsharded model: make census OF=model_census ARGS="[--compiled] [CLASS ...]"
 """
 
 import collections
@@ -52,13 +52,59 @@ def on_rank(group, name):
     return "matches" if most <= MOST_HELD else "holds too much", f"{most:.2f} {' '.join(gathers)}"
 
 
+def compiled_on_rank(group, name):
+    """Of a class that torch compiles as a full graph. The step that is compared has other tokens and
+    weights than the one that was compiled."""
+    transformers.logging.set_verbosity_error()
+    warnings.simplefilter("ignore")
+    plain = small_model(name)
+    model = sharded_copy(group, plain)
+    torch.compiler.reset()
+    fast, inputs = anyshard.compile(model, backend="aot_eager", fullgraph=True), sample(plain)
+    outcome = "matches", ""
+    try:
+        fast(**inputs)
+    except torch._dynamo.exc.TorchDynamoException as error:
+        torch.compiler.reset()
+        fast, outcome = anyshard.compile(model, backend="aot_eager"), ("breaks", str(error))
+    with torch.no_grad():
+        for weight in (*model.parameters(), *plain.parameters()):
+            weight.mul_(0.9)
+    inputs |= {key: inputs[key].flip(1) for key in ("input_ids", "labels")}
+    try:
+        assert_same_step(model, plain, inputs, through=fast)
+    except AssertionError as error:
+        return "wrong", str(error)
+    return outcome
+
+
+def why_torch_breaks(_, name):
+    transformers.logging.set_verbosity_error()
+    warnings.simplefilter("ignore")
+    if reason := why_not_built(name):
+        return reason
+    model = small_model(name)
+    torch.compiler.reset()
+    try:
+        torch.compile(model, backend="aot_eager", fullgraph=True)(**sample(model))
+    except Exception as error:
+        return f"torch itself: {error}"
+    return None
+
+
+def outcome_of(name, transport, is_compiled):
+    """The worst of the ranks' outcomes: "wrong" sorts last."""
+    if is_compiled and (reason := pool.run(why_torch_breaks, 1, "shm", name=name)[0]):
+        return "not built", reason
+    return max(pool.run(compiled_on_rank if is_compiled else on_rank, RANKS, transport, name=name))
+
+
 def main():
     counts, transport = collections.Counter(), "gpu" if gpus.COUNT else "shm"
-    for name in sys.argv[1:] or sorted(set(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())):
+    names = [name for name in sys.argv[1:] if name != "--compiled"]
+    for name in names or sorted(set(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())):
         try:
-            outcome, detail = max(
-                pool.run(on_rank, RANKS, transport, name=name)
-            )  # "wrong" sorts last
+            outcome, detail = outcome_of(name, transport, "--compiled" in sys.argv)
         except AssertionError as error:
             outcome, detail = "raises", str(error).strip().splitlines()[-1]
         counts[outcome] += 1

@@ -119,9 +119,9 @@ def sharded_copy(group, model, **options):
         return anyshard.models.shard(copy.deepcopy(model), mesh_of(group), **options)
 
 
-def assert_same_step(model, plain, inputs):
-    """Compares the loss and every gradient."""
-    losses = [each(**copy.deepcopy(inputs)).loss for each in (model, plain)]
+def assert_same_step(model, plain, inputs, through=None):
+    """Compares the loss and every gradient. `through` is called in the model's place."""
+    losses = [each(**copy.deepcopy(inputs)).loss for each in (through or model, plain)]
     for loss in losses:
         loss.backward()
     torch.testing.assert_close(*losses, rtol=1e-4, atol=1e-5)

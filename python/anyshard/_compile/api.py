@@ -9,6 +9,7 @@ from torch import nn
 
 from anyshard._compile.capture import is_wanted
 from anyshard._torch.compiler import never_compiled_itself
+from anyshard._torch.patches.dynamo import forget_frames_between_graphs
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -28,6 +29,7 @@ def compile(function_or_module: Any = None, **torch_compile_arguments: Any) -> A
     if not callable(function_or_module):
         kind = type(function_or_module).__name__
         raise TypeError(f"compile takes a function or a module, not {kind}")
+    forget_frames_between_graphs()
     compiled = torch.compile(function_or_module, **torch_compile_arguments)
     if compiled is function_or_module:  # compiling is turned off
         return compiled

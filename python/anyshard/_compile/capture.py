@@ -132,7 +132,7 @@ class Capture:
             return nodes.numbers_in(graphs.example_of(each), _hint)
 
         with self._leaving_on_errors(), graphs.outside_compiler():
-            value = nodes.run(self._recorder, node, seen, value_of, warns=True)
+            value = nodes.run(self._recorder, node, seen, value_of)
         self._recorder.take()
         if node.target is as_one_node and node.args[0] == "to_local":
             example = _cut_like(example, value, self.stand_in_of(sharded[0])._spec)

@@ -6,8 +6,10 @@ otherwise at other lengths. Unless all operations are of kinds for which neither
 set of lengths is replayed too, and compared, before the graph may serve it.
 """
 
+import contextlib
 import functools
 import itertools
+import logging
 import random
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -37,6 +39,7 @@ _ANY_LENGTH = {
     "t", "to", "transpose", "truediv", "type_as", "unflatten", "unsqueeze", "view", "where",
 }
 # fmt: on
+_log = logging.getLogger("anyshard.compile")
 _PLANNED = "planned_move", "halo", "ring_attention", "resample"  # their plans have any numbers
 
 
@@ -121,16 +124,20 @@ class General:
         first = values[0]
         if all(type(each) is type(first) and each == first for each in values[1:]):
             return first
-        if any(type(each) is not type(first) for each in values):
-            raise _NoFormulaError
-        if isinstance(first, tuple) and all(len(each) == len(first) for each in values):
+        with contextlib.suppress(_NoFormulaError):
+            if isinstance(first, int | float) and all(type(each) is type(first) for each in values):
+                return self._formula(values, _candidates(node))
+        if isinstance(first, tuple) and all(type(x) is type(first) and len(x) == len(first) for x in values):
             return _rebuilt(first, (self._merged(items, node) for items in zip(*values, strict=True)))
-        if type(first) is int:
-            return Formula(self._fitted(tuple(values), _candidates(node)))
-        if type(first) is float and all(each.is_integer() for each in values):
-            return Formula(self._fitted(tuple(map(int, values)), _candidates(node)), "float")
-        if type(first) is float and all(0 < x < 1 and 1 / round(1 / x) == x for x in values):
-            return Formula(self._fitted(tuple(round(1 / x) for x in values), _candidates(node)), "inverse")
+        raise _NoFormulaError(f"for {node.name}, no formula gives {str(values)[:500]}")
+
+    def _formula(self, values: Sequence[Any], candidates: tuple[Any, ...]) -> Formula:
+        if type(values[0]) is int:
+            return Formula(self._fitted(tuple(values), candidates))
+        if type(values[0]) is float and all(each.is_integer() for each in values):
+            return Formula(self._fitted(tuple(map(int, values)), candidates), "float")
+        if all(0 < x < 1 and 1 / round(1 / x) == x for x in values):
+            return Formula(self._fitted(tuple(round(1 / x) for x in values), candidates), "inverse")
         raise _NoFormulaError
 
     def _fitted(self, values: tuple[int, ...], candidates: tuple[Any, ...]) -> Any:
@@ -188,13 +195,13 @@ def _other_points(first: dict[Any, int], shape_env: Any) -> list[Lengths]:
             found.append(point)
         if len(found) == 3:
             return [Lengths(each) for each in found[1:]]
-    raise _NoFormulaError
+    raise _NoFormulaError("its guards allow no lengths nearby")
 
 
 def generalized(module: fx.GraphModule, frame: Any) -> tuple[General, Replay, dict[Any, int]]:
     """The recording for as many lengths as it can serve, the first call's replay, and the position
     among the inputs of each symbol that is left."""
-    first = Replay(module, Lengths({}))
+    first = Replay(module, Lengths({}), warns=True)
     numbers = [n for node in first.entries if SEEN in node.meta or INPUT in node.meta for n in symbolic_in(node)]
     symbols = sorted({s for n in numbers for s in n.node.expr.free_symbols}, key=str)
     examples = map(graphs.example_of, first.inputs)
@@ -205,7 +212,9 @@ def generalized(module: fx.GraphModule, frame: Any) -> tuple[General, Replay, di
         points = [Lengths({s: given[s][1] for s in symbols})]
         points += _other_points(points[0].values, frame.shape_env)
         general = General([first, *(_replay_at(module, each) for each in points[1:])], points)
-    except _NoFormulaError:
+    except _NoFormulaError as error:
+        if symbols:
+            _log.info("%s is compiled for fixed lengths: %s", frame.code.co_name, error)
         for number in numbers:
             guard_scalar(number)
         return General([first], []), first, {}
@@ -218,7 +227,7 @@ def _replay_at(module: fx.GraphModule, at: Lengths) -> Replay:
     try:
         return Replay(module, at)
     except Exception as error:  # the program need not be valid at these lengths
-        raise _NoFormulaError from error
+        raise _NoFormulaError(repr(error)) from error
 
 
 def _checking(module: fx.GraphModule, general: General, symbols: list[Any], points: list[Lengths]) -> Any:

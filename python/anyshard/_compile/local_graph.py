@@ -2,7 +2,7 @@
 sharded operand."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,7 +34,7 @@ class Claim:
 class LocalGraph:
     """`outer` is the graph that runs this one under activation checkpointing."""
 
-    def __init__(self, module: fx.GraphModule, entries: dict[fx.Node, Entry], outer: "LocalGraph | None" = None) -> None:
+    def __init__(self, module: fx.GraphModule, entries: dict[fx.Node, Entry], sharded: Container[fx.Node], outer: "LocalGraph | None" = None) -> None:
         self._module, self._entries, self._outer = module, entries, outer
         self.graph, self.bodies = fx.Graph(), dict[str, fx.GraphModule]()
         self.nodes: dict[fx.Node, Any] = {}  # for each of Dynamo's
@@ -43,7 +43,7 @@ class LocalGraph:
         self.claims: dict[Any, Claim] = {}
         self._refs: dict[Ref, fx.Node] = {}
         self._expressions: dict[Any, fx.Node] = {}
-        self._sharded: set[fx.Node] = set()
+        self._sharded = sharded
         for node in module.graph.find_nodes(op="placeholder"):
             self.inputs.append(self.graph.node_copy(node))
             self._bind(node, self.inputs[-1])
@@ -54,7 +54,7 @@ class LocalGraph:
                 continue
             if node in self._entries:
                 self._write_entry(node, self._entries[node])
-            elif self._sharded.intersection(node.all_input_nodes):
+            elif any(each in self._sharded for each in node.all_input_nodes):
                 self.nodes[node] = self._value(graphs.example_of(node))  # a global length
             elif node.op != "output":
                 self.nodes[node] = self.graph.node_copy(node, self.nodes.__getitem__)
@@ -75,7 +75,6 @@ class LocalGraph:
         if isinstance(example := graphs.example_of(node), torch.SymInt):
             self._expressions[example.node.expr] = own
         if node in self._entries:
-            self._sharded.add(node)
             self._name(self._entries[node].results, own)
 
     def _name(self, results: Any, node: fx.Node) -> None:
@@ -107,7 +106,6 @@ class LocalGraph:
             self._write_checkpoint(node)
         elif node.op != "output":
             self.nodes[node] = own = self._value(entry.results)
-            self._sharded.add(node)
             if isinstance(own, fx.Node) and own.op != "placeholder":
                 own.meta.setdefault("example_value", graphs.example_of(node))
 
@@ -157,7 +155,7 @@ class LocalGraph:
         ref, _, operation, group = call.args
         source = next((each for each, own in entry.plain if own == ref), None)
         if source is not None and not graphs.was_written(graphs.example_of(source)):
-            key = value = self.nodes[_before_views(source, self._sharded)]
+            key = value = self.nodes[_before_views(source)]
         else:
             key, value = ref, self._refs[ref]
         assert entry.mesh is not None
@@ -173,7 +171,7 @@ class LocalGraph:
 
     def _write_checkpoint(self, node: fx.Node) -> None:
         body = body_of(self._module, node)
-        inner = LocalGraph(body, self._entries, self)
+        inner = LocalGraph(body, self._entries, self._sharded, self)
         inner.write(set())
         results = list(fx.map_arg(body.graph.output_node().args[0], inner.nodes.__getitem__))  # type: ignore[arg-type]
         given = fx.map_arg(node.args, self.nodes.__getitem__)
@@ -192,8 +190,8 @@ class LocalGraph:
             self.claims.setdefault((key, claim.mesh), claim).dims |= claim.dims
 
 
-def _before_views(node: fx.Node, sharded: set[fx.Node]) -> fx.Node:
+def _before_views(node: fx.Node) -> fx.Node:
     """The plain value that this one only reshapes, so that many uses of it are compared once."""
-    while node.op == "call_method" and node.target in ("unsqueeze", "squeeze") and node not in sharded:
+    while node.op == "call_method" and node.target in ("unsqueeze", "squeeze"):
         node = node.args[0]  # type: ignore[assignment]
     return node

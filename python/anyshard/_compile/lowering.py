@@ -22,7 +22,7 @@ from anyshard._sharded.core import origins
 from anyshard._sharded.core.executor import moving_views
 from anyshard._sharded.core.mesh import Mesh
 from anyshard._sharded.core.tensor import ShardedTensor, sharded_in
-from anyshard._torch import graphs
+from anyshard._torch import graphs, patches
 from anyshard._torch.patches.dynamo import Frame
 from anyshard._torch.tensors import as_pieces, identity_of_storage
 
@@ -33,6 +33,7 @@ def compiled(frame: Frame, module: fx.GraphModule, examples: list[Any], backend:
     inputs = module.graph.find_nodes(op="placeholder")
     if not any(INPUT in node.meta for node in inputs):
         return functools.partial(_within, contexts, backend(module, examples))
+    patches.keep_collectives_out_of_recomputing()
     first_mesh = next(node.meta[INPUT].spec.mesh for node in inputs if INPUT in node.meta)
     with progress.shown(f"a graph of {len(module.graph.nodes):,} operations", first_mesh.position == 0):
         early, late = _without_late_copies(module, stand_in_of)
@@ -111,7 +112,7 @@ def _lowered(frame: Frame, module: fx.GraphModule, examples: list[Any], backend:
     entries, decodes = general.entries, False
     if frame.uses_inductor:
         entries, decodes = kernels.with_own(general, replay, has_backward)
-    local = LocalGraph(module, entries)
+    local = LocalGraph(module, entries, replay.values)
     local.write({node for node in module.graph.nodes if nodes.LATE in node.meta})
     results = [None if output and output.is_base else local.nodes[node] for node, output in zip(replay.results, general.outputs, strict=True)]
     meshes = {inputs[i].meta[INPUT].spec.mesh: OnMesh(inputs[i].meta[INPUT].spec.mesh) for i in sharded}

@@ -132,7 +132,8 @@ class Recorder(dispatching.Watching):
         result = self._result_of(func, args, kwargs, operands, storages)
         if torch.Tag.inplace_view not in func.tags:
             self.written |= storages
-        if result is None or _C.tensors_in(result):  # and not a number that was read from a constant
+        # What was computed from the values of constants is a constant itself, or a number.
+        if not self._reads_constants(func, operands):
             results = mapped(result, Tensor, self.add)
             self.calls.append(Call(func, *named, results, torch.is_grad_enabled()))
         return result
@@ -145,7 +146,7 @@ class Recorder(dispatching.Watching):
             and torch.Tag.nondeterministic_seeded not in func.tags
             and all(identity_of_storage(x) in self._computed for x in operands)
         )
-        if not (is_known and _DATA_DEPENDENT.intersection(func.tags)):
+        if not self._reads_constants(func, operands):
             like = self._like_result(func, args, kwargs)
             found: list[Geometry] = []
             mapped(like, Geometry, found.append)
@@ -155,10 +156,12 @@ class Recorder(dispatching.Watching):
             result = mapped(like, Geometry | Ref, lambda x: operands[x.index] if type(x) is Ref else graphs.unfilled(*x))
             return list(result) if type(result) is tuple and graphs.gives_list(func) else result
         result = func(*args, **kwargs)
-        if _DATA_DEPENDENT.intersection(func.tags) and _C.tensors_in(result) and func is not _aten.index.Tensor:
-            raise NoRuleError(f"a graph cannot hold {func}, whose result's shape depends on values")
         self._computed.update(map(identity_of_storage, _C.tensors_in(result)))
         return result
+
+    def _reads_constants(self, func: Any, operands: list[Tensor]) -> bool:
+        are_known = all(identity_of_storage(x) in self._computed for x in operands)
+        return are_known and not _DATA_DEPENDENT.isdisjoint(func.tags)
 
     def _like_result(self, func: Any, args: Any, kwargs: Any) -> Any:
         """A Geometry for each new tensor, and a Ref with its position for an operand."""

@@ -59,7 +59,8 @@ def body_of(module: fx.GraphModule, node: fx.Node) -> fx.GraphModule:
 
 
 class Replay:
-    def __init__(self, module: fx.GraphModule, value_of: Valuing) -> None:
+    def __init__(self, module: fx.GraphModule, value_of: Valuing, *, warns: bool = False) -> None:
+        self._warns = warns
         self.entries: dict[fx.Node, Entry] = {}
         self.values: dict[fx.Node, Any] = {}  # those that hold a ShardedTensor
         self.recorder, self._value_of = Recorder(), value_of
@@ -101,7 +102,7 @@ class Replay:
                 return plain[each] if each in plain else self.values[each]
             return nodes.numbers_in(graphs.example_of(each), self._value_of)
 
-        value = nodes.run(self.recorder, node, seen, value_of)
+        value = nodes.run(self.recorder, node, seen, value_of, warns=self._warns)
         results = mapped(value, Tensor, self.recorder.ref_of)
         if sharded_in(value):
             self.values[node] = value

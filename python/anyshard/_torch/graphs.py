@@ -57,6 +57,7 @@ def outside_compiler() -> Iterator[None]:
         _native._DisablePythonDispatcher(),
         _native._EnableTorchFunction(),
         torch.inference_mode(False),
+        torch._dynamo.utils._disable_saved_tensors_hooks_during_tracing(),
     ):
         yield
 

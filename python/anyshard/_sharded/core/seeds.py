@@ -4,6 +4,7 @@ import contextlib
 import random
 import zlib
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,10 +16,11 @@ from anyshard._sharded.core.spec import Spec
 from anyshard._torch import dispatching
 from anyshard._torch.dispatching import Function
 
+_MOST_KEYS = 2**62
 _NO_REPLAY = (
     "this operation on a ShardedTensor is random, or has no rule and may be. It reseeds a generator, "
     "which a CUDA graph or a traced graph cannot replay. The dropouts and bernoulli_(p) can be "
-    "captured, and attention with dropout_p=0."
+    "captured. Attention with dropout_p can be traced where torch has no fused kernel for it."
 )
 
 
@@ -56,6 +58,30 @@ def _in_first_ranks_state(generator: torch.Generator, spec: Spec) -> Iterator[No
         generator.set_state(own)
 
 
+def _key(spec: Spec, device: torch.device) -> tuple[Tensor, int]:
+    """A seed as a tensor, so that a graph draws anew at each replay, and a number for this shard. The
+    seed comes from the default generator, which activation checkpointing restores. Replicas take the
+    first one's."""
+    key = torch.randint(_MOST_KEYS, (1,), device=device)
+    for group in _groups_of_replicas(spec):
+        key = _C.all_gather(group, key, 0, [1] * group.size, None, None, False, False)[:1]
+    return key, zlib.crc32(str(_place(spec)).encode())
+
+
+def _by_key(spec: Spec, device: torch.device, operator: Any, *args: Any) -> Any:
+    """What a graph holds for the draws that dropout within attention makes."""
+    if operator is torch.ops.aten.bernoulli_.float:
+        x, *chance = args
+        return x.copy_(_C.keyed_bernoulli(*_key(spec, device), x.shape, *chance or [0.5]))
+    if operator is torch.ops.aten.native_dropout.default and args[2] and args[1] < 1:
+        kept = _C.keyed_bernoulli(*_key(spec, device), args[0].shape, 1 - args[1])
+        return args[0] * kept / (1 - args[1]), kept
+    if operator is torch.ops.aten.randint.default and args == (_MOST_KEYS, [1]):  # the ring's seed
+        key, shard = _key(spec, device)
+        return key ^ shard << 29
+    raise NoRuleError(_NO_REPLAY)
+
+
 def seeding(call: Function, spec: Spec, device: torch.device) -> Function:
     """The first rank draws a seed, and each mixes in its coordinates along the sharded dimensions.
 
@@ -69,7 +95,7 @@ def seeding(call: Function, spec: Spec, device: torch.device) -> Function:
         if _C.is_capturing(device):
             raise NoRuleError(_NO_REPLAY)
         if _C.is_traced():
-            with dispatching.RefusingRandom(NoRuleError(_NO_REPLAY)):
+            with dispatching.ReplacingRandom(partial(_by_key, spec, device)):
                 return call(*args, **kwargs)
         own = default_generator(device)
         given = [x for x in (*args, *kwargs.values()) if isinstance(x, torch.Generator)]
@@ -95,21 +121,13 @@ def seeding(call: Function, spec: Spec, device: torch.device) -> Function:
 
 
 def bernoulli_fill(call: Function, spec: Spec, device: torch.device) -> Function:
-    """`x.bernoulli_(p)`, of which every dropout is made.
-
-    On a GPU and under make_fx the seed is a tensor, so that a graph draws anew at each replay. It
-    comes from the default generator, which activation checkpointing restores. Replicas take the
-    first one's.
-    """
-    seeded, stream = seeding(call, spec, device), zlib.crc32(str(_place(spec)).encode())
+    """`x.bernoulli_(p)`, of which every dropout is made. On a GPU and in a graph it draws by key."""
+    seeded = seeding(call, spec, device)
 
     def fill(piece: Tensor, p: float = 0.5, *, generator: torch.Generator | None = None) -> Any:
         is_on_gpu = spec.mesh.goes_by_backend(device) and _C.can_draw_by_key(piece)
         if generator or not (is_on_gpu or _C.is_traced()):
             return seeded(piece, p, generator=generator)
-        key = torch.randint(2**62, (1,), device=piece.device)
-        for group in _groups_of_replicas(spec):
-            key = _C.all_gather(group, key, 0, [1] * group.size, None, None, False, False)[:1]
-        return piece.copy_(_C.keyed_bernoulli(key, stream, piece.shape, p))
+        return piece.copy_(_C.keyed_bernoulli(*_key(spec, piece.device), piece.shape, p))
 
     return call if device.type == "meta" else fill

@@ -123,7 +123,7 @@ TABLE = [
     step("einsum", matmul.einsum, autocast="always"),
     step("aten._grouped_mm", matmul.grouped_mm),
     composite("bilinear", matmul.bilinear, autocast="always"),
-    step("F.scaled_dot_product_attention", attention.attention),
+    step("F.scaled_dot_product_attention", attention.attention, always=True),
     step("linalg.cross", linalg.cross),
     batch(["cdist", "aten._cdist_forward"], "... p _, ... r _ -> ... p r", "x1 x2"),
 

@@ -13,6 +13,7 @@ from anyshard._torch.patches.checkpoint import (
 )
 from anyshard._torch.patches.compiler import (
     follow_make_fx,
+    keep_collectives_out_of_recomputing,
     lower_in_inductor,
     name_direct_calls,
 )
@@ -52,6 +53,7 @@ __all__ = [
     "intercept_numbers",
     "intercept_process_groups",
     "intercept_setters",
+    "keep_collectives_out_of_recomputing",
     "lower_in_inductor",
     "name_direct_calls",
     "register_backend",

@@ -1,5 +1,6 @@
 """Inductor and `make_fx`."""
 
+import functools
 import itertools
 import operator
 import sys
@@ -45,6 +46,25 @@ def lower_in_inductor(overload: Any, is_ordered: bool, is_direct: Callable[..., 
         return result
 
     lowering.lowerings[overload] = lower
+
+
+@functools.cache
+def keep_collectives_out_of_recomputing() -> None:
+    """Under activation checkpointing, the compiler would repeat a collective in backward, on the ranks
+    that need its result there, and then fail over its effect. Its result is saved instead."""
+    from torch._functorch import partitioners
+    from torch.utils.checkpoint import CheckpointPolicy
+
+    save_effects = partitioners.force_save_effectful_ops
+
+    def save_ours_too(joint: torch.fx.GraphModule) -> None:
+        effects = torch.ops.higher_order.with_effects
+        for node in joint.graph.find_nodes(op="call_function", target=effects):
+            if getattr(node.args[1], "namespace", "") == "anyshard" and "recompute" in node.meta:
+                node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+        save_effects(joint)
+
+    partitioners.force_save_effectful_ops = save_ours_too  # type: ignore[assignment]
 
 
 def follow_make_fx(

@@ -7,7 +7,9 @@ beside it to learn the layouts, and turns the finished graph into this rank's.
 import dataclasses
 import os
 import sys
+import weakref
 from collections.abc import Callable
+from types import CodeType
 from typing import Any, NoReturn
 
 import torch
@@ -18,6 +20,14 @@ from anyshard._torch import graphs
 from anyshard._torch.dispatching import Function
 
 _MARKS = [f"_dynamo_{kind}_indices" for kind in ("dynamic", "weak_dynamic", "propagated_dynamic")]
+
+_run_between_graphs: weakref.WeakSet[CodeType] = weakref.WeakSet()
+
+
+def forget_frames_between_graphs() -> None:
+    """Dynamo may have given up for good on code that ran ShardedTensors between its graphs."""
+    while _run_between_graphs:
+        torch._dynamo.reset_code(_run_between_graphs.pop())
 
 
 class Frame:
@@ -135,6 +145,7 @@ def follow_dynamo(kind: type, follower_of: Callable[[Frame], Any], is_wanted: Ca
                 if frame.follower.can_take(value):
                     return _as_input(builder, value, frame.follower)
             else:
+                _run_between_graphs.add(frame.code)
                 _guard(builder.source, lambda _: not is_wanted(), "is to run between graphs")
         return wrap(builder, value)
 
@@ -180,8 +191,7 @@ def _follower_in(output: Any) -> Any:
 def _answer_for(kind: type) -> None:
     """The traced program sees the class and the attributes of a value that is sharded."""
     from torch._dynamo.source import GlobalSource
-    from torch._dynamo.variables import TensorVariable, VariableTracker
-    from torch._dynamo.variables.functions import UserMethodVariable
+    from torch._dynamo.variables import GetAttrVariable, TensorVariable, VariableTracker
 
     getter = "var_getattr" if "var_getattr" in vars(TensorVariable) else "tp_getattro_impl"
     get, has = getattr(TensorVariable, getter), TensorVariable.call_obj_hasattr
@@ -198,18 +208,21 @@ def _answer_for(kind: type) -> None:
         follower, x = sharded(variable)
         if x is None or (member := follower.member_of(x, name)) is None:
             return None
-        source = GlobalSource(tx.output.install_global_by_id("___anyshard", member))
-        if not isinstance(member, type(own_member)):
-            return VariableTracker.build(tx, member, source)
-        return UserMethodVariable(member, variable, source_fn=source)
+        return VariableTracker.build(tx, member, GlobalSource(tx.output.install_global_by_id("___anyshard", member)))
 
     def get_member(variable: Any, tx: Any, name: str) -> Any:
+        if sharded(variable)[1] is None:
+            return get(variable, tx, name)
+        # A method is looked at when it is called, where Dynamo can end a graph and begin the next.
+        if callable(getattr(kind, name, None)):
+            return get(variable, tx, name) if hasattr(Tensor, name) else GetAttrVariable(variable, name)
         member = own_member(variable, tx, name)
         return get(variable, tx, name) if member is None else member
 
     def call_member(variable: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
-        member = own_member(variable, tx, name)
-        return call(variable, tx, name, args, kwargs) if member is None else member.call_function(tx, args, kwargs)
+        if (member := own_member(variable, tx, name)) is None:
+            return call(variable, tx, name, args, kwargs)
+        return member.call_function(tx, [variable, *args], kwargs)
 
     def has_member(variable: Any, tx: Any, name: str) -> Any:
         if name in vars(kind) and sharded(variable)[1] is not None:

@@ -21,7 +21,7 @@ from anyshard._sharded.core.registry import operation
 from anyshard._sharded.core.seeds import seeding
 from anyshard._sharded.core.spec import Ints, Spec
 from anyshard._sharded.core.step import Function, Kind, Operand, Step, at, composite, operands_in
-from anyshard._sharded.rules.engine import gathering, roles
+from anyshard._sharded.rules.engine import gathering, replicated, roles
 from anyshard._sharded.rules.engine.empty_pieces import emptied, on_one_row
 from anyshard._sharded.rules.engine.grouping import merged, regrouped
 
@@ -42,9 +42,12 @@ def attention(
     func: Function, query: Operand, key: Operand, value: Operand, attn_mask: Any = None,
     dropout_p: float = 0.0, is_causal: bool = False, *, scale: Any = None, enable_gqa: bool = False,
 ) -> Step:  # fmt: skip
+    operands = operands_in(query, key, value, attn_mask)
+    if replicated.needs_no_rule([query], operands):
+        step = replicated.on_replicas(func, [query], {}, operands)
+        return step._replace(call=seeding(func, step.result, query.device)) if dropout_p else step
     if is_causal and attn_mask is not None:
         return composite(gathering.gathered)
-    operands = operands_in(query, key, value, attn_mask)
     return _attention(func, operands, enable_gqa, _Options(is_causal, scale, dropout_p))
 
 

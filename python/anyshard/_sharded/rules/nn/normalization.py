@@ -102,7 +102,7 @@ def _normalize_channels(
     count = math.prod(x.shape[:first] + x.shape[2:])
     others = [d for d in range(x.dim()) if d != 1]
     with torch.no_grad():
-        unbiased = variance * (count / (count - 1) if count > 1 else math.nan)
+        unbiased = variance + variance / (count - 1) if count > 1 else variance * math.nan
         for kept, new in zip(running, (mean, unbiased), strict=True):
             if kept is not None and x.numel():
                 # Through `.data`, so that an earlier graph that saved it stays valid, as in torch.
