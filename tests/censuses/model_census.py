@@ -53,18 +53,23 @@ def on_rank(group, name):
 
 
 def compiled_on_rank(group, name):
-    """Of a class that torch compiles as a full graph. The step that is compared has other tokens and
-    weights than the one that was compiled."""
+    """The step that is compared has other tokens and weights than the one that was compiled."""
     transformers.logging.set_verbosity_error()
     warnings.simplefilter("ignore")
+    warnings.simplefilter("always", anyshard.GatherWarning)
+    if reason := why_not_built(name):
+        return "not built", reason
     plain = small_model(name)
-    model = sharded_copy(group, plain)
+    model = sharded_copy(group, plain, shares=(2, 1))
     torch.compiler.reset()
     fast, inputs = anyshard.compile(model, backend="aot_eager", fullgraph=True), sample(plain)
-    outcome = "matches", ""
     try:
-        fast(**inputs)
-    except torch._dynamo.exc.TorchDynamoException as error:
+        with warnings.catch_warnings(record=True) as caught:
+            fast(**inputs)
+        outcome = "matches", " ".join({str(x.message) for x in caught if x.category is anyshard.GatherWarning})
+    except Exception as error:
+        if reason := why_torch_breaks(plain):
+            return "not built", reason
         torch.compiler.reset()
         fast, outcome = anyshard.compile(model, backend="aot_eager"), ("breaks", str(error))
     with torch.no_grad():
@@ -78,12 +83,7 @@ def compiled_on_rank(group, name):
     return outcome
 
 
-def why_torch_breaks(_, name):
-    transformers.logging.set_verbosity_error()
-    warnings.simplefilter("ignore")
-    if reason := why_not_built(name):
-        return reason
-    model = small_model(name)
+def why_torch_breaks(model):
     torch.compiler.reset()
     try:
         torch.compile(model, backend="aot_eager", fullgraph=True)(**sample(model))
@@ -94,9 +94,8 @@ def why_torch_breaks(_, name):
 
 def outcome_of(name, transport, is_compiled):
     """The worst of the ranks' outcomes: "wrong" sorts last."""
-    if is_compiled and (reason := pool.run(why_torch_breaks, 1, "shm", name=name)[0]):
-        return "not built", reason
-    return max(pool.run(compiled_on_rank if is_compiled else on_rank, RANKS, transport, name=name))
+    body, ranks = (compiled_on_rank, 2) if is_compiled else (on_rank, RANKS)
+    return max(pool.run(body, ranks, transport, name=name))
 
 
 def main():

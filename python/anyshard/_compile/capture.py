@@ -133,7 +133,7 @@ class Capture:
 
         with self._leaving_on_errors(), graphs.outside_compiler():
             value = nodes.run(self._recorder, node, seen, value_of)
-        self._recorder.take()
+            self._recorder.take()
         if node.target is as_one_node and node.args[0] == "to_local":
             example = _cut_like(example, value, self.stand_in_of(sharded[0])._spec)
         with self._leaving_on_errors():

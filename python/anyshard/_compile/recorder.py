@@ -91,7 +91,20 @@ class Recorder(dispatching.Watching):
     def take(self) -> tuple[Call, ...]:
         """The calls since the last time."""
         calls, self.calls = self.calls, []
-        return tuple(calls)
+        with as_pieces():
+            return tuple(map(self._with_hidden_history, calls))
+
+    def _with_hidden_history(self, call: Call) -> Call:
+        """A custom Function runs its forward with grad mode off. An operator with such a derivative
+        gets it again when the graph runs. Any other would lose it."""
+        results: list[Tensor] = []
+        mapped(call.results, Ref, lambda ref: results.append(self.tensors[ref.index]))
+        new = [y for y in results if identity_of_storage(y) not in self.written]
+        if call.has_grad or not any(y.requires_grad and not y.is_leaf for y in new):
+            return call
+        if call.operator.namespace in ("aten", "anyshard"):
+            raise NoRuleError("a graph cannot follow the derivative of a custom autograd Function")
+        return call._replace(has_grad=True)
 
     def add(self, x: Tensor) -> Ref:
         if id(x) not in self._refs:

@@ -20,7 +20,7 @@ from anyshard._sharded.core.origins import verdict_at_end
 from anyshard._torch import graphs
 from anyshard._torch.compiler import constant_result, inline_only, never_compile, never_compiled_itself
 from anyshard._torch.modules import is_compiled_in_place, modules_of
-from anyshard.models import _decoding, _private
+from anyshard.models import _compiling, _private
 from anyshard.models._agreement import agree_on_new_weights, has_new_weights, random_as_first_rank
 from anyshard.models._foreign import check_layers
 
@@ -108,7 +108,7 @@ class Runner:
     @inline_only
     def _step(self, method: Callable[..., Any]) -> Callable[..., Any]:
         """A prompt is run eagerly. It is bound by arithmetic, and its length varies."""
-        compiler, is_prompt = _decoding.compiler.get(), not self._has_prompt
+        compiler, is_prompt = _compiling.compiler.get(), not self._has_prompt
         self._has_prompt = True
         return method if is_prompt or compiler is None else _compiled_by(compiler, method)
 
@@ -122,8 +122,8 @@ class Runner:
                 self._is_generating = was_generating
 
     def _prepare_cache_for_generation(self, method: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if _decoding.compiler.get() or is_compiled_in_place(self.model):
-            return _decoding.prepare_cache(self.model, method, args, kwargs)
+        if _compiling.compiler.get() or is_compiled_in_place(self.model):
+            return _compiling.prepare_cache(self.model, method, args, kwargs)
         return method(*args, **kwargs)
 
     def resize_token_embeddings(self, method: Any, /, *args: Any, **kwargs: Any) -> Any:

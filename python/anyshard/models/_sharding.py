@@ -16,7 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from anyshard._layouts.placements import Placement, Replicate, read_shares
 from anyshard._sharded import ShardedTensor, shard_module
 from anyshard._sharded.core.mesh import mesh_of
-from anyshard.models import _decoding, _foreign, _peft
+from anyshard.models import _compiling, _foreign, _peft
 from anyshard.models._agreement import mark_as_agreed, together
 from anyshard.models._files import saving
 from anyshard.models._planning.plans import plan_for
@@ -111,7 +111,7 @@ def finished(model: _M, device_mesh: DeviceMesh, shares: tuple[float, ...] | Non
         model.to(mesh_of(device_mesh).device)
     _foreign.avoid_packages(model)
     _peft.wrap_peft()
-    _decoding.prepare_libraries()
+    _compiling.prepare_libraries()
     one_process.remember_given_arguments()
     mark_as_agreed(model)
     each: Any

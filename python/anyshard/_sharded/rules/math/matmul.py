@@ -5,6 +5,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from anyshard import _C
@@ -74,18 +75,25 @@ def grouped_mm(
     """Multiplies each run of rows by a matrix of its own, as a mixture of experts does."""
     if (input.ndim, mat2.ndim) != (2, 3) or offs is None or any(options.values()):
         return composite(gathering.gathered)
-    signature = roles.parse("t i, e i o, e -> t o", (2, 3, 1), whole=("t", "e"))
-    placing = roles.step(signature, (input, mat2, offs))
 
     def on_pieces(x: torch.Tensor, weights: torch.Tensor, ends: torch.Tensor) -> Any:
-        if all(n and n * x.itemsize % 16 == 0 for n in weights.shape[1:]):  # as the kernel demands
+        unit = 16 // x.itemsize  # the kernel demands rows of a multiple of 16 bytes
+        inner, outer = (-n % unit if n else unit for n in weights.shape[1:])
+        if not (inner or outer):
             return func(x, weights, offs=ends)
-        _C.refuse_tracers("grouped_mm on pieces whose rows are no multiple of 16 bytes")
+        if _C.is_traced():  # which cannot read `ends`
+            padded = F.pad(x, (0, inner)), F.pad(weights, (0, outer, 0, inner))
+            return func(*padded, offs=ends)[:, : weights.shape[2]]
         *runs, rest = x.tensor_split(ends.tolist())
         products = [run @ weight for run, weight in zip(runs, weights.unbind(), strict=True)]
         return torch.cat([*products, products[0].new_zeros(len(rest), weights.shape[2])])
 
-    return placing._replace(call=on_pieces, arguments=())
+    return by_groups(func, input, mat2, offs)._replace(call=on_pieces, arguments=())
+
+
+def by_groups(func: Function, input: Operand, weight: Operand, offs: Operand) -> Step:
+    signature = roles.parse("t i, e i o, e -> t o", (2, 3, 1), whole=("t", "e"))
+    return roles.step(signature, (input, weight, offs))
 
 
 def einsum(func: Function, equation: Any, *given: Any) -> Step:

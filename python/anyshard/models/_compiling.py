@@ -1,7 +1,8 @@
-"""The static cache of a sharded model, and `generate` through a compiled step."""
+"""What a compiled model needs: a static cache that is sharded, and `generate` through a compiled step."""
 
 import contextvars
 import functools
+import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,8 @@ from torch import Tensor, nn
 from transformers import cache_utils
 
 from anyshard._sharded import ShardedTensor
+from anyshard._sharded.core.registry import RULES, Rule, Way
+from anyshard._sharded.rules.math import matmul
 from anyshard._torch import graphs, patches
 from anyshard._torch.compiler import keep_address
 from anyshard.models import _private
@@ -23,7 +26,11 @@ _CACHE_STEP = 256
 
 @functools.cache
 def prepare_libraries() -> None:
-    """Both changes leave other models as they were."""
+    """None of these changes other models."""
+    # What a compiled mixture of experts calls in place of `grouped_mm`, but in bfloat16.
+    importlib.import_module("transformers.integrations.moe")
+    fallback = torch.ops.transformers.grouped_mm_fallback
+    RULES.update(dict.fromkeys([fallback, fallback.default], Rule(Way.STEP, matmul.by_groups)))
     kinds = [each for each in vars(cache_utils).values() if isinstance(each, type)]
     for kind in kinds:
         if issubclass(kind, cache_utils.StaticLayer) and "update" in vars(kind):
