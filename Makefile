@@ -126,10 +126,11 @@ $(VENV)-cuda/.built: $(VENV)-cuda/.torch $(VENV)/.tools pyproject.toml $(SOURCES
 	$(VENV)-cuda/bin/python -m anyshard info | grep 'CUDA kernels  *built'
 	touch $@
 
-# DeepSpeed is built from source, and is left out where that fails.
+# DeepSpeed and llama.cpp are built from source, and are left out where that fails.
 $(VENV)/.peers: pyproject.toml | $(VENV)/.built
 	ANYSHARD_BUILD_DIR=$(BUILD)/main $(BIN)/$(INSTALL) --no-build-isolation --editable '.[bench]'
 	-DS_ACCELERATOR=cpu $(BIN)/$(INSTALL) deepspeed
+	-$(BIN)/$(INSTALL) --no-binary llama-cpp-python llama-cpp-python
 	touch $@
 
 $(BUILD)/googletest:

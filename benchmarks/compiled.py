@@ -24,7 +24,11 @@ from timing import Contender, Row, compare
 PROMPT = "1, 2, 3,"
 TOKENS, FEWER_TOKENS, BATCH, LENGTH = 128, 32, 4, 128
 READING, LLAMA_CPP = "reading each rank's weights once", "llama.cpp, 2 threads"
-UNSHARDED, EAGER, AUTO_TP = "unsharded, compiled, 2 threads", "anyshard, eager", "DeepSpeed's AutoTP"
+UNSHARDED, EAGER, AUTO_TP = (
+    "unsharded, compiled, 2 threads",
+    "anyshard, eager",
+    "DeepSpeed's AutoTP",
+)
 DTENSOR = "DTensor, compiled"
 
 
@@ -71,15 +75,19 @@ def _llama_cpp(dtype: torch.dtype) -> dict[str, Contender]:
     if not importlib.util.find_spec("llama_cpp"):
         print("llama.cpp is left out: llama-cpp-python is not installed", file=sys.stderr)
         return {}
-    return {LLAMA_CPP: _on_first_rank(lambda: llama_cpp_peer.generate(_plain(dtype), _prompt(), TOKENS, 2), 2)}
+    return {
+        LLAMA_CPP: _on_first_rank(
+            lambda: llama_cpp_peer.generate(_plain(dtype), _prompt(), TOKENS, 2), 2
+        )
+    }
 
 
 def _unsharded_compiled() -> Contender:
     """As `transformers` compiles on a GPU: the prompt eagerly, then steps on a static cache. Inductor
     writes the products itself, which is quicker here than MKL's."""
     model = _plain(torch.float32)
-    eager, options = model.forward, {"coordinate_descent_tuning": True}
-    step = torch.compile(eager, fullgraph=True, options=options)
+    eager = model.forward
+    step = torch.compile(eager, fullgraph=True, options={"coordinate_descent_tuning": True})
 
     def forward(input_ids: Tensor, **kwargs: Any) -> Any:
         return (step if input_ids.shape[1] == 1 else eager)(input_ids, **kwargs)
@@ -113,10 +121,14 @@ def _beside_auto_tp(model: Any) -> Iterator[Row]:
 
             with contextlib.redirect_stdout(sys.stderr):
                 size = {"tp_size": dist.get_world_size()}
-                theirs = deepspeed.init_inference(_plain(torch.float32), tensor_parallel=size, dtype=torch.float32)
+                theirs = deepspeed.init_inference(
+                    _plain(torch.float32), tensor_parallel=size, dtype=torch.float32
+                )
             ours = _generate(anyshard.compile(model, fullgraph=True), TOKENS)
             peers = {AUTO_TP: _generate(theirs, TOKENS)}
-            yield from _per_token(compare("a token, float32", ours, peers, {AUTO_TP: 1.6}, rounds=3), TOKENS)
+            yield from _per_token(
+                compare("a token, float32", ours, peers, {AUTO_TP: 1.6}, rounds=3), TOKENS
+            )
 
 
 def beside_dtensor() -> Iterator[Row]:

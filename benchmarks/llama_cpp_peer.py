@@ -12,7 +12,7 @@ from timing import Contender
 _CONTEXT = 256
 
 
-def _interleaved(weight: torch.Tensor, heads: int) -> torch.Tensor:
+def _interleaved(weight: torch.Tensor, heads: int) -> Any:
     """llama.cpp rotates neighbouring pairs of a head, where `transformers` pairs its two halves."""
     return weight.unflatten(0, (heads, 2, -1)).transpose(1, 2).flatten(0, 2)
 
@@ -38,7 +38,9 @@ def _write(model: Any, file: Path) -> None:
         if (kind := name.split(".")[-2]) in heads:
             x = _interleaved(x, heads[kind])
         if x.dim() > 1 and x.dtype == torch.bfloat16:
-            writer.add_tensor(theirs, x.view(torch.uint8).numpy(), raw_dtype=gguf.GGMLQuantizationType.BF16)
+            writer.add_tensor(
+                theirs, x.view(torch.uint8).numpy(), raw_dtype=gguf.GGMLQuantizationType.BF16
+            )
         else:
             writer.add_tensor(theirs, x.float().numpy())
     writer.write_header_to_file()

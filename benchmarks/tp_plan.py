@@ -65,10 +65,8 @@ def speed() -> Iterator[Row]:
     yield from per_token(
         compare("a token of generate", generate(ours, prompt), peers, {PEER: 2}, rounds=5)
     )
-    yield from compare(
-        f"a step on {BATCH} x {LENGTH} tokens", training_step(ours, batch), {PEER: training_step(theirs, batch)},
-        {PEER: 1.3}, tolerance=1e-4,
-    )  # fmt: skip
+    work, peers = f"a step on {BATCH} x {LENGTH} tokens", {PEER: training_step(theirs, batch)}
+    yield from compare(work, training_step(ours, batch), peers, {PEER: 1.3}, tolerance=1e-4)
 
 
 def memory() -> Iterator[Row]:

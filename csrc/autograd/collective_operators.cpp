@@ -83,8 +83,9 @@ at::Tensor differentiable_collective(Collective which, Values values) {
   // itself gets a plain copy, which it can drop or recompute.
   const bool is_copy = which == Collective::SumGrad && values[kPhaseAt + 1].toBool() &&
                        has_mode(c10::impl::TorchDispatchModeKey::FUNCTIONAL);
-  at::Tensor result = is_copy ? x.detach().clone(at::MemoryFormat::Contiguous)
-                              : collective_operators().at(which).below_autograd(values)[0].toTensor();
+  at::Tensor result = is_copy
+                          ? x.detach().clone(at::MemoryFormat::Contiguous)
+                          : collective_operators().at(which).below_autograd(values)[0].toTensor();
   if (wants_grad(x)) record_collective(Link::of_operator(values), call_of(which, values), result);
   return result;
 }

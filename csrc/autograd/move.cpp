@@ -70,7 +70,8 @@ Values differentiable_move(const Values& arguments) {
   back[1] = piece.sym_sizes().vec();
   std::rotate(back.begin() + kMoveAt, back.begin() + kAdjointAt, back.end());
   const auto backward = [back](const Tensors& grads, const Tensors& /*saved*/) {
-    TORCH_CHECK(!back[kMoveAt].isNone(), "this graph was traced for a tensor that needs no gradient");
+    TORCH_CHECK(!back[kMoveAt].isNone(),
+                "this graph was traced for a tensor that needs no gradient");
     Values given = back;
     given[0] = grads[0];
     return tensors_of(move_operator()(std::move(given)));

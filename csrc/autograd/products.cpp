@@ -23,7 +23,8 @@ Values differentiable_product(const Values& v) {
     const at::Tensor& g = grads[0];
     Tensors found(2);
     if (needs_x) found[0] = times(g, saved[1].t());
-    if (needs_weight) found[1] = is_turned ? times(saved[0].t(), g.t()).t() : times(g.t(), saved[0].t());
+    if (needs_weight)
+      found[1] = is_turned ? times(saved[0].t(), g.t()).t() : times(g.t(), saved[0].t());
     return found;
   };
   if (needs_x || needs_weight) {
@@ -50,9 +51,11 @@ void define_product_operators() {
         return Values{linear_of_few(v[0].toTensor(), v[1].toTensorVector())};
       });
   static const Operator attention(
-      "attention_of_one(Tensor query, Tensor key, Tensor value, Tensor? mask, float scale) -> Tensor",
+      "attention_of_one(Tensor query, Tensor key, Tensor value, Tensor? mask, float scale) -> "
+      "Tensor",
       [](const Values& v) {
-        return Values{attention_of_one(v[0].toTensor(), v[1].toTensor(), v[2].toTensor(), v[3].toOptional<at::Tensor>(), v[4].toDouble())};
+        return Values{attention_of_one(v[0].toTensor(), v[1].toTensor(), v[2].toTensor(),
+                                       v[3].toOptional<at::Tensor>(), v[4].toDouble())};
       });
 }
 

@@ -62,7 +62,8 @@ void note_writes(const Origin& origin, const py::tuple& values, const Sizes& pos
     const py::object x = values[at];
     dispatch::count_write(THPVariable_Unpack(x.ptr()));
     Lineage& own = *dispatch::as_label(dispatch::label_in(x)).memory;
-    own.add({restricted(origin.lineage.claims, ~own.data_parallel), origin.lineage.spanned, origin.lineage.data_parallel});
+    own.add({restricted(origin.lineage.claims, ~own.data_parallel), origin.lineage.spanned,
+             origin.lineage.data_parallel});
   }
 }
 
@@ -78,7 +79,8 @@ struct LayoutGuard {
     const py::object label = dispatch::label_in(x);
     const dispatch::Label& own = dispatch::as_label(label);
     return own.memory->data_parallel == data_parallel &&
-           (own.memory->spanned | own_dims) == spanned && (own.spec.is(spec) || fits(x).cast<bool>());
+           (own.memory->spanned | own_dims) == spanned &&
+           (own.spec.is(spec) || fits(x).cast<bool>());
   }
 };
 
@@ -87,9 +89,14 @@ struct LayoutGuard {
 void bind_direct_calls(py::module_ direct) {
   direct.def("linear_of_few", linear_of_few, WithoutGil());
   direct.def("attention_of_one", attention_of_one, WithoutGil());
-  direct.def("checked_index", [](const at::Tensor& index, int64_t length, std::optional<int64_t> ignored, const std::string& what, const std::string& range, const std::string& group) {
-        return checked_index(group_named(group), index, length, ignored, what, range).clone(at::MemoryFormat::Contiguous);
-      }, WithoutGil());
+  direct.def(
+      "checked_index",
+      [](const at::Tensor& index, int64_t length, std::optional<int64_t> ignored,
+         const std::string& what, const std::string& range, const std::string& group) {
+        return checked_index(group_named(group), index, length, ignored, what, range)
+            .clone(at::MemoryFormat::Contiguous);
+      },
+      WithoutGil());
   // For a call that has no backward.
   direct.def("all_reduce", [](const py::args& given) {
     const auto text_at = [&](size_t i) { return given[i].cast<std::string>(); };
@@ -109,7 +116,6 @@ void bind_direct_calls(py::module_ direct) {
 
 void bind_compiled(py::module_& module) {
   module.def("set_recording", [](int64_t number) { return std::exchange(recording, number); });
-  module.def("is_recording", [] { return recording != 0; });
   module.def("origin_of_all", origin_of_all);
   py::class_<Compared>(module, "Compared")
       .def(py::init([](int64_t position, const std::string& operation, MeshDims dims,

@@ -71,7 +71,8 @@ Step::AtenCall as_the_user_called(const std::string& name, const Invocation& cal
   if (is("linear", {"TT", "TTN", "TTT"})) {
     return [](Pieces x) {
       const at::Tensor bias = x.size() > 2 ? *x[2] : at::Tensor();
-      return is_unobserved(x) ? linear_without_grad(*x[0], *x[1], bias) : at::linear(*x[0], *x[1], bias);
+      return is_unobserved(x) ? linear_without_grad(*x[0], *x[1], bias)
+                              : at::linear(*x[0], *x[1], bias);
     };
   }
   if (pattern == "TT") return arithmetic(name, [](Pieces x) -> const at::Tensor& { return *x[1]; });

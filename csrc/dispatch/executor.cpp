@@ -331,7 +331,8 @@ void follow_traces(py::object enter) { trace_follower = enter.release().ptr(); }
 
 int64_t enter_trace() {
   if (recording != 0) return -recording;
-  return is_traced() ? py::handle(trace_follower)().cast<int64_t>() : 0; }
+  return is_traced() ? py::handle(trace_follower)().cast<int64_t>() : 0;
+}
 
 py::object execute(PyObject* func, PyObject* const* values, size_t positional, PyObject* names) {
   const auto [way, function] = rule_of(func);

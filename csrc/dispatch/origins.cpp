@@ -182,8 +182,8 @@ bool OriginScope::can_wait(size_t operand) const {
   constexpr int64_t kLeastElements = int64_t{1} << 14;
   const auto needs_grad = [](const Operand& x) { return wants_grad(x.tensor()); };
   const at::Tensor& x = call_.operands[operand].tensor();
-  return !tracking_.has_cut && (recording != 0 || !is_traced()) && use_of(operand) == Use::kRead && !x.is_nested() &&
-         x.numel() >= kLeastElements && written_.empty() &&
+  return !tracking_.has_cut && (recording != 0 || !is_traced()) && use_of(operand) == Use::kRead &&
+         !x.is_nested() && x.numel() >= kLeastElements && written_.empty() &&
          std::ranges::none_of(call_.operands, needs_grad);
 }
 

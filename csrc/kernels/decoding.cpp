@@ -90,24 +90,36 @@ at::Tensor linear_of_few(const at::Tensor& x, const std::vector<at::Tensor>& wei
   auto* out = result.mutable_data_ptr<float>();
   for (const at::Tensor& weight : weights) {
     const at::Tensor rows = with_dense_rows(weight);
-    const cpu::FewRows job{rows.scalar_type(), rows.const_data_ptr(), rows.stride(0), width, wide.data(), padded, inputs, out, outputs, is_passing};
-    at::parallel_for(0, rows.size(0), 1 + (kParallelGrain / (width + 1)), [&](int64_t begin, int64_t end) {
-      vector_kernels().multiply_few_rows(job, begin, end);
-    });
+    const cpu::FewRows job{rows.scalar_type(),
+                           rows.const_data_ptr(),
+                           rows.stride(0),
+                           width,
+                           wide.data(),
+                           padded,
+                           inputs,
+                           out,
+                           outputs,
+                           is_passing};
+    at::parallel_for(
+        0, rows.size(0), 1 + (kParallelGrain / (width + 1)),
+        [&](int64_t begin, int64_t end) { vector_kernels().multiply_few_rows(job, begin, end); });
     out += rows.size(0);
   }
   return result;
 }
 
-at::Tensor linear_without_grad(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias) {
+at::Tensor linear_without_grad(const at::Tensor& x, const at::Tensor& weight,
+                               const at::Tensor& bias) {
   constexpr int64_t kLeastWeights = int64_t{1} << 14;
   const auto suits = [&](const at::Tensor& each) {
-    return each.is_cpu() && each.layout() == at::kStrided && !each.is_nested() && each.scalar_type() == x.scalar_type() && is_plain(each);
+    return each.is_cpu() && each.layout() == at::kStrided && !each.is_nested() &&
+           each.scalar_type() == x.scalar_type() && is_plain(each);
   };
-  const bool is_few = suits(x) && suits(weight) && is_narrow(x.scalar_type()) && weight.dim() == 2 &&
-                      weight.numel() >= kLeastWeights && x.dim() > 0 && x.size(-1) == weight.size(1) &&
-                      x.numel() <= kMostRows * weight.size(1) &&
-                      (!bias.defined() || (suits(bias) && bias.sizes() == weight.sizes().slice(0, 1)));
+  const bool is_few =
+      suits(x) && suits(weight) && is_narrow(x.scalar_type()) && weight.dim() == 2 &&
+      weight.numel() >= kLeastWeights && x.dim() > 0 && x.size(-1) == weight.size(1) &&
+      x.numel() <= kMostRows * weight.size(1) &&
+      (!bias.defined() || (suits(bias) && bias.sizes() == weight.sizes().slice(0, 1)));
   if (!is_few) return at::linear(x, weight, bias);
   at::Tensor y = linear_of_few(x.view({-1, weight.size(1)}), {weight});
   if (bias.defined()) y.add_(bias);
@@ -123,10 +135,12 @@ void use_huge_pages(const std::vector<at::Tensor>& tensors) {
   for (const at::Tensor& x : tensors) {
     if (!x.is_cpu() || !x.is_non_overlapping_and_dense()) continue;
     const auto begin = reinterpret_cast<uintptr_t>(x.const_data_ptr());
-    for (uintptr_t at = begin - (begin % kPage); at < begin + x.nbytes(); at += kPage) pages.insert(at);
+    for (uintptr_t at = begin - (begin % kPage); at < begin + x.nbytes(); at += kPage)
+      pages.insert(at);
   }
   // It is only advice, and is refused before Linux 6.1 and for a page with a gap in it.
-  for (const uintptr_t page : pages) madvise(reinterpret_cast<void*>(page), kPage, kCollapse);  // NOLINT(performance-no-int-to-ptr)
+  for (const uintptr_t page : pages)
+    madvise(reinterpret_cast<void*>(page), kPage, kCollapse);  // NOLINT(performance-no-int-to-ptr)
 }
 
 at::Tensor attention_of_one(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
@@ -146,7 +160,8 @@ at::Tensor attention_of_one(const at::Tensor& query, const at::Tensor& key, cons
   const at::Tensor keys = with_dense_rows(key), values = with_dense_rows(value);
   const int64_t heads = query.size(1), group = heads / keys.size(1), length = keys.size(2);
   const int64_t key_width = keys.size(3), value_width = values.size(3);
-  at::Tensor result = new_output({query.size(0), heads, 1, value_width}, query.scalar_type(), at::kCPU);
+  at::Tensor result =
+      new_output({query.size(0), heads, 1, value_width}, query.scalar_type(), at::kCPU);
   const auto attend = [&](int64_t begin, int64_t end) {
     thread_local std::vector<float> wide, scores, out;
     wide.assign(round_up(key_width, kWidestStep), 0);
@@ -154,16 +169,21 @@ at::Tensor attention_of_one(const at::Tensor& query, const at::Tensor& key, cons
     for (int64_t i = begin; i < end; ++i) {
       const int64_t sample = i / heads, head = i % heads;
       const auto rows_of = [&](const at::Tensor& x) {
-        return static_cast<const std::byte*>(x.const_data_ptr()) + (start_of_head(x, sample, head / group) * x.element_size());
+        return static_cast<const std::byte*>(x.const_data_ptr()) +
+               (start_of_head(x, sample, head / group) * x.element_size());
       };
       widen(query, start_of_head(query, sample, head), key_width, wide.data());
       scores.assign(length, 0);
       if (mask) widen(*mask, start_of_head(*mask, sample, head), length, scores.data());
-      vector_kernels().attend_one_query({query.scalar_type(), wide.data(), rows_of(keys), keys.stride(2), key_width, rows_of(values), values.stride(2), value_width, length, static_cast<float>(scale), scores.data(), out.data()});
+      vector_kernels().attend_one_query({query.scalar_type(), wide.data(), rows_of(keys),
+                                         keys.stride(2), key_width, rows_of(values),
+                                         values.stride(2), value_width, length,
+                                         static_cast<float>(scale), scores.data(), out.data()});
       narrow(out.data(), value_width, result, i * value_width);
     }
   };
-  at::parallel_for(0, query.size(0) * heads, 1 + (kParallelGrain / ((length * key_width) + 1)), attend);
+  at::parallel_for(0, query.size(0) * heads, 1 + (kParallelGrain / ((length * key_width) + 1)),
+                   attend);
   return result;
 }
 

@@ -9,12 +9,13 @@ namespace anyshard {
 // With more rows a product is bound by arithmetic, and torch's own is quicker.
 constexpr int64_t kMostRows = 8;
 
-// `F.linear(x, cat(weights))` in float32, for a matrix `x` of a few rows. It reads each weight once,
-// at the speed of memory.
+// `F.linear(x, cat(weights))` in float32, for a matrix `x` of a few rows. It reads each weight
+// once, at the speed of memory.
 at::Tensor linear_of_few(const at::Tensor& x, const std::vector<at::Tensor>& weights);
 
 // `F.linear` where autograd records nothing: that kernel if the operands suit it, and else torch's.
-at::Tensor linear_without_grad(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias);
+at::Tensor linear_without_grad(const at::Tensor& x, const at::Tensor& weight,
+                               const at::Tensor& bias);
 
 // Asks Linux to back these tensors with huge pages, where they are. They are then read faster.
 void use_huge_pages(const std::vector<at::Tensor>& tensors);

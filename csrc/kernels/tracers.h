@@ -14,8 +14,8 @@
 
 namespace anyshard {
 
-// Not 0 while python/anyshard/_compile/ records this rank's operators, on tensors without data. Each
-// recording has a number of its own.
+// Not 0 while python/anyshard/_compile/ records this rank's operators, on tensors without data.
+// Each recording has a number of its own.
 inline thread_local int64_t recording = 0;
 
 inline c10::DispatchKeySet tracers_keys() {
@@ -33,8 +33,8 @@ inline bool has_mode(c10::impl::TorchDispatchModeKey key) {
 inline bool is_traced_without_data() {
   using enum c10::impl::TorchDispatchModeKey;
   const c10::DispatchKeySet keys = tracers_keys();
-  return !keys.empty() && (keys != c10::DispatchKeySet(c10::DispatchKey::Python) || recording != 0 ||
-                           has_mode(FAKE) || has_mode(FUNCTIONAL));
+  return !keys.empty() && (keys != c10::DispatchKeySet(c10::DispatchKey::Python) ||
+                           recording != 0 || has_mode(FAKE) || has_mode(FUNCTIONAL));
 }
 
 inline bool is_traced() {

@@ -41,7 +41,11 @@ def attention(
     own. With `window=w` it attends to positions less than `w` away. Key heads may be fewer than
     query heads. No mask is built, and keys go only to the ranks that attend to them.
     """
-    if torch.compiler.is_dynamo_compiling() and all(isinstance(x, ShardedTensor) for x in (q, k, v)) and isinstance(documents, list | tuple | None):
+    if (
+        torch.compiler.is_dynamo_compiling()
+        and all(isinstance(x, ShardedTensor) for x in (q, k, v))
+        and isinstance(documents, list | tuple | None)
+    ):
         return in_graph("sequence.attention", q, k, v, documents, causal, window, scale)  # type: ignore[no-any-return]
     return _attention(q, k, v, documents, causal, window, scale)
 

@@ -100,7 +100,12 @@ def when_compiled(group, name, count, backend="aot_eager", seed=None):
         if not (expected := census.expected_of(op, sample)):
             continue
         stale = [changed(x, rolls=False) for x in given]
-        if census.judge(op, compiled_on(stale, function, theirs), sample, expected, lambda x, _: x.clone()).kind != "right":
+        if (
+            census.judge(
+                op, compiled_on(stale, function, theirs), sample, expected, lambda x, _: x.clone()
+            ).kind
+            != "right"
+        ):
             continue
         layouts = [[[Shard(dim)]] + [None] * len(given) for dim in range(given[0].dim())]
         if seed is not None:
@@ -111,10 +116,14 @@ def when_compiled(group, name, count, backend="aot_eager", seed=None):
                 return sharded(x, mesh, layout[i], terms=False) if layout[i] else x.clone()
 
             refusals = torch._dynamo.exc.Unsupported, NoRuleError, ViewError
-            found = census.judge(op, compiled_on(stale, function, ours, place), sample, expected, place, refusals)
+            found = census.judge(
+                op, compiled_on(stale, function, ours, place), sample, expected, place, refusals
+            )
             if found.kind == "refused":
                 torch.compiler.reset()
-                with_breaks = census.judge(op, ours(lambda *a, **k: function(*a, **k)), sample, expected, place)
+                with_breaks = census.judge(
+                    op, ours(lambda *a, **k: function(*a, **k)), sample, expected, place
+                )
                 found = with_breaks if with_breaks.kind == "wrong" else found
             where = f"{layout[: len(given)]} of {census.summary(sample)}: {found.detail}"
             verdicts.append(found._replace(detail=where, communicates_needlessly=False))

@@ -117,12 +117,15 @@ class Run:
                 raise
         self.agree(refusal)
         if refusal is None:
-            # Torch takes a view for a leaf once its base has gained a history, until it is asked.
-            for name in re.findall(r"^w\d+(?=\[|\.\w+_\()", line):
-                _ = self.theirs[name].grad_fn
-            # A write through `.data` would spoil torch's own gradients without its noticing.
-            exec(line.replace(".data", ".detach()"), self.theirs)
+            self.step_in_torch(line)
         return refusal
+
+    def step_in_torch(self, line):
+        # Torch takes a view for a leaf once its base has gained a history, until it is asked.
+        for name in re.findall(r"^w\d+(?=\[|\.\w+_\()", line):
+            _ = self.theirs[name].grad_fn
+        # A write through `.data` would spoil torch's own gradients without its noticing.
+        exec(line.replace(".data", ".detach()"), self.theirs)
 
     def refusal_by_torch(self, line):
         """After a refused write a mask may pick other elements, and a later line not fit them."""
@@ -265,7 +268,7 @@ def on_rank(group, program):
     return run.counts + collections.Counter({"programs": 1, outcome: run.differs})
 
 
-def run_many(count, transport, seed=None):
+def run_many(count, transport, seed=None, body=on_rank):
     """Without a seed, the programs are the same each time."""
     counts = collections.Counter()
 
@@ -275,13 +278,13 @@ def run_many(count, transport, seed=None):
     )  # fmt: skip
     @hypothesis.given(programs.programs(seed))
     def check(program):
-        counts.update(pool.run(on_rank, math.prod(program.mesh), transport, program=program)[0])
+        counts.update(pool.run(body, math.prod(program.mesh), transport, program=program)[0])
 
     (check if seed is None else hypothesis.seed(seed)(check))()
     return counts
 
 
-def main():
+def main(compiled):
     parser = argparse.ArgumentParser(description="Runs random programs on fresh seeds.")
     parser.add_argument(
         "--minutes", type=float, help="stop after this long; 5 if no limit is given"
@@ -290,6 +293,9 @@ def main():
     parser.add_argument("--seed", type=int, default=secrets.randbits(32), help="of the first batch")
     parser.add_argument("--no-layers", action="store_true", help="run only the programs")
     parser.add_argument("--transport", help="as in pool.py, such as gpu; by default three in turn")
+    parser.add_argument(
+        "--compiled", metavar="BACKEND", help="compile the programs, with this backend"
+    )
     args = parser.parse_args()
     minutes = args.minutes or (math.inf if args.programs else 5)
     deadline, counts = time.monotonic() + 60 * minutes, collections.Counter()
@@ -298,6 +304,11 @@ def main():
             break
         transport = args.transport or {0: "c10d", 5: "backend"}.get(seed % 10, "shm")
         print(f"{counts['programs']} passed; next --seed {seed}, on {transport}", flush=True)
+        if args.compiled:
+            counts += run_many(
+                40, transport, seed, functools.partial(compiled, backend=args.compiled)
+            )
+            continue
         counts += run_many(250, transport, seed)
         for kind in () if args.no_layers else layers.KINDS:
             found = layers.run_many(kind, 40, transport, seed)
@@ -308,5 +319,6 @@ def main():
 
 if __name__ == "__main__":
     import fuzz  # the ranks find its functions by this name
+    import fuzz_compiled
 
-    fuzz.main()
+    fuzz.main(fuzz_compiled.on_rank)

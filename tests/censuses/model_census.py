@@ -66,7 +66,10 @@ def compiled_on_rank(group, name):
     try:
         with warnings.catch_warnings(record=True) as caught:
             fast(**inputs)
-        outcome = "matches", " ".join({str(x.message) for x in caught if x.category is anyshard.GatherWarning})
+        outcome = (
+            "matches",
+            " ".join({str(x.message) for x in caught if x.category is anyshard.GatherWarning}),
+        )
     except Exception as error:
         if reason := why_torch_breaks(plain):
             return "not built", reason

@@ -142,6 +142,13 @@ class OpCheck(TorchDispatchMode):
         return operator(*args, **(kwargs or {}))
 
 
+def call_products(x):
+    """Those that only a graph for Inductor calls."""
+    torch.ops.anyshard.product(x[0, 0], x[0, 1])
+    torch.ops.anyshard.linear_of_few(x[0, 0], [x[0, 1]])
+    torch.ops.anyshard.attention_of_one(x, x, x, None, 1.0)
+
+
 def sharded_calls(mesh, whole):
     """Those whose operators only a ShardedTensor calls."""
     x = anyshard.distribute(whole, mesh, [anyshard.Shard(2)])
@@ -178,10 +185,15 @@ def test_opcheck(group):
     result = unused(torch.randn(2, requires_grad=True))
     with seen:
         result.sum().backward()
+    with seen:
+        x = torch.randn(1, 2, 1, 4)
+        call_products(x)
     registered = {n for n in torch._C._dispatch_get_all_op_names() if n.startswith("anyshard::")}
     assert {operator.name() for operator in seen.calls} == registered
     for operator in sorted(seen.calls, key=str):
-        last = any(word in operator.name() for word in ("gradient", "top", "chunks"))
+        last = any(
+            word in operator.name() for word in ("gradient", "top", "chunks", "_of_few", "_of_one")
+        )
         args = [
             x.detach().requires_grad_(x.is_floating_point() and i < 3)
             if isinstance(x, torch.Tensor)

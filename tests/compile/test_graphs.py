@@ -15,7 +15,16 @@ import pool
 from anyshard import Partial, Replicate, Shard, ShardedTensor, comm, sequence, vocab
 from compiling import Counting, compiled, only_on_shards
 from pool import mesh_of, on_ranks
-from sharding import TOKENS, both_models, compare, counting, kept_for_backward, loss_of, sharded, whole
+from sharding import (
+    TOKENS,
+    both_models,
+    compare,
+    counting,
+    kept_for_backward,
+    loss_of,
+    sharded,
+    whole,
+)
 
 pytestmark = pytest.mark.internals
 jobs.preload("torch._inductor.compile_fx", "torch._inductor.lowering")
@@ -35,11 +44,15 @@ PROGRAMS = {
     "a norm": lambda x: F.batch_norm(x, None, None, training=True),
     "a ring": lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True),
     "a softmax": lambda x: x.softmax(2),
-    "the fused loss": lambda x: F.cross_entropy(x.transpose(2, 3).reshape(24, 5), TARGET.to(x.device)),
+    "the fused loss": lambda x: F.cross_entropy(
+        x.transpose(2, 3).reshape(24, 5), TARGET.to(x.device)
+    ),
     "scans": lambda x: x.cumsum(2) + x.cummin(2)[0],
     "writes": written,
-    "checkpointing": lambda x: checkpoint(lambda y: (y @ y.mT).softmax(-1) * torch.ones(5).to(y), x.sin(), use_reentrant=False),
-}  # fmt: skip
+    "checkpointing": lambda x: checkpoint(
+        lambda y: (y @ y.mT).softmax(-1) * torch.ones(5).to(y), x.sin(), use_reentrant=False
+    ),
+}
 
 
 def all_programs(x):
@@ -60,7 +73,9 @@ def test_values_and_gradients(group, name):
 def test_inductor(group):
     function = only_on_shards(compiled(all_programs, "inductor"), all_programs)
     for _ in range(2):
-        compare(function, [torch.randn(2, 3, 5, 4).double()], mesh_of(group), [[Shard(2, [4, 0, 1])]])
+        compare(
+            function, [torch.randn(2, 3, 5, 4).double()], mesh_of(group), [[Shard(2, [4, 0, 1])]]
+        )
 
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
@@ -69,7 +84,9 @@ def test_a_module_trains_and_the_backend_gets_one_graph_with_the_collectives(gro
     model, plain = both_models(mesh_of(group))
     plain, counted = plain.to(pool.device()), Counting(backend)
     fast = anyshard.compile(model, backend=counted, fullgraph=True)
-    assert fast.table is model.table and all(a is b for a, b in zip(fast.parameters(), model.parameters(), strict=True))
+    assert fast.table is model.table and all(
+        a is b for a, b in zip(fast.parameters(), model.parameters(), strict=True)
+    )
     optimizers = [torch.optim.AdamW(each.parameters(), 0.1) for each in (model, plain)]
     for step in range(3):
         tokens = pool.on_device(TOKENS.roll(step))
@@ -96,7 +113,14 @@ def test_anyshards_own_calls_stay_in_the_graph(group):
         q = rows[None, None]
         packed = sequence.attention(q, q, q, documents=[1, 2], causal=True)
         losses = vocab.cross_entropy(logits, target), vocab.linear_log_probs(x, table, target)
-        return [own, rows.full_tensor().sin(), packed, *losses, *vocab.topk(logits, 2), vocab.embedding(target, table)]
+        return [
+            own,
+            rows.full_tensor().sin(),
+            packed,
+            *losses,
+            *vocab.topk(logits, 2),
+            vocab.embedding(target, table),
+        ]
 
     def outcome(function):
         torch.manual_seed(0)
@@ -115,7 +139,10 @@ def test_dropout_draws_anew_agrees_between_replicas_and_differs_between_shards(g
 
     def dropped(x):
         again = checkpoint(F.dropout, x, use_reentrant=False)
-        attended = [F.scaled_dot_product_attention(y, y, y, dropout_p=0.5) for y in (x, x.view(4, 1, 200, 1))]
+        attended = [
+            F.scaled_dot_product_attention(y, y, y, dropout_p=0.5)
+            for y in (x, x.view(4, 1, 200, 1))
+        ]
         return F.dropout(x), again, *attended
 
     function = compiled(dropped)
@@ -125,9 +152,13 @@ def test_dropout_draws_anew_agrees_between_replicas_and_differs_between_shards(g
         for a, b in zip(first, second, strict=True):
             piece = a.detach().to_local()
             assert not torch.equal(piece, b.detach().to_local()) and 0.8 < piece.mean() < 1.2
-            assert torch.equal(*comm.all_gather_list(piece, group=group)) == (placement == Replicate())
+            assert torch.equal(*comm.all_gather_list(piece, group=group)) == (
+                placement == Replicate()
+            )
         first[1].sum().backward()
-        assert_close(x.grad.full_tensor(), first[1].full_tensor())  # it is recomputed with the same mask
+        assert_close(
+            x.grad.full_tensor(), first[1].full_tensor()
+        )  # it is recomputed with the same mask
 
 
 @pytest.mark.parametrize("inside", [False, True])
@@ -137,7 +168,11 @@ def test_autocast(group, inside):
     tokens, casting = pool.on_device(TOKENS), torch.autocast(pool.device(), torch.bfloat16)
 
     def program():
-        with torch.autocast(tokens.device.type, torch.bfloat16, enabled=inside or torch.is_autocast_enabled(tokens.device.type)):
+        with torch.autocast(
+            tokens.device.type,
+            torch.bfloat16,
+            enabled=inside or torch.is_autocast_enabled(tokens.device.type),
+        ):
             return model(tokens), loss_of(model, tokens)
 
     def outcome(function):
@@ -194,6 +229,8 @@ def test_inputs_on_one_memory_are_right_or_refused(group):
     with pytest.raises(Exception, match="shares its memory"):
         compiled(program)(x[:], x[:])
     assert compiled(program, fullgraph=False)(x[:], x[:]).tolist() == [[4, 6], [8, 10]]
+    through_piece = compiled(lambda a, piece: (piece.add_(1), a * 1)[1], fullgraph=False)
+    assert through_piece(x, x.to_local()).tolist() == [[3, 4], [5, 6]]
 
 
 class Centred(torch.autograd.Function):

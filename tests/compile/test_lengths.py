@@ -20,12 +20,17 @@ LENGTHS = [12, 30, *range(20, 1, -1), 1]
 @on_ranks(3, 4, transports=["shm", pool.GPU])
 def test_twenty_batch_sizes_and_lengths_take_two_graphs(group, dynamic):
     (model, plain), backend = both_models(mesh_of(group)), Counting()
-    function = anyshard.compile(lambda t: loss_of(model, t), backend=backend, fullgraph=True, dynamic=dynamic)
+    function = anyshard.compile(
+        lambda t: loss_of(model, t), backend=backend, fullgraph=True, dynamic=dynamic
+    )
     plain.to(pool.device())
     for n in range(3, 23):
         tokens = pool.on_device(torch.randint(7, (25 - n, n)))
         losses = function(tokens), loss_of(plain, tokens)
-        grads = [torch.autograd.grad(y, list(m.parameters())) for y, m in zip(losses, (model, plain), strict=True)]
+        grads = [
+            torch.autograd.grad(y, list(m.parameters()))
+            for y, m in zip(losses, (model, plain), strict=True)
+        ]
         assert_close(whole([losses[0], *grads[0]]), [losses[1], *grads[1]])
     assert len(backend.graphs) <= 2 and backend.runs == 20
 
@@ -34,9 +39,15 @@ def test_twenty_batch_sizes_and_lengths_take_two_graphs(group, dynamic):
 PROGRAMS = {
     "a mean": lambda x: x.mean((0, 1)) + x.mean() + x.softmax(0).sum(1),
     "slices that are clamped": lambda x: torch.cat([x[-10:], x[:7], x[3:-2], x[5::3], x[-1:]]),
-    "a loss across the cut": lambda x: F.cross_entropy(x.flatten(0, 1), torch.ones(len(x) * 5).long()),
-    "a batch norm": lambda x: F.batch_norm(x.transpose(1, 2), *torch.ones(2, 4).to(x), training=True),
-    "heads for sequence": lambda x: F.scaled_dot_product_attention(*[x[:, None].repeat(1, 3, 1, 1)] * 3),
+    "a loss across the cut": lambda x: F.cross_entropy(
+        x.flatten(0, 1), torch.ones(len(x) * 5).long()
+    ),
+    "a batch norm": lambda x: F.batch_norm(
+        x.transpose(1, 2), *torch.ones(2, 4).to(x), training=True
+    ),
+    "heads for sequence": lambda x: F.scaled_dot_product_attention(
+        *[x[:, None].repeat(1, 3, 1, 1)] * 3
+    ),
     "attention": lambda x: F.scaled_dot_product_attention(*[x.transpose(0, 1)] * 3, is_causal=True),
     "the ring": lambda x: F.scaled_dot_product_attention(*[x[:, None]] * 3, is_causal=True),
     "a halo": lambda x: F.conv1d(x.transpose(1, 2), torch.ones(2, 4, 3).to(x), padding=1),
@@ -73,7 +84,9 @@ def test_a_length_that_becomes_cut_is_right(group):
     mesh = mesh_of(group)
 
     def program(x):
-        return (x.redistribute([Shard(0)]) if isinstance(x, anyshard.ShardedTensor) else x).cumsum(0)
+        return (x.redistribute([Shard(0)]) if isinstance(x, anyshard.ShardedTensor) else x).cumsum(
+            0
+        )
 
     function = only_on_shards(anyshard.compile(program, backend=Counting()), program)
     with pytest.warns(UserWarning, match="all ranks run it eagerly"):

@@ -4,29 +4,41 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import anyshard
 import pool
-from anyshard import MismatchError, Replicate, Shard, _C
+from anyshard import _C, MismatchError, Replicate, Shard
 from compiling import Counting, compiled
 from pool import mesh_of, on_ranks
 from sharding import TOKENS, both_models, counting, loss_of, whole
 
 pytestmark = pytest.mark.internals
 
+
+def ones(x, n):
+    return torch.ones(3, device=x.device) + n
+
+
 # Each gets a cut tensor of (4, 3), and a number that is 0 on all ranks or differs.
 HABITS = {
-    "a plain input": lambda f, x, n: f(lambda x, y: (x * y).sum(0))(x, torch.ones(3).to(x.device) + n),
-    "a plain value of the graph": lambda f, x, n: f(lambda x, y: (x * y.cos()).full_tensor())(x, torch.ones(3).to(x.device) + n),
-    "a plain value that is written later": lambda f, x, n: f(lambda x, y: (x * y, y.zero_())[0])(x, torch.ones(3).to(x.device) + n),
+    "a plain input": lambda f, x, n: f(lambda x, y: (x * y).sum(0))(x, ones(x, n)),
+    "a plain value of the graph": lambda f, x, n: f(lambda x, y: (x * y.cos()).full_tensor())(
+        x, ones(x, n)
+    ),
+    "a plain value that is written later": lambda f, x, n: f(lambda x, y: (x * y, y.zero_())[0])(
+        x, ones(x, n)
+    ),
     "a number": lambda f, x, n: f(lambda x: (x * (1.5 + n)).softmax(0))(x),
     "a number, with no collective": lambda f, x, n: f(lambda x: x * (1.5 + n))(x),
     "an operation": lambda f, x, n: f(lambda x: (x.sin() if n else x.cos()).softmax(0))(x),
     "an input's history": lambda f, x, n: f(lambda x: x.softmax(0))(x.roll(n, 1)),
-    "an input's claim": lambda f, x, n: f(lambda x: x.softmax(0))(x * (torch.ones(3).to(x.device) + n)),
+    "an input's claim": lambda f, x, n: f(lambda x: x.softmax(0))(x * ones(x, n)),
     "a write": lambda f, x, n: (f(lambda x: x.mul_(2 + n))(y := x.clone()), y)[1],
-    "a value under checkpointing": lambda f, x, n: f(lambda x, y: torch.utils.checkpoint.checkpoint(lambda x: x * y.cos(), x, use_reentrant=False))(x, torch.ones(3).to(x.device) + n),
-}  # fmt: skip
+    "a value under checkpointing": lambda f, x, n: f(
+        lambda x, y: checkpoint(lambda x: x * y.cos(), x, use_reentrant=False)
+    )(x, ones(x, n)),
+}
 
 
 @pytest.mark.parametrize("name", HABITS)
@@ -93,7 +105,11 @@ def test_when_one_rank_reaches_the_limit_all_stop_together(group, fullgraph):
     def function(note):
         return loss_of(model), note.upper()
 
-    told = pytest.raises(RuntimeError, match="recompile_limit") if fullgraph else pytest.warns(UserWarning, match="eagerly")
+    told = (
+        pytest.raises(RuntimeError, match="recompile_limit")
+        if fullgraph
+        else pytest.warns(UserWarning, match="eagerly")
+    )
     with torch._dynamo.config.patch(recompile_limit=3), told:
         for step in range(6):
             loss = function(f"step {step * group.rank()}")[0]
@@ -112,7 +128,9 @@ def test_a_rank_may_run_alone_what_needs_no_other(group):
     assert double(x, "last").sum().item() == 156
     scaled = anyshard.compile(lambda x, n: x * n, backend=backend)
     with pytest.warns(UserWarning, match="eagerly"):
-        assert [scaled(x, n + 0.5).sum().item() for n in range(12)] == [78 * n + 39 for n in range(12)]
+        assert [scaled(x, n + 0.5).sum().item() for n in range(12)] == [
+            78 * n + 39 for n in range(12)
+        ]
 
 
 @on_ranks(4, transports=["shm"])
@@ -123,7 +141,9 @@ def test_under_ddp_each_replica_has_its_own_batch_and_lengths(group):
     plain = both_models(mesh)[1]
     plan = {"table.weight": [Replicate(), Shard(0)], "block.1.*": [Replicate(), Shard(0)]}
     model = anyshard.shard_module(both_models(mesh)[1], mesh, plan)
-    wrapped = torch.nn.parallel.DistributedDataParallel(model, process_group=replicas, bucket_cap_mb=1)
+    wrapped = torch.nn.parallel.DistributedDataParallel(
+        model, process_group=replicas, bucket_cap_mb=1
+    )
     fast = compiled(wrapped, fullgraph=False)
     for step in range(3):
         batches = [TOKENS[:, : 3 + step * i].roll(i) for i in range(2)]

@@ -187,6 +187,28 @@ def test_any_module_trains_saves_and_resumes(name, tmp_path):
     assert_as_one_process(run, tmp_path)
 
 
+@pytest.mark.parametrize("shape", [(2,), pytest.param((2, 2), marks=pytest.mark.long)], ids=str)
+def test_torch_compile_in_the_arguments_compiles_the_sharded_step(shape, tmp_path):
+    def run(kind, _, folder):
+        model, options = small_model("LlamaForCausalLM", num_hidden_layers=1), {}
+        if kind is models.Trainer:
+            model = models.shard(model, dist.init_device_mesh("cpu", shape))
+            options = {"torch_compile": True, "torch_compile_backend": "aot_eager"}
+        args = arguments(folder, optim="sgd", **options)
+        args.per_device_train_batch_size = 2 // (len(shape) if options else 1)
+        trainer = kind(model, args, train_dataset=DATA[:8], eval_dataset=DATA[:4])
+        result, counts = (
+            (result_of(trainer), trainer.evaluate()["eval_loss"]),
+            torch._dynamo.utils.counters,
+        )
+        assert not options or (
+            counts["stats"]["calls_captured"] > 100 and not counts["graph_break"]
+        )
+        return result
+
+    assert_as_one_process(run, tmp_path, torch.Size(shape).numel())
+
+
 def test_a_compiled_model_is_saved_under_its_own_names(tmp_path):
     def run(kind, shard, folder):
         def start():

@@ -26,6 +26,7 @@ ROOMS = [
     "_sharded.storage",
     "_sharded.api",
     "_sharded",
+    "_compile",
     "sequence models",
     "_pictures",
     "__init__ __main__",

@@ -121,7 +121,10 @@ def sharded_copy(group, model, **options):
 
 def assert_same_step(model, plain, inputs, through=None):
     """Compares the loss and every gradient. `through` is called in the model's place."""
-    losses = [each(**copy.deepcopy(inputs)).loss for each in (model if through is None else through, plain)]
+    losses = [
+        each(**copy.deepcopy(inputs)).loss
+        for each in (model if through is None else through, plain)
+    ]
     for loss in losses:
         loss.backward()
     torch.testing.assert_close(*losses, rtol=1e-4, atol=1e-5)

@@ -41,7 +41,8 @@ C10_ALWAYS_INLINE void multiply_row(const FewRows& job, int64_t row, int64_t inp
   int64_t at = 0;
   for (; at + L::kStep <= job.width; at += L::kStep) {
     for (size_t line = 0; line < L::kStep * sizeof(T); line += kCacheLine) {
-      __builtin_prefetch(reinterpret_cast<const char*>(weight + at) + kAhead + line, 0, kPassing ? 0 : 3);
+      __builtin_prefetch(reinterpret_cast<const char*>(weight + at) + kAhead + line, 0,
+                         kPassing ? 0 : 3);
     }
     add(at, L::load(weight + at));
   }
@@ -93,14 +94,16 @@ inline void attend_one_query(const OneQuery& job) {
     std::fill_n(job.out, job.value_width, 0.0F);
     if (most == kMasked) return;
     at::vec::map([most](Floats x) { return (x - Floats(most)).exp(); }, scores, scores, job.length);
-    const float total = at::vec::reduce_all<float>([](Floats a, Floats b) { return a + b; }, scores, job.length);
+    const float total =
+        at::vec::reduce_all<float>([](Floats a, Floats b) { return a + b; }, scores, job.length);
     for (int64_t at = 0; at < job.value_width; at += kStep) {
       Lanes<float>::Pair sum{Floats(0), Floats(0)};
       for (int64_t s = 0; s < job.length; ++s) {
         if (scores[s] == 0) continue;
         const T* value = static_cast<const T*>(job.values) + (s * job.value_stride);
         const auto [low, high] = load_up_to(value + at, job.value_width - at);
-        sum = {at::vec::fmadd(low, Floats(scores[s]), sum[0]), at::vec::fmadd(high, Floats(scores[s]), sum[1])};
+        sum = {at::vec::fmadd(low, Floats(scores[s]), sum[0]),
+               at::vec::fmadd(high, Floats(scores[s]), sum[1])};
       }
       Lanes<float>::store(job.out + at, {sum[0] / Floats(total), sum[1] / Floats(total)});
     }

@@ -12,9 +12,17 @@
 namespace anyshard::cpu::CPU_CAPABILITY {
 
 VectorKernels vector_kernels() {
-  return {
-      C10_STRINGIZE(CPU_CAPABILITY), reduce_kernel, row_stats,     row_gradient, divergence_stats,
-      divergence_gradients,          top_indices,   gather_line<>, project, multiply_few_rows, attend_one_query};
+  return {C10_STRINGIZE(CPU_CAPABILITY),
+          reduce_kernel,
+          row_stats,
+          row_gradient,
+          divergence_stats,
+          divergence_gradients,
+          top_indices,
+          gather_line<>,
+          project,
+          multiply_few_rows,
+          attend_one_query};
 }
 
 }  // namespace anyshard::cpu::CPU_CAPABILITY

@@ -17,7 +17,9 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 @overload
 def compile(function_or_module: _F, **torch_compile_arguments: Any) -> _F: ...
 @overload
-def compile(function_or_module: None = None, **torch_compile_arguments: Any) -> Callable[[_F], _F]: ...
+def compile(
+    function_or_module: None = None, **torch_compile_arguments: Any
+) -> Callable[[_F], _F]: ...
 def compile(function_or_module: Any = None, **torch_compile_arguments: Any) -> Any:
     """`torch.compile` for a function or module that uses ShardedTensors. Their operations and
     collectives become part of each rank's graph, forward and backward.

@@ -66,7 +66,9 @@ class Capture:
     def whole_like(self, x: ShardedTensor) -> tuple[Tensor, set[int]]:
         """A tensor of the global shape, and the dimensions whose lengths must not vary."""
         spec, every = x._spec, range(len(x._spec.shape))
-        whole = graphs.unfilled(spec.shape, spec.global_strides(), x.dtype, x.device, is_readable=not every)
+        whole = graphs.unfilled(
+            spec.shape, spec.global_strides(), x.dtype, x.device, is_readable=not every
+        )
         is_fixed = spec.seams or spec.copied or 0 in spec.shape
         static = {d for d in every if is_fixed or spec.cutting(d)}
         return graphs.with_history(whole, is_leaf=x.is_leaf) if x.requires_grad else whole, static
@@ -80,7 +82,15 @@ class Capture:
         piece = piece._replace(shape=shape, strides=_strides_of_piece(piece, shape, spec, fake))
         full = origins.of(x)
         origin = _C.Origin(spec.mesh.native, 0, full.spanned, full.data_parallel)
-        node.meta[INPUT] = given = Input(spec, tuple(fake.shape), fake.stride(), piece, origin, x._copy is not None, _C.is_handed_out(x), storage)
+        node.meta[INPUT] = given = Input(
+            spec,
+            tuple(fake.shape),
+            fake.stride(),
+            piece,
+            origin,
+            x._copy is not None,
+            storage,
+        )
         with graphs.outside_compiler():
             self._remember(node, fake, given.stand_in(_hint))
         self._recorder.add(self._stand_ins[node])
@@ -117,10 +127,18 @@ class Capture:
         if not sharded or graphs.is_checkpoint(node.target):
             return run_on_fakes()
         if self.frame.is_in_foreign_graph():
-            self.frame.leave_graph("a custom autograd Function, a hook or `cond` uses a ShardedTensor")
+            self.frame.leave_graph(
+                "a custom autograd Function, a hook or `cond` uses a ShardedTensor"
+            )
         seen = Seen.now(node.all_input_nodes, sharded, self.views_may_move)
         example = run_on_fakes()
-        if example is not None and not _C.tensors_in(example) and not free_unbacked_symbols(example if isinstance(example, torch.SymInt | torch.SymFloat | torch.SymBool) else 0):
+        if (
+            example is not None
+            and not _C.tensors_in(example)
+            and not free_unbacked_symbols(
+                example if isinstance(example, torch.SymInt | torch.SymFloat | torch.SymBool) else 0
+            )
+        ):
             return example  # a length or another fact, which is global
 
         def value_of(each: fx.Node) -> Any:
@@ -137,7 +155,9 @@ class Capture:
         if node.target is as_one_node and node.args[0] == "to_local":
             example = _cut_like(example, value, self.stand_in_of(sharded[0])._spec)
         with self._leaving_on_errors():
-            example = _as_we_give(example, value, [graphs.example_of(x) for x in node.all_input_nodes])
+            example = _as_we_give(
+                example, value, [graphs.example_of(x) for x in node.all_input_nodes]
+            )
         node.meta[SEEN] = seen
         self._remember(node, example, value)
         return example
@@ -151,26 +171,37 @@ class Capture:
             self.frame.leave_graph(f"{type(error).__name__}: {error}")
 
     def compile(self, graph: fx.GraphModule, inputs: list[Any], backend: Any) -> Any:
-        return lowering.compiled(self.frame, graph, inputs, backend, list(self.contexts.values()), self.stand_in_of)
+        return lowering.compiled(
+            self.frame, graph, inputs, backend, list(self.contexts.values()), self.stand_in_of
+        )
 
 
-def _strides_of_piece(piece: Plain, shape: tuple[Any, ...], spec: Spec, fake: Tensor) -> tuple[Any, ...]:
+def _strides_of_piece(
+    piece: Plain, shape: tuple[Any, ...], spec: Spec, fake: Tensor
+) -> tuple[Any, ...]:
     """Each is a fixed fraction of the global stride, since the lengths that are cut are fixed."""
     if piece.strides == contiguous_strides(piece.shape) and spec.strides is None:
         return _dense_strides(shape)
     lengths = {str(n) for n in fake.shape}
-    strides = []
-    for own, whole, symbolic in zip(piece.strides, spec.global_strides(), fake.stride(), strict=True):
-        if isinstance(symbolic, torch.SymInt) and not set(map(str, symbolic.node.expr.free_symbols)) <= lengths:
+    strides: list[Any] = []
+    for own, whole, symbolic in zip(
+        piece.strides, spec.global_strides(), fake.stride(), strict=True
+    ):
+        if (
+            isinstance(symbolic, torch.SymInt)
+            and not set(map(str, symbolic.node.expr.free_symbols)) <= lengths
+        ):
             symbolic = guard_scalar(symbolic)
         strides.append(symbolic * own // whole if whole else own)
     return tuple(strides)
 
 
 def _dense_strides(shape: tuple[Any, ...]) -> tuple[Any, ...]:
-    strides = [1]
+    strides: list[Any] = [1]
     for length in reversed(shape[1:]):
-        strides.append(strides[-1] * (length if isinstance(length, torch.SymInt) else max(length, 1)))
+        strides.append(
+            strides[-1] * (length if isinstance(length, torch.SymInt) else max(length, 1))
+        )
     return tuple(reversed(strides))[: len(shape)]
 
 
@@ -179,7 +210,11 @@ def _fitting(spec: Spec, is_fixed: list[bool]) -> Callable[[ShardedTensor], bool
     checks those, on the piece."""
 
     def facts(each: Spec) -> Any:
-        numbers = [n for n, kept in zip((*each.shape, *each.global_strides()), is_fixed, strict=False) if kept]
+        numbers = [
+            n
+            for n, kept in zip((*each.shape, *each.global_strides()), is_fixed, strict=False)
+            if kept
+        ]
         return each.mesh, each.parts, each.copied, each.seams, each.strides is None, numbers
 
     expected = facts(spec)
@@ -201,7 +236,9 @@ def _as_we_give(example: Any, value: Any, operands: list[Any]) -> Any:
     for i, (fake, x) in enumerate(zip(theirs, ours, strict=True)):
         facts = tuple(map(_hint, fake.shape)), fake.dtype
         if facts != (nodes.shape_of(x), x.dtype):
-            raise NoRuleError(f"torch expects a result of {facts}, and not {nodes.shape_of(x), x.dtype}")
+            raise NoRuleError(
+                f"torch expects a result of {facts}, and not {nodes.shape_of(x), x.dtype}"
+            )
         is_new = not any(fake.untyped_storage() is each.untyped_storage() for each in given)
         if is_new and type(x) is ShardedTensor and x._spec.strides is None:
             theirs[i] = fake.contiguous()
@@ -217,4 +254,8 @@ def around_graph(key: Any, context: Callable[[], Any], *, views_may_move: bool) 
     frame.follower.views_may_move |= views_may_move
 
 
-on_first_mesh.append(lambda: patches.follow_dynamo(ShardedTensor, Capture, is_wanted.get, lambda code: limits.is_final(code, is_wanted.get())))
+on_first_mesh.append(
+    lambda: patches.follow_dynamo(
+        ShardedTensor, Capture, is_wanted.get, lambda code: limits.is_final(code, is_wanted.get())
+    )
+)

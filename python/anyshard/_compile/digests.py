@@ -13,10 +13,11 @@ import torch
 from torch import Tensor, fx
 
 from anyshard import _C
+from anyshard._compile import nodes
 from anyshard._compile.lengths import Lengths
 from anyshard._compile.nodes import INPUT, SEEN
 from anyshard._compile.replay import Replay, numbers_of
-from anyshard._torch import dispatching, graphs
+from anyshard._torch import graphs
 
 _PRIME = 2**61 - 1
 _AS_GIVEN = Lengths({})
@@ -39,9 +40,13 @@ class Digest:
         order: dict[int, int] = {}
         for node in replay.entries:
             if SEEN in node.meta:
-                name = node.target if node.op == "call_method" else dispatching.name_of(node.target)  # type: ignore[arg-type]
+                name = nodes.name_of(node)
                 self._add((name, node.meta[SEEN].autocast))
-                self._add(fx.map_arg((node.args, node.kwargs), lambda x: self._described(x, replay, order)))
+                self._add(
+                    fx.map_arg(
+                        (node.args, node.kwargs), lambda x: self._described(x, replay, order)
+                    )
+                )
             elif node.op == "call_function" and graphs.is_checkpoint(node.target):
                 sharded = [each for each in node.all_input_nodes if each in replay.values]
                 self._add([self._described(each, replay, order) for each in sharded])
@@ -77,5 +82,7 @@ def _as_integer(leaf: Any) -> int:
         leaf = leaf.type  # its number differs between ranks
     # Floats may differ by rounding, and what has no text of its own prints its address.
     is_text = isinstance(leaf, str | complex | torch.dtype | torch.memory_format)
-    text = f"{leaf:.6g}" if isinstance(leaf, float) else str(leaf) if is_text else type(leaf).__name__
+    text = (
+        f"{leaf:.6g}" if isinstance(leaf, float) else str(leaf) if is_text else type(leaf).__name__
+    )
     return zlib.crc32(text.encode())

@@ -86,7 +86,10 @@ class Edges:
             values = (*inputs, *results)
             for i in self.handed_out:
                 _C.hand_out(values[i])
-            found = [_C.with_compared(origin, values, each.compared) for origin, each in zip(found, self.meshes, strict=True)]
+            found = [
+                _C.with_compared(origin, values, each.compared)
+                for origin, each in zip(found, self.meshes, strict=True)
+            ]
             by_mesh = {each.mesh: origin for each, origin in zip(self.meshes, found, strict=True)}
             for each, origin in zip(self.meshes, found, strict=True):
                 for facts, positions in each.written.items():
@@ -133,19 +136,25 @@ class Edges:
         warnings.warn(f"{message} From now on all ranks run it eagerly.", stacklevel=2)
         graphs.stop_compiling(self.code, also_within=True)
 
-    def _labelled(self, values: list[Any], count: int, at: _AtLengths, by_mesh: dict[Mesh, _C.Origin]) -> tuple[Any, ...]:
+    def _labelled(
+        self, values: list[Any], count: int, at: _AtLengths, by_mesh: dict[Mesh, _C.Origin]
+    ) -> tuple[Any, ...]:
         for i, (output, spec) in enumerate(zip(self.outputs, at.specs, strict=True), count):
             y = values[i]
             if output is None or spec is None:
                 if self.gives_plain and self.has_backward and isinstance(y, Tensor) and y.grad_fn:
-                    for origin in by_mesh.values():  # what is still unchecked passes to the gradients
+                    for (
+                        origin
+                    ) in by_mesh.values():  # what is still unchecked passes to the gradients
                         origin.watch_gradient(y, 0, CALLER, None)
                 continue
             base = None if output.base is None else values[output.base]
             if output.is_base:
                 values[i] = base
                 continue
-            values[i] = y = label(y.detach() if self.has_backward and not y.requires_grad else y, spec)
+            values[i] = y = label(
+                y.detach() if self.has_backward and not y.requires_grad else y, spec
+            )
             whole = by_mesh[spec.mesh]
             digest = _mixed(at.digest, whole.digest, i - count)
             own = _C.Origin(spec.mesh.native, digest, output.spanned, output.data_parallel)
@@ -165,7 +174,9 @@ def _mixed(*numbers: int) -> int:
 def _check_same(rows: list[tuple[int, ...]]) -> None:
     for column, cause in enumerate(_CAUSES):
         if others := [rank for rank, row in enumerate(rows) if row[column] != rows[0][column]]:
-            raise MismatchError(f"{CALLER} differs between ranks 0 and {others[0]} of its group. {cause}")
+            raise MismatchError(
+                f"{CALLER} differs between ranks 0 and {others[0]} of its group. {cause}"
+            )
 
 
 _CAUSES = (

@@ -25,7 +25,7 @@ class _Product:
 
     count: int  # of the calls before it
     result: Ref
-    weights: list[Ref] = field(default_factory=list)
+    weights: list[Any] = field(default_factory=list)
     width: int = 0
 
 
@@ -33,7 +33,9 @@ class _Rewriter:
     def __init__(self, general: General, replay: Replay, *, may_decode: bool) -> None:
         self._may_decode = may_decode
         self._replays, self.products = general.replays, dict[Any, _Product]()
-        self._inputs = {general.entries[node].results for node in replay.inputs if INPUT in node.meta}
+        self._inputs = {
+            general.entries[node].results for node in replay.inputs if INPUT in node.meta
+        }
         self._hands_out = replay.uses("to_local", "full_tensor")
         self._recorder, self._next = replay.recorder, len(replay.recorder.tensors)
         self._makers: dict[Ref, tuple[int, Call]] = {}
@@ -69,13 +71,20 @@ class _Rewriter:
         for call in entry.calls:
             self._count += 1
             written = dispatching.written_arguments(call.operator, call.args, dict(call.kwargs))
-            mapped(written, Ref, lambda ref: self._last_write.update({self._storage(ref): self._count}))
+            mapped(
+                written, Ref, lambda ref: self._last_write.update({self._storage(ref): self._count})
+            )
             if type(call.results) is Ref and not written:
                 self._makers[call.results] = self._count, call
             if not self._may_decode:
                 calls += self._of_many_rows(call) or [call]
             elif not self._repeats_a_check(call, entry):
-                calls += self._of_few_rows(call) or self._of_many_rows(call) or self._attention(call) or [call]
+                calls += (
+                    self._of_few_rows(call)
+                    or self._of_many_rows(call)
+                    or self._attention(call)
+                    or [call]
+                )
         return entry._replace(calls=tuple(calls))
 
     def _repeats_a_check(self, call: Call, entry: Entry) -> bool:
@@ -100,14 +109,20 @@ class _Rewriter:
         if not bias:
             return [turned, product]
         product = product._replace(results=self._new())
-        return [turned, product, call._replace(operator=_aten.add.Tensor, args=(product.results, *bias))]
+        return [
+            turned,
+            product,
+            call._replace(operator=_aten.add.Tensor, args=(product.results, *bias)),
+        ]
 
     def _of_few_rows(self, call: Call) -> list[Call] | None:
         if call.operator not in _PRODUCTS or call.kwargs:
             return None
         *bias, x, transposed = call.args
         rows, weight = self._fixed(x, 0), self._geometry(transposed)
-        if not (rows and rows <= _C.MOST_ROWS and self._takes(transposed) and weight.strides[0] == 1):
+        if not (
+            rows and rows <= _C.MOST_ROWS and self._takes(transposed) and weight.strides[0] == 1
+        ):
             return None
         if self._fixed(transposed, 1) is None:
             return None
@@ -118,12 +133,24 @@ class _Rewriter:
         product = self.products.get(key)
         if not (product and is_input and self._is_unchanged(product.count, source, given)):
             self.products[key] = product = _Product(self._count, self._new())
-            calls.append(Call(_ours.linear_of_few.default, (x, product.weights), (), product.result, False))
+            calls.append(
+                Call(_ours.linear_of_few.default, (x, product.weights), (), product.result, False)
+            )
         product.weights.append(given if is_input else turned.results)
         start, product.width = product.width, product.width + weight.shape[1]
-        calls.append(Call(_aten.slice.Tensor, (product.result, 1, start, product.width), (), self._new(), False))
+        calls.append(
+            Call(
+                _aten.slice.Tensor,
+                (product.result, 1, start, product.width),
+                (),
+                self._new(),
+                False,
+            )
+        )
         if bias:
-            calls.append(Call(_aten.add.Tensor, (calls[-1].results, bias[0]), (), self._new(), False))
+            calls.append(
+                Call(_aten.add.Tensor, (calls[-1].results, bias[0]), (), self._new(), False)
+            )
         options = ("dtype", weight.dtype), ("memory_format", torch.contiguous_format)
         return [*calls, Call(graphs.TO_COPY, (calls[-1].results,), options, call.results, False)]
 
@@ -140,7 +167,9 @@ class _Rewriter:
         """A plain node of the graph may write to memory that has been handed out."""
         with as_pieces():
             is_shared = any(_C.is_handed_out(self._recorder.tensors[each.index]) for each in refs)
-        return not (is_shared and self._hands_out) and all(self._last_write.get(self._storage(each), 0) < since for each in refs)
+        return not (is_shared and self._hands_out) and all(
+            self._last_write.get(self._storage(each), 0) < since for each in refs
+        )
 
     def _attention(self, call: Call) -> list[Call] | None:
         if call.operator is not graphs.CPU_ATTENTION:
@@ -149,9 +178,14 @@ class _Rewriter:
         options, (result, log_sum) = dict(call.kwargs), call.results
         mask = options.get("attn_mask")
         is_plain = not any(dropout_and_causal) and log_sum not in self._used
-        if not (is_plain and self._takes(query) and self._takes(key) and self._fixed(query, 2) == 1):
+        if not (
+            is_plain and self._takes(query) and self._takes(key) and self._fixed(query, 2) == 1
+        ):
             return None
-        width, batches = self._fixed(query, 3), {self._geometry(x).shape[0] for x in (query, key, value)}
+        width, batches = (
+            self._fixed(query, 3),
+            {self._geometry(x).shape[0] for x in (query, key, value)},
+        )
         if width is None or len(batches) > 1 or (mask and len(self._geometry(mask).shape) != 4):
             return None
         calls: list[Call] = []
@@ -161,7 +195,12 @@ class _Rewriter:
             key, value = (each.results for each in calls)
         scale = width**-0.5 if options.get("scale") is None else options["scale"]
         # With one query, these strides serve every view that torch's own would.
-        return [*calls, Call(_ours.attention_of_one.default, (query, key, value, mask, scale), (), result, False)]
+        return [
+            *calls,
+            Call(
+                _ours.attention_of_one.default, (query, key, value, mask, scale), (), result, False
+            ),
+        ]
 
     def _before_repeating(self, ref: Ref) -> Ref | None:
         """For keys that were repeated for each query head: the (batch, key heads, repeats, length,
@@ -170,7 +209,11 @@ class _Rewriter:
         chain = [ref]
         while len(self._geometry(ref).shape) != 5 or self._geometry(ref).strides[2]:
             first, maker = self._makers.get(ref, (0, None))
-            if maker is None or maker.operator not in (_aten.view.default, graphs.UNSAFE_VIEW, _aten.clone.default):
+            if maker is None or maker.operator not in (
+                _aten.view.default,
+                graphs.UNSAFE_VIEW,
+                _aten.clone.default,
+            ):
                 return None
             chain.append(ref := maker.args[0])
         batch, heads, repeats, *rest = self._geometry(ref).shape
@@ -178,7 +221,9 @@ class _Rewriter:
         return ref if fits and self._is_unchanged(first, *chain) else None
 
 
-def with_own(general: General, replay: Replay, has_backward: bool) -> tuple[dict[fx.Node, Entry], bool]:
+def with_own(
+    general: General, replay: Replay, has_backward: bool
+) -> tuple[dict[fx.Node, Entry], bool]:
     """The entries with these kernels, and whether the graph is bound by reading its weights."""
     # What a checkpointed graph computes is out of reach for the one around it.
     is_flat = len({node.graph for node in general.entries}) == 1

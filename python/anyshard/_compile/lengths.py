@@ -20,12 +20,12 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from anyshard import _C
+from anyshard._compile import nodes
 from anyshard._compile.nodes import INPUT, SEEN
 from anyshard._compile.recorder import mapped
 from anyshard._compile.replay import Entry, Output, Replay
 from anyshard._sharded.core.tensor import ShardedTensor
 from anyshard._torch import dispatching, graphs
-from anyshard._torch.compiler import as_one_node
 
 # Along a dimension that is not cut, the rules of these pass a length on to the shapes of their
 # results, and take no branch on it that Dynamo has not guarded. Pointwise operators do so too.
@@ -61,7 +61,9 @@ class Lengths:
             expression = number.node.expr
             is_ours = expression.free_symbols <= self.values.keys()
             return self.of(expression) if is_ours else number.node.hint
-        return guard_scalar(number) if isinstance(number, torch.SymFloat | torch.SymBool) else number
+        return (
+            guard_scalar(number) if isinstance(number, torch.SymFloat | torch.SymBool) else number
+        )
 
     def filled(self, value: Any) -> Any:
         """`value` with a number for each Formula."""
@@ -114,10 +116,12 @@ class General:
         if any(each.entries.keys() != first.entries.keys() for each in replays):
             raise _NoFormulaError
         self.entries: dict[fx.Node, Entry] = {
-            node: self._merged([each.entries[node] for each in replays], node) for node in first.entries
+            node: self._merged([each.entries[node] for each in replays], node)
+            for node in first.entries
         }
         self.outputs: tuple[Output | None, ...] = tuple(
-            self._merged([each.outputs[i] for each in replays], node) for i, node in enumerate(first.results)
+            self._merged([each.outputs[i] for each in replays], node)
+            for i, node in enumerate(first.results)
         )
 
     def _merged(self, values: Sequence[Any], node: fx.Node) -> Any:
@@ -127,8 +131,12 @@ class General:
         with contextlib.suppress(_NoFormulaError):
             if isinstance(first, int | float) and all(type(each) is type(first) for each in values):
                 return self._formula(values, _candidates(node))
-        if isinstance(first, tuple) and all(type(x) is type(first) and len(x) == len(first) for x in values):
-            return _rebuilt(first, (self._merged(items, node) for items in zip(*values, strict=True)))
+        if isinstance(first, tuple) and all(
+            type(x) is type(first) and len(x) == len(first) for x in values
+        ):
+            return _rebuilt(
+                first, (self._merged(items, node) for items in zip(*values, strict=True))
+            )
         raise _NoFormulaError(f"for {node.name}, no formula gives {str(values)[:500]}")
 
     def _formula(self, values: Sequence[Any], candidates: tuple[Any, ...]) -> Formula:
@@ -157,7 +165,9 @@ class General:
     def matches(self, replay: Replay, at: Lengths) -> bool:
         return (
             replay.entries.keys() == self.entries.keys()
-            and all(at.filled(self.entries[node]) == entry for node, entry in replay.entries.items())
+            and all(
+                at.filled(self.entries[node]) == entry for node, entry in replay.entries.items()
+            )
             and at.filled(self.outputs) == replay.outputs
         )
 
@@ -166,19 +176,28 @@ def _fits_any_length(node: fx.Node, replay: Replay) -> bool:
     numbers = symbolic_in(node)
     if not numbers or SEEN not in node.meta:
         return True
-    name = node.args[0] if node.target is as_one_node else node.target if node.op == "call_method" else dispatching.name_of(node.target)  # type: ignore[arg-type]
-    is_listed = name in _ANY_LENGTH or dispatching.is_pointwise(getattr(torch, str(name), print))
+    name = nodes.name_of(node)
+    is_listed = name in _ANY_LENGTH or dispatching.is_pointwise(getattr(torch, name, print))
     has_fixed_cuts = all(
         not (isinstance(length, torch.SymInt) and length.node.expr.free_symbols)
         for each in (node, *node.all_input_nodes)
         if each in replay.values
-        for fake, x in zip(_C.tensors_in(graphs.example_of(each)), _C.tensors_in(replay.values[each]), strict=False)
+        for fake, x in zip(
+            _C.tensors_in(graphs.example_of(each)), _C.tensors_in(replay.values[each]), strict=False
+        )
         if type(x) is ShardedTensor
         for dim, length in enumerate(fake.shape)
         if x._spec.cutting(dim)
     )
-    is_planned = any(call.operator.name().partition("::")[2] in _PLANNED for call in replay.entries[node].calls)
-    return is_listed and has_fixed_cuts and not is_planned and all(n.node.expr.is_polynomial() for n in numbers)
+    is_planned = any(
+        call.operator.name().partition("::")[2] in _PLANNED for call in replay.entries[node].calls
+    )
+    return (
+        is_listed
+        and has_fixed_cuts
+        and not is_planned
+        and all(n.node.expr.is_polynomial() for n in numbers)
+    )
 
 
 def _other_points(first: dict[Any, int], shape_env: Any) -> list[Lengths]:
@@ -188,7 +207,9 @@ def _other_points(first: dict[Any, int], shape_env: Any) -> list[Lengths]:
     rng, found = random.Random(0), [first]
     for attempt in range(400):
         reach = 16 + attempt // 4
-        point = {s: n + rng.randint(1 if attempt < 100 else -reach, reach) for s, n in first.items()}
+        point = {
+            s: n + rng.randint(1 if attempt < 100 else -reach, reach) for s, n in first.items()
+        }
         is_new = all(point[s] != each[s] for each in found for s in first)
         is_allowed = all(n > 1 and n in shape_env.var_to_range[s] for s, n in point.items())
         if is_new and is_allowed and all(each.xreplace(point) for each in guards):
@@ -202,10 +223,17 @@ def generalized(module: fx.GraphModule, frame: Any) -> tuple[General, Replay, di
     """The recording for as many lengths as it can serve, the first call's replay, and the position
     among the inputs of each symbol that is left."""
     first = Replay(module, Lengths({}), warns=True)
-    numbers = [n for node in first.entries if SEEN in node.meta or INPUT in node.meta for n in symbolic_in(node)]
+    numbers = [
+        n
+        for node in first.entries
+        if SEEN in node.meta or INPUT in node.meta
+        for n in symbolic_in(node)
+    ]
     symbols = sorted({s for n in numbers for s in n.node.expr.free_symbols}, key=str)
     examples = map(graphs.example_of, first.inputs)
-    given = {n.node.expr: (i, n.node.hint) for i, n in enumerate(examples) if isinstance(n, torch.SymInt)}
+    given = {
+        n.node.expr: (i, n.node.hint) for i, n in enumerate(examples) if isinstance(n, torch.SymInt)
+    }
     try:
         if not symbols or not set(symbols) <= given.keys():
             raise _NoFormulaError
@@ -230,7 +258,9 @@ def _replay_at(module: fx.GraphModule, at: Lengths) -> Replay:
         raise _NoFormulaError(repr(error)) from error
 
 
-def _checking(module: fx.GraphModule, general: General, symbols: list[Any], points: list[Lengths]) -> Any:
+def _checking(
+    module: fx.GraphModule, general: General, symbols: list[Any], points: list[Lengths]
+) -> Any:
     known = {tuple(each.values[s] for s in symbols) for each in points}
 
     @functools.lru_cache(4096)

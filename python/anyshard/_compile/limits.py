@@ -39,4 +39,6 @@ def wants_to_stop(code: CodeType, is_first: bool, program: int, communicates: bo
         _histories[id(code)] = _History()
     history = _histories[id(code)]
     history.programs.add(program)
-    return history.is_past_limit and (communicates or len(history.programs) > graphs.recompile_limit())
+    return history.is_past_limit and (
+        communicates or len(history.programs) > graphs.recompile_limit()
+    )

@@ -34,7 +34,13 @@ class Claim:
 class LocalGraph:
     """`outer` is the graph that runs this one under activation checkpointing."""
 
-    def __init__(self, module: fx.GraphModule, entries: dict[fx.Node, Entry], sharded: Container[fx.Node], outer: "LocalGraph | None" = None) -> None:
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        entries: dict[fx.Node, Entry],
+        sharded: Container[fx.Node],
+        outer: "LocalGraph | None" = None,
+    ) -> None:
         self._module, self._entries, self._outer = module, entries, outer
         self.graph, self.bodies = fx.Graph(), dict[str, fx.GraphModule]()
         self.nodes: dict[fx.Node, Any] = {}  # for each of Dynamo's
@@ -65,7 +71,10 @@ class LocalGraph:
         for node in reversed(self.graph.nodes):
             if not node.users and graphs.is_overload(node.target) and node.target.is_view:
                 self.graph.erase_node(node)
-        attributes = {str(node.target): operator.attrgetter(node.target)(self._module) for node in self._module.graph.find_nodes(op="get_attr")}
+        attributes = {
+            str(node.target): operator.attrgetter(node.target)(self._module)
+            for node in self._module.graph.find_nodes(op="get_attr")
+        }
         made = fx.GraphModule(attributes | self.bodies, self.graph)
         made.meta.update(self._module.meta)
         return made
@@ -89,7 +98,10 @@ class LocalGraph:
         seen = node.meta.get(SEEN)
         self._refs.update({ref: self.nodes[each] for each, ref in entry.plain})
         # The recording has autocast's casts in it already.
-        casting = [self.graph.call_function(graphs.ENTER_AUTOCAST, (device, dtype, False, None)) for device, dtype in (seen.autocast if seen and entry.calls else ())]
+        casting = [
+            self.graph.call_function(graphs.ENTER_AUTOCAST, (device, dtype, False, None))
+            for device, dtype in (seen.autocast if seen and entry.calls else ())
+        ]
         has_grad = usual = seen.has_grad if seen else None
         for call in entry.calls:
             if call.operator is COMPARE:
@@ -112,7 +124,13 @@ class LocalGraph:
     def _write_call(self, call: Call, origin: fx.Node) -> None:
         kwargs = {name: self._value(value) for name, value in call.kwargs}
         made = self.graph.call_function(call.operator, tuple(self._value(call.args)), kwargs)
-        made.meta.update({key: origin.meta[key] for key in ("stack_trace", "nn_module_stack") if key in origin.meta})
+        made.meta.update(
+            {
+                key: origin.meta[key]
+                for key in ("stack_trace", "nn_module_stack")
+                if key in origin.meta
+            }
+        )
         self._name(call.results, made)
 
     def _value(self, value: Any) -> Any:
@@ -124,7 +142,11 @@ class LocalGraph:
             node = self._expression(value.expression)
             if value.kind == "int":
                 return node
-            return self.graph.call_function(torch.sym_float, (node,)) if value.kind == "float" else self.graph.call_function(operator.truediv, (1, node))
+            return (
+                self.graph.call_function(torch.sym_float, (node,))
+                if value.kind == "float"
+                else self.graph.call_function(operator.truediv, (1, node))
+            )
         if isinstance(value, torch.SymInt | torch.SymBool):
             expression = value.node.expr
             return self._expression(expression) if expression.free_symbols else value.node.hint
@@ -139,13 +161,17 @@ class LocalGraph:
             self._expressions[expression] = made
         return self._expressions[expression]
 
-    def _added(self, constant: Tensor | None, of_outer: Callable[["LocalGraph"], fx.Node] | None) -> fx.Node:
+    def _added(
+        self, constant: Tensor | None, of_outer: Callable[["LocalGraph"], fx.Node] | None
+    ) -> fx.Node:
         """A new input, for a constant or for a value of the outer graph."""
         if self._outer is None:
             assert constant is not None
             self.added.append(constant)
         else:
-            self.added.append(of_outer(self._outer) if of_outer else self._outer._added(constant, None))
+            self.added.append(
+                of_outer(self._outer) if of_outer else self._outer._added(constant, None)
+            )
         with self.graph.inserting_after(self.inputs[-1]):
             self.inputs.append(self.graph.placeholder(f"anyshard_input_{len(self.added)}"))
         return self.inputs[-1]
@@ -165,7 +191,9 @@ class LocalGraph:
             if key is ref:
                 value = self.graph.call_function(_aten.clone.default, (value,))
             dtypes = [dtype for _, dtype in node.meta[SEEN].autocast]
-            self.claims[key, entry.mesh] = Claim(value, entry.mesh, 0, operation, next(iter(dtypes), None))
+            self.claims[key, entry.mesh] = Claim(
+                value, entry.mesh, 0, operation, next(iter(dtypes), None)
+            )
         names = [each.name for each in entry.mesh.groups]
         self.claims[key, entry.mesh].dims |= 1 << names.index(group)
 
@@ -177,16 +205,18 @@ class LocalGraph:
         given = fx.map_arg(node.args, self.nodes.__getitem__)
         computed = [claim.node for claim in inner.claims.values() if claim.node.op != "placeholder"]
         self.bodies[str(node.args[0].target)] = inner.finish(results + computed)  # type: ignore[union-attr]
-        made = self.graph.call_function(node.target, (*given, *inner.added), dict(node.kwargs))  # type: ignore[arg-type, misc]
+        made = self.graph.call_function(node.target, (*given, *inner.added), dict(node.kwargs))  # type: ignore[arg-type]
         self._bind(node, made)
         for claim in inner.claims.values():
             if claim.node.op == "placeholder":
-                claim.node = given[1 + inner.inputs.index(claim.node)]  # type: ignore[assignment, index]
+                claim.node = given[1 + inner.inputs.index(claim.node)]  # type: ignore[assignment]
                 key: Any = claim.node
                 if claim.node.op != "placeholder":
                     claim.node = self.graph.call_function(_aten.detach.default, (claim.node,))
             else:
-                key = claim.node = self.graph.call_function(operator.getitem, (made, len(results) + computed.index(claim.node)))
+                key = claim.node = self.graph.call_function(
+                    operator.getitem, (made, len(results) + computed.index(claim.node))
+                )
             self.claims.setdefault((key, claim.mesh), claim).dims |= claim.dims
 
 

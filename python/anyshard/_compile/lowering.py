@@ -9,19 +9,19 @@ import torch
 from torch import Tensor, fx
 
 from anyshard import _C
-from anyshard._compile import kernels, lengths, limits, nodes, progress
+from anyshard._compile import kernels, late_views, lengths, limits, progress
 from anyshard._compile.digests import Digest
 from anyshard._compile.edges import CALLER, Edges, OnMesh
 from anyshard._compile.lengths import Lengths
 from anyshard._compile.local_graph import COMPARE, LocalGraph
-from anyshard._compile.nodes import INPUT, REFRESHED, SEEN
+from anyshard._compile.nodes import INPUT, LATE, SEEN, Input
 from anyshard._compile.recorder import mapped
 from anyshard._compile.replay import Replay
 from anyshard._errors import NoRuleError
 from anyshard._sharded.core import origins
 from anyshard._sharded.core.executor import moving_views
 from anyshard._sharded.core.mesh import Mesh
-from anyshard._sharded.core.tensor import ShardedTensor, sharded_in
+from anyshard._sharded.core.tensor import sharded_in
 from anyshard._torch import graphs, patches
 from anyshard._torch.patches.dynamo import Frame
 from anyshard._torch.tensors import as_pieces, identity_of_storage
@@ -29,21 +29,28 @@ from anyshard._torch.tensors import as_pieces, identity_of_storage
 Contexts = list[Callable[[], Any]]
 
 
-def compiled(frame: Frame, module: fx.GraphModule, examples: list[Any], backend: Any, contexts: Contexts, stand_in_of: Callable[[fx.Node], Any]) -> Callable[..., Any]:
-    inputs = module.graph.find_nodes(op="placeholder")
-    if not any(INPUT in node.meta for node in inputs):
+def compiled(
+    frame: Frame, module: fx.GraphModule, examples: list[Any], backend: Any, contexts: Contexts,
+    stand_in_of: Callable[[fx.Node], Any],
+) -> Callable[..., Any]:  # fmt: skip
+    """`backend(graph, examples)` compiles a graph of plain tensors."""
+    graph = module.graph
+    given = [node.meta[INPUT] for node in graph.find_nodes(op="placeholder") if INPUT in node.meta]
+    if not given:
         return functools.partial(_within, contexts, backend(module, examples))
     patches.keep_collectives_out_of_recomputing()
-    first_mesh = next(node.meta[INPUT].spec.mesh for node in inputs if INPUT in node.meta)
-    with progress.shown(f"a graph of {len(module.graph.nodes):,} operations", first_mesh.position == 0):
-        early, late = _without_late_copies(module, stand_in_of)
-        try:
-            function = _lowered(frame, early, examples, backend, contexts)
-        except NoRuleError as error:
-            if frame.is_whole:
-                frame.leave_graph(str(error))
-            return functools.partial(_within, [*contexts, _moving(module)], module)
-    return function if late is None else lambda *given: _within([_moving(module)], late, *function(*given))
+    results, is_first = graph.output_node().args, given[0].spec.mesh.position == 0
+    finish = late_views.split_off(graph, stand_in_of)
+    try:
+        with progress.shown(f"a graph of {len(graph.nodes):,} operations", is_first):
+            function = _Lowering(frame, module).compiled(examples, backend, contexts)
+    except NoRuleError as error:
+        if frame.is_whole:
+            frame.leave_graph(str(error))
+        graph.output_node().args = results
+        may_move = any(node.meta[SEEN].views_may_move for node in graph.nodes if SEEN in node.meta)
+        return functools.partial(_within, [*contexts, lambda: moving_views(may_move)], module)
+    return (lambda *inputs: finish(*function(*inputs))) if finish else function
 
 
 def _within(contexts: Contexts, function: Callable[..., Any], /, *args: Any) -> Any:
@@ -53,140 +60,138 @@ def _within(contexts: Contexts, function: Callable[..., Any], /, *args: Any) -> 
         return function(*args)
 
 
-def _moving(module: fx.GraphModule) -> Callable[[], Any]:
-    may_move = any(node.meta[SEEN].views_may_move for node in module.graph.nodes if SEEN in node.meta)
-    return functools.partial(moving_views, may_move)
+class _Lowering:
+    def __init__(self, frame: Frame, module: fx.GraphModule) -> None:
+        self._frame, self._module = frame, module
+        self._general, self._replay, self._symbols = lengths.generalized(module, frame)
+        replay, self._digest = self._replay, Digest(self._replay)
+        self._sharded: dict[int, Input] = {
+            i: node.meta[INPUT] for i, node in enumerate(replay.inputs) if INPUT in node.meta
+        }
+        # These give plain tensors, through which the graph may write to a ShardedTensor's memory.
+        self._hands_out = replay.uses("to_local", "full_tensor")
+        with as_pieces():
+            values = {i: replay.values[replay.inputs[i]] for i in self._sharded}
+            self._handed_out = [
+                i for i, x in values.items() if self._hands_out and _C.is_handed_out(x)
+            ]
+        self._written = {i: x for i, x in values.items() if replay.is_written(replay.inputs[i])}
 
+    def _check_writes(self, examples: list[Any]) -> None:
+        """The backend sees each piece as memory of its own."""
+        storages = {i: each.storage for i, each in self._sharded.items()}
+        written = {*self._written, *self._handed_out}
+        for i, x in enumerate(examples):
+            if i not in storages and isinstance(x, Tensor) and x.layout == torch.strided:
+                storages[i] = identity_of_storage(x)
+                if graphs.was_written(graphs.example_of(self._replay.inputs[i])):
+                    written.add(i)
+        if written and any(each.is_copy for each in self._sharded.values()):
+            raise NoRuleError(
+                "a graph cannot both write to an input and take a view that is a copy"
+            )
+        pairs = ((i, j) for i in written for j in storages if i != j and storages[i] == storages[j])
+        if any(i in self._sharded or j in self._sharded for i, j in pairs):
+            raise NoRuleError(
+                "a graph cannot write to an input that shares its memory with another"
+            )
 
-def _without_late_copies(module: fx.GraphModule, stand_in_of: Callable[[fx.Node], Any]) -> tuple[fx.GraphModule, Callable[..., Any] | None]:
-    """A result that torch gives as a view, but that has to be a copy here, must follow later writes to
-    its base. If the caller has that base, the view is taken eagerly, by the second function."""
-    output = module.graph.output_node()
-    results: Any = output.args[0]
+    def _has_backward(self) -> bool:
+        examples = map(graphs.example_of, self._replay.inputs)
+        switches = self._module.graph.find_nodes(op="call_function", target=graphs.SET_GRAD_ENABLED)
+        may_record = torch.is_grad_enabled() or any(node.args[0] for node in switches)
+        return may_record and any(isinstance(x, Tensor) and x.requires_grad for x in examples)
 
-    def copies_in(node: fx.Node) -> list[ShardedTensor]:
-        return [x for x in sharded_in(stand_in_of(node)) if x._copy not in (None, REFRESHED)]
+    def compiled(self, examples: list[Any], backend: Any, contexts: Contexts) -> Callable[..., Any]:
+        self._check_writes(examples)
+        frame, general, replay = self._frame, self._general, self._replay
+        entries, decodes, has_backward = general.entries, False, self._has_backward()
+        if frame.uses_inductor:
+            entries, decodes = kernels.with_own(general, replay, has_backward)
+        local = LocalGraph(self._module, entries, replay.values)
+        local.write({node for node in self._module.graph.nodes if LATE in node.meta})
+        pairs = zip(replay.results, general.outputs, strict=True)
+        results = [
+            None if output and output.is_base else local.nodes[node] for node, output in pairs
+        ]
+        plain = [
+            at
+            for at, node in enumerate(replay.results, len(replay.inputs))
+            if node not in replay.values and isinstance(graphs.example_of(node), Tensor)
+        ]
+        meshes = self._meshes()
+        for claim in local.claims.values():
+            is_input = claim.node.op == "placeholder"
+            at = local.inputs.index(claim.node) if is_input else len(replay.inputs) + len(results)
+            results += [] if is_input else [claim.node]
+            meshes[claim.mesh].compared.append(
+                _C.Compared(at, claim.operation, claim.dims, claim.autocast)
+            )
+        edges = Edges(
+            code=frame.code,
+            is_whole=frame.is_whole,
+            wants_to_stop=self._wants_to_stop(any(each.dims for each in meshes.values())),
+            meshes=list(meshes.values()),
+            digest=self._digest,
+            symbols=self._symbols,
+            outputs=general.outputs,
+            constants=tuple(local.added),
+            sharded=list(self._sharded),
+            copies=[i for i, each in self._sharded.items() if each.is_copy],
+            handed_out=self._handed_out + plain if self._hands_out else [],
+            gives_plain=self._hands_out and bool(plain),
+            has_backward=has_backward,
+            decodes=decodes,
+            contexts=contexts,
+        )
+        return functools.partial(
+            edges.run, backend(local.finish(results), self._examples(local, examples))
+        )
 
-    with as_pieces():
-        given = sharded_in([stand_in_of(node) for node in (*module.graph.find_nodes(op="placeholder"), *results)])
-        visible = set(map(identity_of_storage, given))
-        pending = [node for node in results if any(visible & x._copy.storages_of_bases() for x in copies_in(node))]
-    late: set[fx.Node] = set()
-    while pending:
-        late.add(node := pending.pop())
-        pending += filter(copies_in, node.all_input_nodes)
-    if not late:
-        return module, None
-    needed = (each for node in module.graph.nodes if node in late for each in node.all_input_nodes)
-    early = [node for node in dict.fromkeys([*results, *needed]) if node not in late]
-    steps = [(node, node.args, node.kwargs) for node in module.graph.nodes if node in late]
+    def _wants_to_stop(self, communicates: bool) -> bool:
+        numbers = {s: graphs.example_of(self._replay.inputs[i]) for s, i in self._symbols.items()}
+        program = self._digest.at(Lengths({s: n.node.hint for s, n in numbers.items()}))
+        return limits.wants_to_stop(self._frame.code, self._frame.is_first, program, communicates)
 
-    def finish(*values: Any) -> tuple[Any, ...]:
-        known = dict(zip(early, values, strict=True))
-        for node, *arguments in steps:
-            with torch.set_grad_enabled(node.meta[SEEN].has_grad if SEEN in node.meta else True):
-                known[node] = nodes.call(node, *nodes.thawed(fx.map_arg(arguments, known.__getitem__)))
-        return tuple(known[node] for node in results)
+    def _meshes(self) -> dict[Mesh, OnMesh]:
+        replay = self._replay
+        used = dict.fromkeys(each.spec.mesh for each in self._sharded.values())
+        meshes = {mesh: OnMesh(mesh, _communicating(mesh, replay)) for mesh in used}
+        has_cut = any(x._spec.is_cut for x in sharded_in(list(replay.values.values())))
+        for at in map(replay.inputs.index, self._digest.inputs):
+            given = self._sharded[at]
+            own = meshes[given.spec.mesh]
+            own.inputs.append(at)
+            if given.spec.replicated and has_cut:  # a rank may have written to its own replica
+                dims = own.mesh.native.dims & ~given.origin.data_parallel
+                own.compared.append(_C.Compared(at, CALLER, dims, None))
+        for at, x in self._written.items():
+            facts = origins.of(x).spanned, origins.of(x).data_parallel
+            meshes[x._spec.mesh].written.setdefault(facts, []).append(at)
+        return meshes
 
-    module.recompile()
-    _ = module.code  # Dynamo's module writes its code lazily, and the eager one needs all results
-    output.args = (tuple(early),)
-    for node, *_ in reversed(steps):
-        if not node.users:
-            node.meta.pop(SEEN, None)
-            node.meta[nodes.LATE] = True
-    return module, finish
-
-
-def _lowered(frame: Frame, module: fx.GraphModule, examples: list[Any], backend: Any, contexts: Contexts) -> Callable[..., Any]:
-    general, replay, symbols = lengths.generalized(module, frame)
-    inputs, digest = replay.inputs, Digest(replay)
-    sharded = [i for i, node in enumerate(inputs) if INPUT in node.meta]
-    with as_pieces():
-        handed_out = [i for i in sharded if _C.is_handed_out(replay.values[inputs[i]]) and _hands_out(replay)]
-    written = [i for i in sharded if replay.is_written(inputs[i]) or i in handed_out]
-    _check_writes([inputs[i].meta[INPUT] for i in sharded], [inputs[i].meta[INPUT] for i in written])
-    calls = [call for entry in general.entries.values() for call in entry.calls]
-    wants_grad = any(getattr(graphs.example_of(node), "requires_grad", False) for node in inputs)
-    has_backward = wants_grad and (torch.is_grad_enabled() or any(call.has_grad for call in calls) or bool(module.graph.find_nodes(op="call_function", target=graphs.SET_GRAD_ENABLED)))
-    entries, decodes = general.entries, False
-    if frame.uses_inductor:
-        entries, decodes = kernels.with_own(general, replay, has_backward)
-    local = LocalGraph(module, entries, replay.values)
-    local.write({node for node in module.graph.nodes if nodes.LATE in node.meta})
-    results = [None if output and output.is_base else local.nodes[node] for node, output in zip(replay.results, general.outputs, strict=True)]
-    meshes = {inputs[i].meta[INPUT].spec.mesh: OnMesh(inputs[i].meta[INPUT].spec.mesh) for i in sharded}
-    for node in digest.inputs:
-        given, at = node.meta[INPUT], inputs.index(node)
-        meshes[given.spec.mesh].inputs.append(at)
-        if given.spec.replicated and at not in written and any(x._spec.is_cut for x in sharded_in(list(replay.values.values()))):
-            dims = given.spec.mesh.native.dims & ~given.origin.data_parallel
-            meshes[given.spec.mesh].compared.append(_C.Compared(at, CALLER, dims, None))
-    for claim in local.claims.values():
-        if claim.node.op == "placeholder":
-            at = local.inputs.index(claim.node)
-        else:
-            at = len(inputs) + len(results)
-            results.append(claim.node)
-        meshes[claim.mesh].compared.append(_C.Compared(at, claim.operation, claim.dims, claim.autocast))
-    for i in written:
-        x = replay.values[inputs[i]]
-        facts = origins.of(x).spanned, origins.of(x).data_parallel
-        meshes[x._spec.mesh].written.setdefault(facts, []).append(i)
-    for each in meshes.values():
-        each.dims = _communicating(each.mesh, replay)
-    plain = [len(inputs) + i for i, node in enumerate(replay.results) if node not in replay.values and isinstance(graphs.example_of(node), Tensor)]
-    at_first = Lengths({s: graphs.example_of(inputs[i]).node.hint for s, i in symbols.items()})
-    communicates = any(each.dims for each in meshes.values())
-    edges = Edges(
-        frame.code, frame.is_whole,
-        limits.wants_to_stop(frame.code, frame.is_first, digest.at(at_first), communicates),
-        list(meshes.values()), digest, symbols, general.outputs, tuple(local.added), sharded,
-        [i for i in sharded if inputs[i].meta[INPUT].is_copy],
-        handed_out + (plain if _hands_out(replay) else []), bool(plain) and replay.uses("full_tensor", "to_local"), has_backward, decodes, contexts,
-    )  # fmt: skip
-    examples = list(examples)
-    for i in sharded:
-        piece = inputs[i].meta[INPUT].piece
-        examples[i] = graphs.fake_like(piece, piece.shape, piece.strides)
-        local.inputs[i].meta["example_value"] = examples[i]
-    for node, x in zip(local.inputs[len(inputs) :], local.added, strict=True):
-        examples.append(graphs.fake_like(x, x.shape, x.stride()))
-        node.meta["example_value"] = examples[-1]
-    return functools.partial(edges.run, backend(local.finish(results), examples))
-
-
-def _hands_out(replay: Replay) -> bool:
-    """Whether a plain value of the graph may be on the memory of a ShardedTensor."""
-    return replay.uses("to_local", "full_tensor")
-
-
-def _check_writes(given: list[nodes.Input], written: list[nodes.Input]) -> None:
-    """The backend sees each piece as memory of its own."""
-    if written and any(each.is_copy for each in given):
-        raise NoRuleError("a graph cannot both write to an input and take a view that is a copy")
-    storages = [each.storage for each in given]
-    if any(storages.count(each.storage) > 1 for each in written):
-        raise NoRuleError("a graph cannot write to an input that shares its memory with another")
+    def _examples(self, local: LocalGraph, given: list[Any]) -> list[Any]:
+        """Dynamo's, with fake tensors for the pieces and the constants."""
+        examples = [*given, *(graphs.fake_like(x, x.shape, x.stride()) for x in local.added)]
+        for i, each in self._sharded.items():
+            examples[i] = graphs.fake_like(each.piece, each.piece.shape, each.piece.strides)
+        for i in (*self._sharded, *range(len(given), len(examples))):
+            local.inputs[i].meta["example_value"] = examples[i]
+        return examples
 
 
 def _communicating(mesh: Mesh, replay: Replay) -> int:
     """The mesh dimensions along which the graph exchanges anything, or reads a replicated value."""
-    bits = {group.name: 1 << m for m, group in enumerate(mesh.groups)}
-    if mesh.native.dims.bit_count() > 1:
-        bits |= dict.fromkeys(mesh.names_of_spans() - bits.keys(), mesh.native.dims)
-    found: list[int] = []
+    bits = dict.fromkeys(mesh.names_of_spans(), mesh.native.dims)
+    bits |= {group.name: 1 << m for m, group in enumerate(mesh.groups)}
+    names: list[str] = []
     is_read = replay.uses("full_tensor")
-    for entry in replay.entries.values():
-        for call in entry.calls:
-            if call.operator.namespace == "anyshard" and (is_read or call.operator is not COMPARE) and not _is_silent(call):
-                named = zip(graphs.names_of_arguments(call.operator), call.args, strict=False)
-                groups = tuple(value for name, value in named if name.startswith("group"))
-                mapped(groups, str, lambda name: found.append(bits.get(name, 0)))
-    return functools.reduce(int.__or__, found, 0) & mesh.native.dims
-
-
-def _is_silent(call: Any) -> bool:
-    """A split or a sum_grad that the executor makes exchanges nothing in forward."""
-    named = dict(zip(graphs.names_of_arguments(call.operator), call.args, strict=False))
-    return bool(named.get("trusted"))
+    for call in (call for entry in replay.entries.values() for call in entry.calls):
+        if call.operator.namespace == "anyshard" and (is_read or call.operator is not COMPARE):
+            named = dict(zip(graphs.names_of_arguments(call.operator), call.args, strict=False))
+            if not named.get(
+                "trusted"
+            ):  # a split or a sum_grad, which exchanges nothing in forward
+                groups = [x for name, x in named.items() if name.endswith(("group", "groups"))]
+                mapped(groups, str, names.append)
+    return functools.reduce(int.__or__, (bits.get(name, 0) for name in names), 0) & mesh.native.dims

@@ -51,7 +51,11 @@ def _to_local(x: Any, *, grad: Grad = None) -> Any:
 def _redistribute(x: Any, device_mesh: Any = None, placements: Any = None) -> Any:
     given = device_mesh if placements is None else placements
     is_same_mesh = placements is None or device_mesh is None or device_mesh is x.device_mesh
-    if not (is_same_mesh and isinstance(given, list | tuple) and all(isinstance(p, Shard | Partial | Replicate) for p in given)):
+    if not (
+        is_same_mesh
+        and isinstance(given, list | tuple)
+        and all(isinstance(p, Shard | Partial | Replicate) for p in given)
+    ):
         return ShardedTensor.redistribute(x, device_mesh, placements)  # which runs eagerly
     return in_graph("redistribute", x, tuple([_described(p) for p in given]))
 

@@ -67,7 +67,6 @@ class Input:
     piece: Plain
     origin: _C.Origin  # without its digest and claims
     is_copy: bool
-    is_handed_out: bool
     storage: int
 
     def stand_in(self, value_of: Valuing) -> ShardedTensor:
@@ -75,8 +74,6 @@ class Input:
         if (shape := tuple(map(value_of, self.shape))) != spec.shape:
             spec = spec.viewed(shape, spec.parts, tuple(map(value_of, self.strides)))
         piece = self.piece.stand_in(value_of)
-        if self.is_handed_out:
-            _C.hand_out(piece)
         _C.set_origin(x := label(piece, spec), self.origin)
         if self.is_copy:
             x._copy = REFRESHED
@@ -97,7 +94,11 @@ class Seen:
         examples = {each: graphs.example_of(each) for each in operands}
         tensors = {each: x for each, x in examples.items() if isinstance(x, Tensor)}
         devices = sorted({x.device.type for x in tensors.values()})
-        casting = [d for d in devices if torch.amp.is_autocast_available(d) and torch.is_autocast_enabled(d)]
+        casting = [
+            d
+            for d in devices
+            if torch.amp.is_autocast_available(d) and torch.is_autocast_enabled(d)
+        ]
         return Seen(
             torch.is_grad_enabled(), tuple((d, torch.get_autocast_dtype(d)) for d in casting),
             may_move, {each: Plain.of(x) for each, x in tensors.items() if each not in sharded},
@@ -109,21 +110,44 @@ class Seen:
         for device in {"cpu", *casting, *(x.device.type for x in self.plain.values())} - {"meta"}:
             # Autocast's cache would hand a cast from one graph to another.
             if device in casting or torch.is_autocast_enabled(device):
-                stack.enter_context(torch.autocast(device, casting.get(device), device in casting, cache_enabled=False))
+                stack.enter_context(
+                    torch.autocast(
+                        device, casting.get(device), device in casting, cache_enabled=False
+                    )
+                )
         stack.enter_context(moving_views(self.views_may_move))
 
 
+# Calls that change a tensor or hide a derivative, where no operator shows it.
+_UNSEEN = Tensor.set_, Tensor.requires_grad_, Tensor.detach_
+_UNSEEN_MODULES = (
+    "torch._functorch",
+    "torch._C._functorch",
+    "torch._dynamo",
+    "torch.autograd",
+    "torch.distributed",
+)
+
+
 def _is_followed(target: Any) -> bool:
-    """Whether all that a call does shows in its operators. A function that Dynamo was told to keep
-    whole may hide a derivative of its own."""
+    """Whether all that a call does shows in its operators."""
     if dispatching.is_operator(target):
         return bool(getattr(target, "namespace", "") != "anyshard")
     home = str(getattr(target, "__module__", ""))
-    is_known = dispatching.is_torchs_own(target) or home in ("_operator", "builtins", "einops.einops")
-    return target is as_one_node or (is_known and not graphs.is_higher_order(target) and target not in _UNSEEN and not home.startswith(("torch._functorch", "torch._C._functorch", "torch._dynamo", "torch.autograd", "torch.distributed")))
+    if graphs.is_higher_order(target) or target in _UNSEEN or home.startswith(_UNSEEN_MODULES):
+        return False
+    is_known = dispatching.is_torchs_own(target) or home in (
+        "_operator",
+        "builtins",
+        "einops.einops",
+    )
+    return is_known or target is as_one_node
 
 
-_UNSEEN = Tensor.set_, Tensor.requires_grad_, Tensor.detach_
+def name_of(node: fx.Node) -> str:
+    if node.target is as_one_node:
+        return str(node.args[0])
+    return node.target if isinstance(node.target, str) else dispatching.name_of(node.target)
 
 
 def call(node: fx.Node, args: Any, kwargs: Any) -> Any:
@@ -134,10 +158,17 @@ def call(node: fx.Node, args: Any, kwargs: Any) -> Any:
     return node.target(*args, **kwargs)  # type: ignore[operator]
 
 
-def run(recorder: Recorder, node: fx.Node, seen: Seen, value_of: Callable[[fx.Node], Any], *, warns: bool = False) -> Any:
+def run(
+    recorder: Recorder,
+    node: fx.Node,
+    seen: Seen,
+    value_of: Callable[[fx.Node], Any],
+    *,
+    warns: bool = False,
+) -> Any:
     """`value_of` gives a stand-in or a number for each of the node's operands."""
     if node.op != "call_method" and not _is_followed(node.target):
-        raise NoRuleError(f"a graph cannot follow {dispatching.name_of(node.target)} on a ShardedTensor")  # type: ignore[arg-type]
+        raise NoRuleError(f"a graph cannot follow {name_of(node)} on a ShardedTensor")
     args, kwargs = thawed(fx.map_arg((node.args, node.kwargs), value_of))
     with contextlib.ExitStack() as stack:
         seen.enter(stack)

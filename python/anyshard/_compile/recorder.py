@@ -133,13 +133,22 @@ class Recorder(dispatching.Watching):
         is_new = bool(operands) and all(id(x) not in self._refs for x in operands)
         if is_new and func in (_aten.lift_fresh.default, graphs.TO_COPY):
             return func(*args, **kwargs)  # still a constant, so a GPU gets it once
-        if func is graphs.LAZY_CLONE or (func is _ours.with_gradient_of.default and args[0] is args[1]):
-            func, args, kwargs = _aten.clone.default, args[:1], {"memory_format": torch.contiguous_format}
+        if func is graphs.LAZY_CLONE or (
+            func is _ours.with_gradient_of.default and args[0] is args[1]
+        ):
+            func, args, kwargs = (
+                _aten.clone.default,
+                args[:1],
+                {"memory_format": torch.contiguous_format},
+            )
         if func.namespace == "anyshard":
             # Settings name lengths, for ranks to compare. Those of a graph have compared its digest.
             names = graphs.names_of_arguments(func)
-            args = ["" if name.startswith("settings") else x for name, x in zip(names, args, strict=False)]
-        named = mapped((args, tuple(kwargs.items())), Tensor, self.ref_of)
+            args = [
+                "" if name.startswith("settings") else x
+                for name, x in zip(names, args, strict=False)
+            ]
+        given, named = mapped((args, tuple(kwargs.items())), Tensor, self.ref_of)
         written = _C.tensors_in(dispatching.written_arguments(func, args, kwargs))
         storages = set(map(identity_of_storage, written))
         result = self._result_of(func, args, kwargs, operands, storages)
@@ -148,10 +157,12 @@ class Recorder(dispatching.Watching):
         # What was computed from the values of constants is a constant itself, or a number.
         if not self._reads_constants(func, operands):
             results = mapped(result, Tensor, self.add)
-            self.calls.append(Call(func, *named, results, torch.is_grad_enabled()))
+            self.calls.append(Call(func, given, named, results, torch.is_grad_enabled()))
         return result
 
-    def _result_of(self, func: Any, args: Any, kwargs: Any, operands: list[Tensor], written: set[int]) -> Any:
+    def _result_of(
+        self, func: Any, args: Any, kwargs: Any, operands: list[Tensor], written: set[int]
+    ) -> Any:
         if func.is_view or func is graphs.UNSAFE_VIEW or torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)
         is_known = (
@@ -163,10 +174,17 @@ class Recorder(dispatching.Watching):
             like = self._like_result(func, args, kwargs)
             found: list[Geometry] = []
             mapped(like, Geometry, found.append)
-            is_known = is_known and all(x.device.type == "cpu" and torch.Size(x.shape).numel() <= _MOST_COMPUTED for x in found)
+            is_known = is_known and all(
+                x.device.type == "cpu" and torch.Size(x.shape).numel() <= _MOST_COMPUTED
+                for x in found
+            )
         if not is_known:
             self._computed -= written
-            result = mapped(like, Geometry | Ref, lambda x: operands[x.index] if type(x) is Ref else graphs.unfilled(*x))
+            result = mapped(
+                like,
+                Geometry | Ref,
+                lambda x: operands[x.index] if type(x) is Ref else graphs.unfilled(*x),
+            )
             return list(result) if type(result) is tuple and graphs.gives_list(func) else result
         result = func(*args, **kwargs)
         self._computed.update(map(identity_of_storage, _C.tensors_in(result)))
@@ -182,5 +200,7 @@ class Recorder(dispatching.Watching):
         if key not in self._results:
             result, fakes = graphs.run_on_fakes(self._fake_mode, func, args, kwargs)
             positions = {id(x): Ref(i) for i, x in enumerate(fakes)}
-            self._results[key] = mapped(result, Tensor, lambda y: positions.get(id(y)) or Geometry.of(y))
+            self._results[key] = mapped(
+                result, Tensor, lambda y: positions.get(id(y)) or Geometry.of(y)
+            )
         return self._results[key]

@@ -43,7 +43,10 @@ class Output(NamedTuple):
 
 def numbers_of(spec: Spec) -> Any:
     """The spec in tuples of plain values, in which a number can be replaced by a formula."""
-    parts = [(p.dim, tuple(p.runs.sizes()), p.runs.repeat, p.runs.ranks) if type(p) is Cut else p for p in spec.parts]
+    parts = [
+        (p.dim, tuple(p.runs.sizes()), p.runs.repeat, p.runs.ranks) if type(p) is Cut else p
+        for p in spec.parts
+    ]
     return spec.mesh, spec.shape, tuple(parts), spec.global_strides(), spec.copied, spec.seams
 
 
@@ -55,7 +58,8 @@ def spec_from(numbers: Any) -> Spec:
 
 def body_of(module: fx.GraphModule, node: fx.Node) -> fx.GraphModule:
     """The graph that a node runs under activation checkpointing."""
-    return module.get_submodule(node.args[0].target)  # type: ignore[return-value, union-attr]
+    body: Any = node.args[0]
+    return module.get_submodule(body.target)  # type: ignore[return-value]
 
 
 class Replay:
@@ -87,9 +91,15 @@ class Replay:
             elif operands and graphs.is_checkpoint(node.target):
                 self._refresh(node, operands)
                 self._run_body(node, body_of(module, node))
-            elif SEEN in node.meta or (operands and node.target is operator.getitem and type(operands[0]) is not ShardedTensor):
+            elif SEEN in node.meta or (
+                operands
+                and node.target is operator.getitem
+                and type(operands[0]) is not ShardedTensor
+            ):
                 self._run_node(node, sharded_in(operands)[0]._spec.mesh)
-            elif operands and (graphs.example_of(node) is None or _C.tensors_in(graphs.example_of(node))):
+            elif operands and (
+                graphs.example_of(node) is None or _C.tensors_in(graphs.example_of(node))
+            ):
                 raise NoRuleError(f"a graph cannot follow {node.target} on a ShardedTensor")
 
     def _run_node(self, node: fx.Node, mesh: Mesh) -> None:
@@ -115,17 +125,23 @@ class Replay:
         self.entries[node] = Entry(self.recorder.take(), None)
 
     def _run_body(self, node: fx.Node, body: fx.GraphModule) -> None:
-        for inner, outer in zip(body.graph.find_nodes(op="placeholder"), node.args[1:], strict=True):
+        for inner, outer in zip(
+            body.graph.find_nodes(op="placeholder"), node.args[1:], strict=True
+        ):
             if outer in self.values:
                 self._give(inner, _afresh(self.values[outer]))  # type: ignore[index]
         self._run(body)
         results: Any = body.graph.output_node().args[0]
-        values = tuple(_afresh(self.values[each]) if each in self.values else None for each in results)
+        values = tuple(
+            _afresh(self.values[each]) if each in self.values else None for each in results
+        )
         if any(x._copy for x in sharded_in(values)):
             raise NoRuleError("a checkpointed function gives a view that has to be a copy")
         if sharded_in(values):
             self.values[node] = values
-        self.entries[node] = self.entries[node]._replace(results=mapped(values, Tensor, self.recorder.add))
+        self.entries[node] = self.entries[node]._replace(
+            results=mapped(values, Tensor, self.recorder.add)
+        )
 
     def _outputs(self) -> tuple[Output | None, ...]:
         every = [self.values.get(node) for node in (*self.inputs, *self.results)]
@@ -136,9 +152,19 @@ class Replay:
             same = next(i for i, each in enumerate(every) if each is x)
             base = same if same < at else storages.index(storages[at])
             origin = origins.of(x)
-            return Output(numbers_of(x._spec), origin.spanned, origin.data_parallel, base if base < at else None, same < at)
+            return Output(
+                numbers_of(x._spec),
+                origin.spanned,
+                origin.data_parallel,
+                base if base < at else None,
+                same < at,
+            )
 
-        return tuple(None if x is None else output(at, x) for at, x in enumerate(every) if at >= len(self.inputs))
+        return tuple(
+            None if x is None else output(at, x)
+            for at, x in enumerate(every)
+            if at >= len(self.inputs)
+        )
 
     def uses(self, *names: str) -> bool:
         """Whether the graph calls any of these members of members.py."""

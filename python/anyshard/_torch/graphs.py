@@ -15,7 +15,7 @@ from anyshard._torch.dispatching import Function
 _native: Any = torch._C
 
 SET_GRAD_ENABLED = _native._set_grad_enabled
-ENTER_AUTOCAST, EXIT_AUTOCAST = torch.amp._enter_autocast, torch.amp._exit_autocast  # type: ignore[attr-defined]
+ENTER_AUTOCAST, EXIT_AUTOCAST = torch.amp._enter_autocast, torch.amp._exit_autocast
 GET_DATA = _native._autograd._get_data_attr  # how a graph reads `x.data`
 LAZY_CLONE, UNSAFE_VIEW = torch.ops.aten._lazy_clone.default, torch.ops.aten._unsafe_view.default
 TO_COPY = torch.ops.aten._to_copy.default
@@ -79,10 +79,12 @@ def unfilled(
 def with_history(x: Tensor, *, is_leaf: bool) -> Tensor:
     """`x` as a tensor that needs a gradient. No operator runs."""
     x.requires_grad_()
-    return x if is_leaf else _native._functions.DelayedError("it has no data", 1)(x)  # type: ignore[no-any-return]
+    return x if is_leaf else _native._functions.DelayedError("it has no data", 1)(x)
 
 
-def run_on_fakes(mode: FakeTensorMode, operator: Any, args: Any, kwargs: Any) -> tuple[Any, list[Any]]:
+def run_on_fakes(
+    mode: FakeTensorMode, operator: Any, args: Any, kwargs: Any
+) -> tuple[Any, list[Any]]:
     """The operator's result for tensors like these, and the fake tensors that stood for them."""
     fakes: list[Any] = []
 
@@ -96,9 +98,12 @@ def run_on_fakes(mode: FakeTensorMode, operator: Any, args: Any, kwargs: Any) ->
         return operator(*args, **kwargs), fakes
 
 
-def fake_like(example: Any, shape: Sequence[Any], strides: Sequence[Any], mode: Any = None) -> Tensor:
+def fake_like(
+    example: Any, shape: Sequence[Any], strides: Sequence[Any], mode: Any = None
+) -> Tensor:
     """A fake tensor of another shape, which may be symbolic. By default it is for the backend."""
-    with mode or torch._guards.TracingContext.get().fake_mode:
+    mode = mode or torch._guards.TracingContext.get().fake_mode
+    with mode:
         x = torch.empty_strided(shape, strides, dtype=example.dtype, device=example.device)
         return x.requires_grad_(example.requires_grad)
 

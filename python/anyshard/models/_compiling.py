@@ -1,4 +1,4 @@
-"""What a compiled model needs: a static cache that is sharded, and `generate` through a compiled step."""
+"""What a compiled model needs: a sharded static cache, and `generate` through a compiled step."""
 
 import contextvars
 import functools
@@ -31,7 +31,7 @@ def prepare_libraries() -> None:
     importlib.import_module("transformers.integrations.moe")
     fallback = torch.ops.transformers.grouped_mm_fallback
     RULES.update(dict.fromkeys([fallback, fallback.default], Rule(Way.STEP, matmul.by_groups)))
-    kinds = [each for each in vars(cache_utils).values() if isinstance(each, type)]
+    kinds: Any = [each for each in vars(cache_utils).values() if isinstance(each, type)]
     for kind in kinds:
         if issubclass(kind, cache_utils.StaticLayer) and "update" in vars(kind):
             kind.update = _sharding_first(kind.update)
@@ -40,7 +40,9 @@ def prepare_libraries() -> None:
 
 def _sharding_first(update: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(update)
-    def sharded_update(layer: Any, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def sharded_update(
+        layer: Any, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
+    ) -> Any:
         if isinstance(key_states, ShardedTensor) and not isinstance(layer.keys, ShardedTensor):
             is_empty = not layer.is_initialized
             if is_empty:
@@ -53,7 +55,11 @@ def _sharding_first(update: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _cut_as(states: Tensor, cache: Tensor, is_empty: bool) -> Tensor:
-    cut = torch.zeros_like(states, dtype=cache.dtype)[:, :, :1].expand(cache.shape).clone(memory_format=torch.contiguous_format)
+    cut = (
+        torch.zeros_like(states, dtype=cache.dtype)[:, :, :1]
+        .expand(cache.shape)
+        .clone(memory_format=torch.contiguous_format)
+    )
     if not is_empty:
         cut.copy_(cache)
     if not torch.compiler.is_dynamo_compiling():
@@ -67,7 +73,7 @@ def _through_compiled_step(compiled: nn.Module, generate: Callable[..., Any]) ->
 
     @functools.wraps(generate)
     def compiled_generate(*args: Any, **kwargs: Any) -> Any:
-        before = compiler.set(graphs.backend_like(compiled))
+        before = compiler.set(functools.cache(graphs.backend_like(compiled)))
         try:
             return generate(*args, **kwargs)
         finally:

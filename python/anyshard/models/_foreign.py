@@ -62,6 +62,9 @@ def check_layers(modules: list[nn.Module]) -> None:
 def avoid_packages(model: nn.Module) -> None:
     """Where `mamba_ssm`, `causal_conv1d` or `fla` is installed, a model's file calls it in place of
     its own torch function. ShardedTensors get the torch function."""
+    for module in model.modules():
+        if getattr(module, "use_associative_scan", False):  # which a compiled Mamba would call
+            module.use_associative_scan = False  # type: ignore[assignment]
     for file in {sys.modules[type(module).__module__] for module in model.modules()}:
         if file.__name__.startswith("transformers"):
             for name, usual in list(vars(file).items()):

@@ -18,7 +18,12 @@ from anyshard._sharded.core.executor import moving_views
 from anyshard._sharded.core.mesh import Mesh, mesh_of
 from anyshard._sharded.core.origins import verdict_at_end
 from anyshard._torch import graphs
-from anyshard._torch.compiler import constant_result, inline_only, never_compile, never_compiled_itself
+from anyshard._torch.compiler import (
+    constant_result,
+    inline_only,
+    never_compile,
+    never_compiled_itself,
+)
 from anyshard._torch.modules import is_compiled_in_place, modules_of
 from anyshard.models import _compiling, _private
 from anyshard.models._agreement import agree_on_new_weights, has_new_weights, random_as_first_rank
@@ -110,7 +115,7 @@ class Runner:
         """A prompt is run eagerly. It is bound by arithmetic, and its length varies."""
         compiler, is_prompt = _compiling.compiler.get(), not self._has_prompt
         self._has_prompt = True
-        return method if is_prompt or compiler is None else _compiled_by(compiler, method)
+        return method if is_prompt or compiler is None else compiler(method)
 
     def generate(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         was_generating = self._is_generating
@@ -192,13 +197,6 @@ def _join_graph(runner: Runner, is_random: bool, is_off: bool) -> None:
 @inline_only
 def _call_eagerly(function: Callable[[], None]) -> None:
     function()
-
-
-def _compiled_by(compiler: Any, method: Callable[..., Any]) -> Callable[..., Any]:
-    steps = vars(compiler).setdefault("anyshard_steps", {})
-    if method not in steps:
-        steps[method] = compiler(method)
-    return steps[method]  # type: ignore[no-any-return]
 
 
 class _OnAnyRank(transformers.StoppingCriteria):  # type: ignore[misc]

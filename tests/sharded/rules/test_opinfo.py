@@ -149,6 +149,16 @@ def test_a_traced_graph_is_right_on_fresh_values(every):
     assert len(found) > 500 // every and len(right) > 0.9 * len(found)
 
 
+@one_in(24)
+def test_a_compiled_graph_is_right_on_fresh_values(every):
+    check = census_of_tracing.when_compiled_in_any_layouts
+    found = census.take(check, 3, "shm", names(every, 11), count=1)
+    wrong = [f for f in faults(found) if ": refused on" not in f]
+    right = [name for name, verdicts in found.items() if census.worst(verdicts) == "right"]
+    assert not wrong, "\n".join(wrong)
+    assert len(found) > 500 // every and len(right) > 0.9 * len(found)
+
+
 @one_in(12)
 def test_atens_overloads(every):
     found = census.take(census_of_tracing.by_overloads, 3, "shm", names(every, 7), count=1)

@@ -1,8 +1,11 @@
 """A quick, seeded set of random programs. `make fuzz` runs fresh ones."""
 
+from functools import partial
+
 import pytest
 
 import fuzz
+import fuzz_compiled
 import pool
 
 COUNTS = {"shm": 80, "c10d": 10, "backend": 10, "gpu": 40}
@@ -17,3 +20,10 @@ def test_random_programs_match_plain_torch(transport):
     assert counts["second derivatives"] > 0.2 * counts["programs"]
     if transport == "shm":
         assert all(counts[f"own {habit}: raised"] for habit in ("operand", "number", "gradient"))
+
+
+@pytest.mark.parametrize("count", [12, pytest.param(150, marks=pytest.mark.long)])
+def test_they_do_so_compiled(count):
+    counts = fuzz.run_many(count, "shm", body=partial(fuzz_compiled.on_rank, backend="aot_eager"))
+    assert counts["graphs"] >= 0.8 * count and counts["derivatives"] > 0.2 * count
+    assert counts["that torch's compiler fails on"] <= 0.1 * count

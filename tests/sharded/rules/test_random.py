@@ -45,7 +45,9 @@ def test_draws(group, name):
         assert name == "a generator" or not torch.equal(DRAWS[name](x.clone()), y)
 
 
-@pytest.mark.parametrize("name", ["dropout", "normal_", "rand_like", "bernoulli", "trunc_normal_"])
+@pytest.mark.parametrize(
+    "name", ["dropout", "normal_", "rand_like", "bernoulli", "trunc_normal_", "attention"]
+)
 @on_ranks(3)
 def test_a_replicated_result_is_what_the_first_rank_would_draw_alone(group, name):
     x = anyshard.distribute(full := torch.ones(7, 5), mesh_of(group), [Replicate()])

@@ -34,7 +34,8 @@ class Frame:
     """What a follower may know of the frame that Dynamo is compiling, and ask of it."""
 
     def __init__(self, output: Any) -> None:
-        self._output, self.code, self.follower = output, output.root_tx.f_code, None
+        self._output, self.code = output, output.root_tx.f_code
+        self.follower: Any = None
         self.is_whole = bool(output.root_tx.one_graph)  # as under fullgraph=True
         self.is_first = output.dynamo_compile_id.frame_compile_id == 0
         self.shape_env = output.shape_env
@@ -92,7 +93,7 @@ def _guard(source: Any, accepts: Callable[[Any], bool], text: str) -> None:
     torch._dynamo.guards.install_guard(source.make_guard(create))
 
 
-def _as_input(builder: Any, x: Tensor, follower: Any) -> Any:
+def _as_input(builder: Any, x: Any, follower: Any) -> Any:
     """Gives Dynamo a plain tensor of the global shape. Its guards read raw sizes, so those get the
     piece's."""
     output, source = builder.tx.output, builder.source
@@ -126,7 +127,12 @@ def _as_input(builder: Any, x: Tensor, follower: Any) -> Any:
     return variable
 
 
-def follow_dynamo(kind: type, follower_of: Callable[[Frame], Any], is_wanted: Callable[[], bool], is_over_limit: Function) -> None:
+def follow_dynamo(
+    kind: type,
+    follower_of: Callable[[Frame], Any],
+    is_wanted: Callable[[], bool],
+    is_over_limit: Function,
+) -> None:
     """`follower_of(frame)` makes a frame's follower. A tensor of this `kind` runs between graphs
     unless the frame has one already, or one `is_wanted`."""
     from torch._dynamo import convert_frame, output_graph, utils
@@ -151,19 +157,23 @@ def follow_dynamo(kind: type, follower_of: Callable[[Frame], Any], is_wanted: Ca
 
     def run_followed(output: Any, node: fx.Node, *rest: Any) -> Any:
         follower = _follower_in(output)
-        return follower.run(node, lambda: run_node(output, node, *rest)) if follower else run_node(output, node, *rest)
+        return (
+            follower.run(node, lambda: run_node(output, node, *rest))
+            if follower
+            else run_node(output, node, *rest)
+        )
 
     def compile_own_part(output: Any, graph: fx.GraphModule, inputs: list[Any]) -> Any:
         def backend(own: fx.GraphModule, examples: list[Any]) -> Any:
             for node in own.graph.find_nodes(op="placeholder"):
-                node._dynamo_source = getattr(node.meta.get("grapharg"), "source", None)  # type: ignore[attr-defined]
+                node._dynamo_source = getattr(node.meta.get("grapharg"), "source", None)
             own.compile_subgraph_reason = graph.compile_subgraph_reason
             # Inductor's cache leaves out graphs with ordered effects, as collectives are.
             torch.ops.higher_order.with_effects._cacheable = True
             # A cached backward holds the derivatives of this build's operators.
             built = os.stat(_C.__file__)
             tag = f"{torch.compiler.config.cache_key_tag} anyshard {built.st_size} {built.st_mtime_ns}"
-            with torch.compiler.config.patch(cache_key_tag=tag):
+            with torch.compiler.config.patch(cache_key_tag=tag):  # type: ignore[attr-defined]
                 return compile_graph(output, own, examples)
 
         if follower := _follower_in(output):
@@ -208,14 +218,20 @@ def _answer_for(kind: type) -> None:
         follower, x = sharded(variable)
         if x is None or (member := follower.member_of(x, name)) is None:
             return None
-        return VariableTracker.build(tx, member, GlobalSource(tx.output.install_global_by_id("___anyshard", member)))
+        return VariableTracker.build(
+            tx, member, GlobalSource(tx.output.install_global_by_id("___anyshard", member))
+        )
 
     def get_member(variable: Any, tx: Any, name: str) -> Any:
         if sharded(variable)[1] is None:
             return get(variable, tx, name)
         # A method is looked at when it is called, where Dynamo can end a graph and begin the next.
         if callable(getattr(kind, name, None)):
-            return get(variable, tx, name) if hasattr(Tensor, name) else GetAttrVariable(variable, name)
+            return (
+                get(variable, tx, name)
+                if hasattr(Tensor, name)
+                else GetAttrVariable(variable, name)
+            )
         member = own_member(variable, tx, name)
         return get(variable, tx, name) if member is None else member
 
@@ -248,4 +264,4 @@ def before_compiled_attribute(name: str, replace: Function) -> None:
         value = usual(compiled, asked)
         return replace(compiled, value) if asked == name else value
 
-    OptimizedModule.__getattr__ = attribute  # type: ignore[method-assign, assignment]
+    OptimizedModule.__getattr__ = attribute  # type: ignore[method-assign]

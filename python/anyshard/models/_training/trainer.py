@@ -13,6 +13,7 @@ import transformers
 from torch import Tensor, nn
 
 from anyshard import _C
+from anyshard._compile.capture import wanted
 from anyshard._layouts.placements import Replicate, Shard
 from anyshard._sharded import distribute
 from anyshard._sharded.core.executor import moving_views
@@ -95,6 +96,7 @@ class Trainer(WholeCheckpoints):
                 stack.enter_context(one_process.as_one_process())
                 stack.enter_context(libraries.stand_ins(self))
                 stack.enter_context(moving_views())
+                stack.enter_context(wanted())
             stack.enter_context(random_as_first_rank(self._mesh, f"{NAME}.{name}"))
             yield
 

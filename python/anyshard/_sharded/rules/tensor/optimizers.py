@@ -16,7 +16,9 @@ def foreach(func: Function, *args: Any, single: Function, **kwargs: Any) -> Any:
     """Calls `single` on each entry, so that the entries may be plain or on different meshes."""
     count = len(next(x for x in args if isinstance(x, list | tuple)))
     if len(args) > 3:  # only addcmul and addcdiv have a fourth, which `single` takes by name
-        scalars = args[3].tolist() if isinstance(args[3], Tensor) else args[3]
+        if isinstance(scalars := args[3], Tensor):
+            _C.refuse_tracers("a tensor of scalars")
+            scalars = scalars.tolist()
         args, kwargs = args[:3], {"value": scalars}
 
     def entry(value: Any, i: int) -> Any:
