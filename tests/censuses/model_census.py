@@ -83,13 +83,17 @@ def compiled_on_rank(group, name):
         assert_same_step(model, plain, inputs, through=fast)
     except AssertionError as error:
         return "wrong", str(error)
+    except RuntimeError:
+        if reason := why_torch_breaks(plain):
+            return "not built", reason
+        raise
     return outcome
 
 
 def why_torch_breaks(model):
     torch.compiler.reset()
     try:
-        torch.compile(model, backend="aot_eager", fullgraph=True)(**sample(model))
+        torch.compile(model, backend="aot_eager", fullgraph=True)(**sample(model)).loss.backward()
     except Exception as error:
         return f"torch itself: {error}"
     return None

@@ -81,8 +81,8 @@ def test_inductor(group):
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
 @on_ranks(3, 4, transports=["shm", "backend", pool.GPU])
 def test_a_module_trains_and_the_backend_gets_one_graph_with_the_collectives(group, backend):
-    model, plain = both_models(mesh_of(group))
-    plain, counted = plain.to(pool.device()), Counting(backend)
+    model, plain = (each.to(pool.device()) for each in both_models(mesh_of(group)))
+    counted = Counting(backend)
     fast = anyshard.compile(model, backend=counted, fullgraph=True)
     assert fast.table is model.table and all(
         a is b for a, b in zip(fast.parameters(), model.parameters(), strict=True)
@@ -138,7 +138,8 @@ def test_dropout_draws_anew_agrees_between_replicas_and_differs_between_shards(g
     mesh, ones = mesh_of(group), pool.on_device(torch.ones(2, 2, 200, 1))
 
     def dropped(x):
-        again = checkpoint(F.dropout, x, use_reentrant=False)
+        # Torch cannot recompute a draw on the stand-in.
+        again = checkpoint(F.dropout, x, use_reentrant=False) if x.is_cpu else F.dropout(x)
         attended = [
             F.scaled_dot_product_attention(y, y, y, dropout_p=0.5)
             for y in (x, x.view(4, 1, 200, 1))
@@ -164,7 +165,7 @@ def test_dropout_draws_anew_agrees_between_replicas_and_differs_between_shards(g
 @pytest.mark.parametrize("inside", [False, True])
 @on_ranks(3, transports=["shm", pool.GPU])
 def test_autocast(group, inside):
-    model = both_models(mesh_of(group))[0].float()
+    model = both_models(mesh_of(group))[0].to(pool.device(), torch.float32)
     tokens, casting = pool.on_device(TOKENS), torch.autocast(pool.device(), torch.bfloat16)
 
     def program():
@@ -218,6 +219,15 @@ def test_writes_reach_the_inputs_and_views_follow_their_bases(group):
     total = anyshard.distribute(torch.ones(3), mesh_of(group), [Partial()])
     expected = outcome(program, x.full_tensor(), total.full_tensor())
     assert_close(outcome(compiled(program), x, total), expected)
+
+
+@on_ranks(2, transports=["shm"])
+def test_a_write_to_an_input_changes_its_history(group):
+    leaf = counting(group, (3,), Shard(0)).requires_grad_()
+    x = leaf.clone()
+    compiled(lambda x: x.mul_(3)[1:].zero_())(x)
+    x.sum().backward()
+    assert leaf.grad.tolist() == [3, 0, 0]
 
 
 @on_ranks(2, transports=["shm"])

@@ -23,7 +23,7 @@ def test_twenty_batch_sizes_and_lengths_take_two_graphs(group, dynamic):
     function = anyshard.compile(
         lambda t: loss_of(model, t), backend=backend, fullgraph=True, dynamic=dynamic
     )
-    plain.to(pool.device())
+    model.to(pool.device()), plain.to(pool.device())
     for n in range(3, 23):
         tokens = pool.on_device(torch.randint(7, (25 - n, n)))
         losses = function(tokens), loss_of(plain, tokens)

@@ -151,3 +151,17 @@ def test_under_ddp_each_replica_has_its_own_batch_and_lengths(group):
         (sum(loss_of(plain, each) for each in batches) / 2).backward()
     assert_close(*([whole(x.grad) for x in each.parameters()] for each in (model, plain)))
     _C.await_verdicts()
+
+
+@on_ranks(3)
+def test_a_backend_that_fails_on_one_rank_makes_all_raise(group):
+    def backend(graph, examples):
+        if group.rank() == 1:
+            raise ValueError("no compiler here")
+        return graph
+
+    x = counting(group, (4, 3), Shard(0))
+    cause = "no compiler here" if group.rank() == 1 else "another rank failed to compile"
+    with pytest.raises(RuntimeError, match=cause):
+        compiled(lambda x: x.softmax(0), backend)(x)
+    assert_close(whole(x.softmax(0)), whole(x).softmax(0))

@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 import transformers
+from torch._inductor.utils import run_and_get_code
 from torch.testing import assert_close
 
 import anyshard
@@ -153,15 +154,14 @@ def test_other_ways_of_decoding(group):
 )
 @on_ranks(3, transports=["shm"])
 def test_inductor_decodes_with_the_kernels_for_few_rows(group, dtype):
-    model, plain = (each.to(dtype) for each in both(group, "Qwen2ForCausalLM", num_hidden_layers=1))
+    model, plain = (
+        each.to(dtype) for each in both(group, num_hidden_layers=1, attention_bias=True)
+    )
     torch.compiler.reset()
     fast = anyshard.compile(model, fullgraph=True)
     options = GREEDY | {"return_dict_in_generate": True, "output_logits": True, "max_new_tokens": 3}
     mask = (torch.arange(9) >= torch.tensor([[0], [3]])).long()
-    with torch._inductor.config.patch(force_disable_caches=True):
-        ours, code = torch._inductor.utils.run_and_get_code(
-            fast.generate, IDS, attention_mask=mask, **options
-        )
+    ours, code = run_and_get_code(fast.generate, IDS, attention_mask=mask, **options)
     tolerance = 1e-4 if dtype == torch.float32 else 0.05
     assert_close(
         ours.logits,
@@ -224,7 +224,7 @@ def test_a_cuda_graph_replays_that_step_with_its_collectives(group):
 
 
 @pytest.mark.parametrize(
-    "name", ["MixtralForCausalLM", pytest.param("GPT2LMHeadModel", marks=pytest.mark.long)]
+    "name", ["MixtralForCausalLM", pytest.param("MambaForCausalLM", marks=pytest.mark.long)]
 )
 def test_a_sample_of_the_census(name):
     assert model_census.outcome_of(name, "shm", is_compiled=True) == ("matches", "")

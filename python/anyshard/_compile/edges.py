@@ -25,6 +25,9 @@ from anyshard._torch import graphs
 from anyshard._torch.tensors import as_pieces
 
 CALLER = "a compiled graph"
+_FAILED = (
+    2  # a rank's state before a graph. It is 1 if the rank wants to stop compiling, or else 0.
+)
 
 
 @dataclass
@@ -110,21 +113,42 @@ class Edges:
         pieces = list(inputs)
         with torch.set_grad_enabled(self.has_backward):
             for i in self.sharded:
-                pieces[i] = alias(inputs[i]) if inputs[i].requires_grad else inputs[i].detach()
+                pieces[i] = alias(inputs[i])
         return pieces
+
+    def _own(self, y: Tensor, output: Output) -> Tensor:
+        """A result as a tensor to label. Backward must not get that very object, unless autograd has
+        saved it as a result, and it must take writes as the eager result does."""
+        if not self.has_backward:
+            return y
+        if output.is_shared:
+            return y if y.requires_grad else alias(y)
+        return _C.without_base(y) if y.requires_grad else y.detach()
 
     def _agree(self, digest: int, found: list[_C.Origin]) -> None:
         """Before any of the graph's collectives, the ranks make sure that they run the same one."""
-        stops = self.wants_to_stop
+        state = self._share(digest, [each.digest for each in found], int(self.wants_to_stop))
+        if state == _FAILED:
+            raise RuntimeError(
+                f"another rank failed to compile {self.code.co_name}. Its error names the cause."
+            )
+        if state:
+            self._stop()
+
+    def report_failure(self) -> None:
+        """In place of `run`. The backend may fail on one rank alone, since the pieces differ."""
+        self._share(0, [0] * len(self.meshes), _FAILED)
+
+    def _share(self, digest: int, found: list[int], state: int) -> int:
+        """Gives the worst state of any rank."""
         for each, origin in zip(self.meshes, found, strict=True):
             for m, group in enumerate(each.mesh.groups):
                 if each.dims >> m & 1:
-                    rows = _C.share(group, [digest, origin.digest, stops], CALLER, "")
-                    if len(set(rows)) > 1:
+                    rows = _C.share(group, [digest, origin, state], CALLER, "")
+                    state = max(row[2] for row in rows)
+                    if state != _FAILED and len(set(rows)) > 1:
                         _check_same(rows)
-                    stops = any(row[2] for row in rows)
-        if stops:
-            self._stop()
+        return state
 
     def _stop(self) -> None:
         message = (
@@ -143,18 +167,15 @@ class Edges:
             y = values[i]
             if output is None or spec is None:
                 if self.gives_plain and self.has_backward and isinstance(y, Tensor) and y.grad_fn:
-                    for (
-                        origin
-                    ) in by_mesh.values():  # what is still unchecked passes to the gradients
+                    # What is still unchecked passes to the gradients.
+                    for origin in by_mesh.values():
                         origin.watch_gradient(y, 0, CALLER, None)
                 continue
             base = None if output.base is None else values[output.base]
             if output.is_base:
                 values[i] = base
                 continue
-            values[i] = y = label(
-                y.detach() if self.has_backward and not y.requires_grad else y, spec
-            )
+            values[i] = y = label(self._own(y, output), spec)
             whole = by_mesh[spec.mesh]
             digest = _mixed(at.digest, whole.digest, i - count)
             own = _C.Origin(spec.mesh.native, digest, output.spanned, output.data_parallel)

@@ -144,9 +144,12 @@ class _Lowering:
             decodes=decodes,
             contexts=contexts,
         )
-        return functools.partial(
-            edges.run, backend(local.finish(results), self._examples(local, examples))
-        )
+        try:
+            function = backend(local.finish(results), self._examples(local, examples))
+        except graphs.backend_failure():
+            edges.report_failure()
+            raise
+        return functools.partial(edges.run, function)
 
     def _wants_to_stop(self, communicates: bool) -> bool:
         numbers = {s: graphs.example_of(self._replay.inputs[i]) for s, i in self._symbols.items()}
@@ -189,9 +192,8 @@ def _communicating(mesh: Mesh, replay: Replay) -> int:
     for call in (call for entry in replay.entries.values() for call in entry.calls):
         if call.operator.namespace == "anyshard" and (is_read or call.operator is not COMPARE):
             named = dict(zip(graphs.names_of_arguments(call.operator), call.args, strict=False))
-            if not named.get(
-                "trusted"
-            ):  # a split or a sum_grad, which exchanges nothing in forward
+            # A trusted call is a split or a sum_grad, which exchanges nothing in forward.
+            if not named.get("trusted"):
                 groups = [x for name, x in named.items() if name.endswith(("group", "groups"))]
                 mapped(groups, str, names.append)
     return functools.reduce(int.__or__, (bits.get(name, 0) for name in names), 0) & mesh.native.dims

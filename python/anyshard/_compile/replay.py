@@ -18,7 +18,7 @@ from anyshard._sharded.core.spec import Spec, scalar_on
 from anyshard._sharded.core.tensor import ShardedTensor, alias, label, sharded_in
 from anyshard._torch import graphs
 from anyshard._torch.compiler import as_one_node
-from anyshard._torch.tensors import as_pieces, identity_of_storage
+from anyshard._torch.tensors import as_pieces, identity_of_storage, is_view
 
 
 class Entry(NamedTuple):
@@ -39,6 +39,7 @@ class Output(NamedTuple):
     # The first input or result on the same memory, counting the inputs first, or None.
     base: int | None
     is_base: bool  # that one is this very tensor
+    is_shared: bool  # it is a view, or another result is a view of it
 
 
 def numbers_of(spec: Spec) -> Any:
@@ -158,6 +159,7 @@ class Replay:
                 origin.data_parallel,
                 base if base < at else None,
                 same < at,
+                is_view(x) or storages.count(storages[at]) > 1,
             )
 
         return tuple(

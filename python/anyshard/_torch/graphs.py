@@ -105,7 +105,7 @@ def fake_like(
     mode = mode or torch._guards.TracingContext.get().fake_mode
     with mode:
         x = torch.empty_strided(shape, strides, dtype=example.dtype, device=example.device)
-        return x.requires_grad_(example.requires_grad)
+        return with_history(x, is_leaf=example.is_leaf) if example.requires_grad else x
 
 
 def expression_in(graph: fx.Graph, expression: Any, node_of: Callable[[Any], fx.Node]) -> Any:
@@ -136,3 +136,8 @@ def backend_like(compiled: torch.nn.Module) -> Function:
 
 def gives_list(overload: Any) -> bool:
     return len(overload._schema.returns) == 1
+
+
+def backend_failure() -> type[Exception]:
+    """What a backend raises when Dynamo neither tries again nor runs the frame eagerly."""
+    return torch._dynamo.exc.ShortenTraceback

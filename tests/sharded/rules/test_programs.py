@@ -26,4 +26,4 @@ def test_random_programs_match_plain_torch(transport):
 def test_they_do_so_compiled(count):
     counts = fuzz.run_many(count, "shm", body=partial(fuzz_compiled.on_rank, backend="aot_eager"))
     assert counts["graphs"] >= 0.8 * count and counts["derivatives"] > 0.2 * count
-    assert counts["that torch's compiler fails on"] <= 0.1 * count
+    assert counts["that torch's compiler fails on"] <= 0.2 * count

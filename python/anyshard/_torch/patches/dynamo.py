@@ -167,6 +167,8 @@ def follow_dynamo(
         def backend(own: fx.GraphModule, examples: list[Any]) -> Any:
             for node in own.graph.find_nodes(op="placeholder"):
                 node._dynamo_source = getattr(node.meta.get("grapharg"), "source", None)
+            # Our own nodes are gone. With one of those, a failure would not fall back to eager code.
+            output.has_user_defined_allowed_in_graph = False
             own.compile_subgraph_reason = graph.compile_subgraph_reason
             # Inductor's cache leaves out graphs with ordered effects, as collectives are.
             torch.ops.higher_order.with_effects._cacheable = True
