@@ -8,6 +8,7 @@
 #include "dispatch/writes.h"
 #include "kernels/checksum.h"
 #include "kernels/decoding.h"
+#include "kernels/output.h"
 #include "kernels/product.h"
 
 namespace anyshard::bindings {
@@ -93,6 +94,15 @@ void bind_direct_calls(py::module_ direct) {
       "checked_index",
       [](const at::Tensor& index, int64_t length, std::optional<int64_t> ignored,
          const std::string& what, const std::string& range, const std::string& group) {
+        if (index.is_cpu() && index.scalar_type() == at::kLong && index.numel() == 1) {
+          // A position in a cache. Only an error needs the group.
+          const int64_t position = *index.const_data_ptr<int64_t>();
+          if (position >= 0 && position < length) {
+            at::Tensor copy = new_output(index.sizes(), at::kLong, at::kCPU);
+            *copy.mutable_data_ptr<int64_t>() = position;
+            return copy;
+          }
+        }
         return checked_index(group_named(group), index, length, ignored, what, range)
             .clone(at::MemoryFormat::Contiguous);
       },

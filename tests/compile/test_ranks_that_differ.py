@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 import anyshard
 import pool
 from anyshard import _C, MismatchError, Replicate, Shard
-from compiling import Counting, compiled
+from compiling import Counting, compiled, recompiling_at_most
 from pool import mesh_of, on_ranks
 from sharding import TOKENS, both_models, counting, loss_of, whole
 
@@ -110,7 +110,7 @@ def test_when_one_rank_reaches_the_limit_all_stop_together(group, fullgraph):
         if fullgraph
         else pytest.warns(UserWarning, match="eagerly")
     )
-    with torch._dynamo.config.patch(recompile_limit=3), told:
+    with recompiling_at_most(3), told:
         for step in range(6):
             loss = function(f"step {step * group.rank()}")[0]
             loss.backward()

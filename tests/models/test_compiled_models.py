@@ -17,7 +17,7 @@ import jobs
 import model_census
 import pool
 from anyshard import MismatchError, ShardedTensor
-from compiling import Counting
+from compiling import Counting, compiled, counting_repeats
 from pool import GPU, on_device, on_ranks, seed_apart
 from small_models import assert_same_step, sample, sharded_copy, small_model, with_lora
 
@@ -147,6 +147,66 @@ def test_other_ways_of_decoding(group):
         assert_close(*results)
         assert backend.runs > runs
         torch.compiler.reset()
+
+
+class Changing:
+    """Changes the model at the fifth token, as a logits processor, a streamer or a hook."""
+
+    def __init__(self, model):
+        self.layer, self.count = model.model.layers[0].mlp, 0
+
+    def put(self, _):
+        self.count += 1
+        if self.count == 5:
+            self.layer.act_fn = torch.nn.Softplus()
+
+    def end(self):
+        pass
+
+    def __call__(self, _, scores):
+        self.put(scores)
+        return scores
+
+
+def changed_by(way, model):
+    """Gives the options for `generate`."""
+    change = Changing(model)
+    if way == "a hook":
+        model.register_forward_pre_hook(lambda *_: change.put(None))
+        return {}
+    return {"streamer": change} if way == "a streamer" else {"logits_processor": [change]}
+
+
+LONGER = GREEDY | {"max_new_tokens": 8, "return_dict_in_generate": True, "output_logits": True}
+
+
+@on_ranks(2, transports=["shm"])
+def test_generate_repeats_its_step_without_guards_where_nothing_can_change(group):
+    (model, plain), backend = both(group, num_hidden_layers=1), Counting("eager")
+    fast = anyshard.compile(model, backend=backend)
+    for _ in range(2):
+        with counting_repeats() as repeated:
+            ours, theirs = (each.generate(IDS, **LONGER) for each in (fast, plain))
+        assert_close(ours.logits, theirs.logits, rtol=1e-4, atol=1e-4)
+        assert repeated.call_count == 8 - 3  # all but the prompt and two steps
+        for each in (model, plain):  # the next call must notice
+            each.model.layers[0].mlp.act_fn = torch.nn.Softplus()
+    seen = []
+    model.model.norm.register_forward_hook(lambda *call: seen.append(call[2]))
+    torch.compiler.reset()
+    fast.generate(IDS, **LONGER)
+    assert len(seen) == 8
+
+
+@pytest.mark.parametrize("way", ["a processor", "a streamer", "a hook"])
+@on_ranks(2, transports=["shm"])
+def test_a_change_to_the_model_between_two_tokens_takes_effect(group, way):
+    model, plain = both(group, num_hidden_layers=1)
+    fast, unchanged = compiled(model, "eager"), plain.generate(IDS, **LONGER)
+    ours = fast.generate(IDS, **LONGER, **changed_by(way, model))
+    theirs = plain.generate(IDS, **LONGER, **changed_by(way, plain))
+    assert_close(ours.logits, theirs.logits, rtol=1e-4, atol=1e-4)
+    assert (theirs.logits[-1] - unchanged.logits[-1]).abs().max() > 1e-3
 
 
 @pytest.mark.parametrize(

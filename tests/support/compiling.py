@@ -1,8 +1,11 @@
 """Compiles with a backend that keeps the graphs, and counts how often they run."""
 
+from unittest import mock
+
 import torch
 
 import anyshard
+from anyshard._compile import repeats
 
 
 class Counting:
@@ -39,3 +42,11 @@ def only_on_shards(compiled_function, function):
         return (compiled_function if is_sharded else function)(*inputs)
 
     return either
+
+
+def recompiling_at_most(count):
+    return torch._dynamo.config.patch(recompile_limit=count)
+
+
+def counting_repeats():
+    return mock.patch.object(repeats, "_repeat", wraps=repeats._repeat)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from anyshard import _C
+from anyshard._compile import repeats
 from anyshard._compile.digests import Digest
 from anyshard._compile.lengths import Lengths
 from anyshard._compile.replay import Output, spec_from
@@ -51,6 +52,7 @@ class _AtLengths(NamedTuple):
 class Edges:
     code: CodeType
     is_whole: bool  # as under fullgraph=True
+    is_repeatable: bool  # whether a call of its frame does nothing but run the graph
     wants_to_stop: bool
     meshes: list[OnMesh]
     digest: Digest
@@ -106,6 +108,8 @@ class Edges:
                     origin.compare(group, 1 << m, CALLER)
         if self.gives_plain and not self.has_backward:
             origins.after_reading()
+        if self.is_repeatable and (runs := repeats.runs.get()) is not None:
+            runs.append(repeats.Run(self, graph, inputs, labelled))
         return labelled
 
     def _pieces(self, inputs: tuple[Any, ...]) -> list[Any]:
@@ -159,6 +163,7 @@ class Edges:
             raise RuntimeError(f"{message} Under fullgraph=True it cannot run eagerly instead.")
         warnings.warn(f"{message} From now on all ranks run it eagerly.", stacklevel=2)
         graphs.stop_compiling(self.code, also_within=True)
+        self.is_repeatable = False
 
     def _labelled(
         self, values: list[Any], count: int, at: _AtLengths, by_mesh: dict[Mesh, _C.Origin]

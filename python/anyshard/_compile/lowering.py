@@ -130,6 +130,7 @@ class _Lowering:
         edges = Edges(
             code=frame.code,
             is_whole=frame.is_whole,
+            is_repeatable=frame.is_only_its_graph(),
             wants_to_stop=self._wants_to_stop(any(each.dims for each in meshes.values())),
             meshes=list(meshes.values()),
             digest=self._digest,

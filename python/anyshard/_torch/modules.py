@@ -12,6 +12,17 @@ def remove_forward_hooks(module: torch.nn.Module) -> None:
     module._forward_pre_hooks.clear()
 
 
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    """Its own, or those of all modules."""
+    everywhere = torch.nn.modules.module
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or everywhere._global_forward_hooks
+        or everywhere._global_forward_pre_hooks
+    )
+
+
 def modules_of(root: torch.nn.Module) -> list[torch.nn.Module]:
     """As `root.modules()`, in another order. It is quick enough for every call of a model."""
     found, seen = [root], {None, root}

@@ -17,6 +17,7 @@ rules_are_on = torch._C._is_torch_function_enabled
 # autocast.
 without_data = FakeTensorMode
 tree_map_only = _pytree.tree_map_only
+tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 
 # Private attributes that torch's own Python reads or sets, and that are the same for a piece.
 _HOOK_TABLES = ["_backward_hooks", "_post_accumulate_grad_hooks"]

@@ -10,18 +10,25 @@ import torch
 from torch import Tensor, nn
 from transformers import cache_utils
 
+from anyshard._compile.repeats import Repeating
 from anyshard._sharded import ShardedTensor
 from anyshard._sharded.core.registry import RULES, Rule, Way
 from anyshard._sharded.rules.math import matmul
 from anyshard._torch import graphs, patches
 from anyshard._torch.compiler import keep_address
+from anyshard._torch.modules import has_forward_hooks, modules_of
 from anyshard.models import _private
 
-# Within `generate` of a compiled module: the decorator that compiles as that module was compiled.
+# Within `generate` of a compiled module: gives the compiled form of a model's `forward`.
 compiler = contextvars.ContextVar[Callable[..., Any] | None]("compiler", default=None)
 
 # A cache's length is a multiple of this, so that most prompts share one graph of fixed shapes.
 _CACHE_STEP = 256
+
+_CALLED_BETWEEN_STEPS = [
+    "logits_processor", "stopping_criteria", "prefix_allowed_tokens_fn", "assistant_model",
+    "custom_generate",
+]  # fmt: skip
 
 
 @functools.cache
@@ -73,13 +80,34 @@ def _through_compiled_step(compiled: nn.Module, generate: Callable[..., Any]) ->
 
     @functools.wraps(generate)
     def compiled_generate(*args: Any, **kwargs: Any) -> Any:
-        before = compiler.set(functools.cache(graphs.backend_like(compiled)))
+        is_closed = len(args) <= 2 and _is_closed_loop(compiled, kwargs)
+
+        def compiled_step(forward: Any) -> Callable[..., Any]:
+            step = graphs.backend_like(compiled)(forward)
+            return Repeating(step, getattr(forward, "__code__", None)) if is_closed else step
+
+        before = compiler.set(functools.cache(compiled_step))
         try:
             return generate(*args, **kwargs)
         finally:
             compiler.reset(before)
 
     return compiled_generate
+
+
+def _is_closed_loop(compiled: nn.Module, options: dict[str, Any]) -> bool:
+    """Whether only the usual loop of `transformers` runs between two steps. A user's code might
+    change the model there."""
+    streamer = options.get("streamer")
+    return (
+        not any(options.get(name) for name in _CALLED_BETWEEN_STEPS)
+        and (streamer is None or type(streamer).__module__.startswith("transformers."))
+        and all(
+            _private.has_usual_loop(each) and not has_forward_hooks(each)
+            for each in modules_of(compiled)
+            if "_anyshard" in vars(each)
+        )
+    )
 
 
 def prepare_cache(model: Any, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:

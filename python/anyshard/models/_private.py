@@ -128,6 +128,13 @@ def takes_static_cache(model: Any) -> bool:
     return bool(model._can_compile_fullgraph and model._supports_default_dynamic_cache())
 
 
+def has_usual_loop(model: Any) -> bool:
+    kind, usual = type(model), transformers.GenerationMixin
+    return kind.__module__.startswith("transformers.") and all(
+        getattr(kind, name, None) is getattr(usual, name) for name in ("generate", "_sample")
+    )
+
+
 def implementations_of(model: Any) -> dict[str, Any]:
     return {
         "attn_implementation": model.config._attn_implementation,

@@ -57,6 +57,21 @@ class Frame:
         backend = self._output.compiler_fn
         return "inductor" in (getattr(backend, name, "") for name in ("_compiler_name", "__name__"))
 
+    def is_only_its_graph(self) -> bool:
+        """Ask once it is traced: whether a second call would do nothing but run the graph. It may
+        set attributes to constants, as the context variables of `transformers` do."""
+        from torch._dynamo.variables import ConstantVariable, UserDefinedObjectVariable
+
+        output, effects = self._output, self._output.side_effects
+        if output.compile_subgraph_reason.graph_break or output.random_calls:
+            return False
+        return not output.root_tx.debug_locals and all(
+            type(each) is UserDefinedObjectVariable
+            and {*map(type, effects.store_attr_mutations[each].values())} == {ConstantVariable}
+            for each in effects._get_modified_vars()
+            if not type(each.mutation_type).__name__.endswith("New")
+        )
+
     def is_in_foreign_graph(self) -> bool:
         """Whether it is tracing the body of `cond`, a custom Function, a hook or their like."""
         tracer = self._output.current_tracer
