@@ -73,32 +73,27 @@ def check(run, lines, compiler):
                 run.check(f"{other} after a write to {name}", run.ours[other], run.theirs[other])
 
 
-def fails_in_torch_too(group, program, lines, backend):
-    """Torch's compiler has faults of its own, with writes to views above all."""
+def fault_of_torch(group, program, lines, backend):
+    """Torch's compiler has faults of its own on plain tensors, with writes to views above all. One
+    that raises in backward would do so only on the ranks that hold something, so ask first."""
     inputs = [each._replace(placements=None) for each in program.inputs]
     run = fuzz.Run(group, program._replace(inputs=inputs))
     run.ours["spread"] = lambda x, _: x
     torch.compiler.reset()
     try:
         check(run, lines, lambda function: torch.compile(function, backend=backend))
-    except Exception:
-        return True
-    return False
+    except Exception as error:
+        is_wrong = isinstance(error, AssertionError) and " are not " in str(error)
+        return f"that torch's compiler {'gets wrong' if is_wrong else 'raises on'}"
+    return None
 
 
 def on_rank(group, program, backend):
     with warnings.catch_warnings(action="ignore"):
-        lines, run, counted = (
-            accepted_lines(group, program),
-            fuzz.Run(group, program),
-            Counting(backend),
-        )
-        try:
-            check(run, lines, lambda function: anyshard.compile(function, backend=counted))
-        except Exception:
-            if not fails_in_torch_too(group, program, lines, backend):
-                raise
-            return collections.Counter({"programs": 1, "that torch's compiler fails on": 1})
-    return run.counts + collections.Counter(
-        {"programs": 1, "lines": len(lines), "graphs": len(counted.graphs)}
-    )
+        lines = accepted_lines(group, program)
+        if fault := fault_of_torch(group, program, lines, backend):
+            return collections.Counter(["programs", fault])
+        run, counted = fuzz.Run(group, program), Counting(backend)
+        check(run, lines, lambda function: anyshard.compile(function, backend=counted))
+    counts = {"programs": 1, "checked": 1, "lines": len(lines), "graphs": len(counted.graphs)}
+    return run.counts + collections.Counter(counts)

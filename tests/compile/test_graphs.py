@@ -231,6 +231,25 @@ def test_a_write_to_an_input_changes_its_history(group):
 
 
 @on_ranks(2, transports=["shm"])
+def test_a_result_that_was_written_through_a_view_takes_writes_as_do_its_views(group):
+    def program(x):
+        y = x * 2
+        y[x > 2] = 1
+        return y[:, 1:], y
+
+    def outcome(function, x):
+        part, y = function(x.requires_grad_())
+        part.mul_(3)
+        y.add_(x)
+        (part.sum() + y.square().sum()).backward()
+        return whole([part, y, x.grad])
+
+    x = counting(group, (3, 2), Shard(0))
+    expected = outcome(program, x.full_tensor())
+    assert_close(outcome(compiled(program), x), expected)
+
+
+@on_ranks(2, transports=["shm"])
 def test_inputs_on_one_memory_are_right_or_refused(group):
     def program(a, b):
         return a.add_(1) + b

@@ -23,7 +23,7 @@ from anyshard._sharded.core.mesh import Mesh
 from anyshard._sharded.core.spec import Spec
 from anyshard._sharded.core.tensor import alias, label
 from anyshard._torch import graphs
-from anyshard._torch.tensors import as_pieces
+from anyshard._torch.tensors import as_pieces, is_view
 
 CALLER = "a compiled graph"
 _FAILED = (
@@ -168,6 +168,9 @@ class Edges:
     def _labelled(
         self, values: list[Any], count: int, at: _AtLengths, by_mesh: dict[Mesh, _C.Origin]
     ) -> tuple[Any, ...]:
+        for i, output in enumerate(self.outputs, count):
+            if self.has_backward and output and output.views and not output.is_base:
+                _make_base(values, i, output.views)
         for i, (output, spec) in enumerate(zip(self.outputs, at.specs, strict=True), count):
             y = values[i]
             if output is None or spec is None:
@@ -191,6 +194,18 @@ class Edges:
                     y._copy = base._copy
             _C.set_origin(y, own.joined([whole]))
         return tuple(values[count : count + len(self.outputs)])
+
+
+def _make_base(values: list[Any], at: int, views: tuple[int, ...]) -> None:
+    """After a write through a view, a backend may give the base as a view too. Autograd would refuse
+    writes to that, and to the other views."""
+    y = values[at]
+    if y.requires_grad and is_view(y):
+        with torch.enable_grad():
+            values[at] = y = _C.without_base(y)
+            for i in views:
+                if (x := values[i]).requires_grad and x.dtype == y.dtype:
+                    values[i] = y.as_strided(x.shape, x.stride(), x.storage_offset())
 
 
 def _mixed(*numbers: int) -> int:

@@ -39,7 +39,8 @@ class Output(NamedTuple):
     # The first input or result on the same memory, counting the inputs first, or None.
     base: int | None
     is_base: bool  # that one is this very tensor
-    is_shared: bool  # it is a view, or another result is a view of it
+    is_shared: bool  # it is a view, or another result is on its memory
+    views: tuple[int, ...]  # the results that are views of it, unless it is one itself
 
 
 def numbers_of(spec: Spec) -> Any:
@@ -153,6 +154,9 @@ class Replay:
             same = next(i for i, each in enumerate(every) if each is x)
             base = same if same < at else storages.index(storages[at])
             origin = origins.of(x)
+            views = [
+                i for i, each in enumerate(storages) if each == storages[at] and is_view(every[i])
+            ]
             return Output(
                 numbers_of(x._spec),
                 origin.spanned,
@@ -160,6 +164,9 @@ class Replay:
                 base if base < at else None,
                 same < at,
                 is_view(x) or storages.count(storages[at]) > 1,
+                ()
+                if is_view(x) or storages.index(storages[at]) < len(self.inputs)
+                else tuple(views),
             )
 
         return tuple(
