@@ -14,6 +14,7 @@ class Counting:
     def __init__(self, inner="aot_eager"):
         torch.compiler.reset()
         self.inner, self.graphs, self.runs = inner, [], 0
+        self.__name__ = inner  # by which Inductor's graphs get the CPU's kernels
 
     def __call__(self, graph, examples):
         self.graphs.append(graph)

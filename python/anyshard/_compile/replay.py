@@ -149,14 +149,13 @@ class Replay:
         every = [self.values.get(node) for node in (*self.inputs, *self.results)]
         with as_pieces():
             storages = [x is not None and identity_of_storage(x) for x in every]
+        viewed = {i: storages[i] for i, x in enumerate(every) if x is not None and is_view(x)}
 
         def output(at: int, x: ShardedTensor) -> Output:
             same = next(i for i, each in enumerate(every) if each is x)
             base = same if same < at else storages.index(storages[at])
             origin = origins.of(x)
-            views = [
-                i for i, each in enumerate(storages) if each == storages[at] and is_view(every[i])
-            ]
+            views = [i for i, storage in viewed.items() if storage == storages[at]]
             return Output(
                 numbers_of(x._spec),
                 origin.spanned,

@@ -5,6 +5,7 @@ beside it to learn the layouts, and turns the finished graph into this rank's.
 """
 
 import dataclasses
+import inspect
 import os
 import sys
 import weakref
@@ -65,11 +66,13 @@ class Frame:
         output, effects = self._output, self._output.side_effects
         if output.compile_subgraph_reason.graph_break or output.random_calls:
             return False
+        keywords = inspect.getargs(self.code).varkw  # a new dict at each call
         return not output.root_tx.debug_locals and all(
             type(each) is UserDefinedObjectVariable
             and {*map(type, effects.store_attr_mutations[each].values())} == {ConstantVariable}
             for each in effects._get_modified_vars()
             if not type(each.mutation_type).__name__.endswith("New")
+            and getattr(each.source, "local_name", "") != keywords
         )
 
     def is_in_foreign_graph(self) -> bool:
