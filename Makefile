@@ -66,8 +66,8 @@ bench: $(VENV)/.built $(VENV)/.peers
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 # The README's figures and chart. A test fails until its text has the new figures too.
-headlines: $(VENV)/.built
-	$(BIN)/python benchmarks/run.py tp-plan backend loss sampling --json docs/results.json --chart docs/speed.svg
+headlines: $(VENV)/.built $(VENV)/.peers
+	$(BIN)/python benchmarks/run.py compiled tp-plan backend loss sampling --json docs/results.json --chart docs/speed.svg
 
 lint: $(VENV)/.built
 	$(BIN)/ruff check .

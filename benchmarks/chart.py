@@ -13,8 +13,8 @@ class Headline(NamedTuple):
 
 HEADLINES = [
     Headline(
-        "generate, against the tensor parallelism of transformers",
-        "tp-plan", "a token of generate", 'tp_plan="auto"',
+        "compiled generate, against the tensor parallelism of transformers",
+        "compiled", "a token, float32, 12 heads", 'tp_plan="auto"',
     ),
     Headline("an all-reduce of 4 MiB, against Gloo", "backend", "dist.all_reduce 4 MiB", "Gloo"),
     Headline(

@@ -29,7 +29,7 @@ UNSHARDED, EAGER, AUTO_TP = (
     "anyshard, eager",
     "DeepSpeed's AutoTP",
 )
-DTENSOR = "DTensor, compiled"
+SUMMED, DTENSOR = f"{UNSHARDED}, with Inductor's own products", "DTensor, compiled"
 
 
 def _prompt() -> Tensor:
@@ -82,12 +82,23 @@ def _llama_cpp(dtype: torch.dtype) -> dict[str, Contender]:
     }
 
 
-def _unsharded_compiled() -> Contender:
-    """As `transformers` compiles on a GPU: the prompt eagerly, then steps on a static cache. Inductor
-    writes the products itself, which is quicker here than MKL's."""
+class _SummedLinear(torch.nn.Linear):
+    """Makes Inductor write the product itself, where it would call MKL."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if torch.compiler.is_compiling():
+            return (x[..., None, :] * self.weight).sum(-1)
+        return super().forward(x)
+
+
+def _unsharded_compiled(*, with_mkl: bool) -> Contender:
+    """As `transformers` compiles on a GPU: the prompt eagerly, then steps on a static cache."""
     model = _plain(torch.float32)
+    for layer in model.modules():
+        if type(layer) is torch.nn.Linear and not with_mkl:
+            layer.__class__ = _SummedLinear
     eager = model.forward
-    step = torch.compile(eager, fullgraph=True, options={"coordinate_descent_tuning": True})
+    step = torch.compile(eager, fullgraph=True)
 
     def forward(input_ids: Tensor, **kwargs: Any) -> Any:
         return (step if input_ids.shape[1] == 1 else eager)(input_ids, **kwargs)
@@ -98,7 +109,7 @@ def _unsharded_compiled() -> Contender:
 
 def decoding() -> Iterator[Row]:
     for dtype, targets in [
-        (torch.float32, {READING: 0.6, LLAMA_CPP: 0.85, UNSHARDED: 1.2}),
+        (torch.float32, {READING: 0.6, LLAMA_CPP: 0.85, UNSHARDED: 1.2, SUMMED: 1.2}),
         (torch.bfloat16, {LLAMA_CPP: 0.7}),
     ]:
         torch.compiler.reset()
@@ -106,9 +117,11 @@ def decoding() -> Iterator[Row]:
         ours = _generate(anyshard.compile(model, fullgraph=True), TOKENS)
         peers = _llama_cpp(dtype) | {EAGER: _generate(model, TOKENS)}
         if UNSHARDED in targets:
-            peers[UNSHARDED] = _on_first_rank(_unsharded_compiled, 2)
+            for name, with_mkl in [(UNSHARDED, True), (SUMMED, False)]:
+                make = functools.partial(_unsharded_compiled, with_mkl=with_mkl)
+                peers[name] = _on_first_rank(make, 2)
         work = f"a token, {str(dtype).removeprefix('torch.')}"
-        rows = compare(work, ours, peers, targets, limits={READING: _reading(model)}, rounds=5)
+        rows = compare(work, ours, peers, targets, limits={READING: _reading(model)}, rounds=9)
         yield from _per_token(rows, TOKENS)
         if dtype == torch.float32:
             yield from _beside_auto_tp(model)

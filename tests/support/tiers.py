@@ -41,6 +41,11 @@ SAMPLED = {
     "test_without_shared_memory_auto_falls_back_and_shm_explains": "no memory",
     "test_soak": "shm|ours",
     "test_vocab_and_ops": "False|gpu",
+    "test_each_way_gives_one_graph_of_the_whole_step": r"-(torch|model)\.compile]",
+    "test_training_with_dropout_checkpointing_and_a_new_adapter": "torch.compile",
+    "test_generate_decodes_through_the_compiled_step": "anyshard.compile|torch.compile",
+    "test_other_ways_of_decoding": None,
+    "test_twenty_batch_sizes_and_lengths_take_two_graphs": "shm-3-None|gpu-4-None",
 }
 
 
