@@ -249,6 +249,29 @@ def test_a_result_that_was_written_through_a_view_takes_writes_as_do_its_views(g
     assert_close(outcome(compiled(program), x), expected)
 
 
+VIEWS_OF_ONE_BASE = {
+    "a result": lambda x: ((y := x * 2), y[:, 1:]),
+    "an input": lambda x: (x, x[:, 1:]),
+    "neither": lambda x: ((y := x * 2).t(), y[:, 1:]),
+    "but detached": lambda x: ((y := x * 2), y.detach()[:, 1:]),
+}
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.long)])
+@on_ranks(3, transports=["shm"])
+def test_a_view_among_the_results_gains_the_history_of_a_later_write(group, backend):
+    def outcome(function, x):
+        scale, (written, part) = torch.tensor(3.0, requires_grad=True), function(x)
+        written.mul_(scale)
+        (part.sum() + written.sum()).backward()
+        return whole(part), scale.grad
+
+    for name, program in VIEWS_OF_ONE_BASE.items():
+        x = counting(group, (2, 3), Shard(0))  # the last rank has nothing
+        expected = outcome(program, x.full_tensor())
+        assert_close(outcome(compiled(program, backend), x), expected, msg=f"{name}: {{}}".format)
+
+
 @on_ranks(2, transports=["shm"])
 def test_inputs_on_one_memory_are_right_or_refused(group):
     def program(a, b):

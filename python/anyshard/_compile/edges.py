@@ -23,7 +23,7 @@ from anyshard._sharded.core.mesh import Mesh
 from anyshard._sharded.core.spec import Spec
 from anyshard._sharded.core.tensor import alias, label
 from anyshard._torch import graphs
-from anyshard._torch.tensors import as_pieces, is_view
+from anyshard._torch.tensors import as_pieces, identity_of_storage, is_view
 
 CALLER = "a compiled graph"
 _FAILED = (
@@ -115,7 +115,7 @@ class Edges:
     def _pieces(self, inputs: tuple[Any, ...]) -> list[Any]:
         """Backward runs with the rules on, so what it has saved must be plain."""
         pieces = list(inputs)
-        with torch.set_grad_enabled(self.has_backward):
+        with torch.set_grad_enabled(self.has_backward or torch.is_grad_enabled()):
             for i in self.sharded:
                 pieces[i] = alias(inputs[i])
         return pieces
@@ -169,8 +169,8 @@ class Edges:
         self, values: list[Any], count: int, at: _AtLengths, by_mesh: dict[Mesh, _C.Origin]
     ) -> tuple[Any, ...]:
         for i, output in enumerate(self.outputs, count):
-            if self.has_backward and output and output.views and not output.is_base:
-                _make_base(values, i, output.views)
+            if output and output.views:
+                _link_views(values, i, output.views)
         for i, (output, spec) in enumerate(zip(self.outputs, at.specs, strict=True), count):
             y = values[i]
             if output is None or spec is None:
@@ -196,16 +196,26 @@ class Edges:
         return tuple(values[count : count + len(self.outputs)])
 
 
-def _make_base(values: list[Any], at: int, views: tuple[int, ...]) -> None:
-    """After a write through a view, a backend may give the base as a view too. Autograd would refuse
-    writes to that, and to the other views."""
+def _link_views(values: list[Any], at: int, views: tuple[int, ...]) -> None:
+    """Makes these results views of one base again, so that a later write to one enters the history
+    of all. A backend does so only for those that need a gradient, and after a write through a view
+    it may give their base as a view too, which then takes no writes."""
     y = values[at]
-    if y.requires_grad and is_view(y):
-        with torch.enable_grad():
-            values[at] = y = _C.without_base(y)
-            for i in views:
-                if (x := values[i]).requires_grad and x.dtype == y.dtype:
-                    values[i] = y.as_strided(x.shape, x.stride(), x.storage_offset())
+    if views == (at,) or (y.requires_grad and (at in views or not is_view(y))):
+        return
+    with torch.set_grad_enabled(y.requires_grad or torch.is_grad_enabled()):
+        if at in views:
+            y = max((values[i] for i in views), key=lambda x: x.untyped_storage().nbytes())
+            count = y.untyped_storage().nbytes() // y.itemsize
+            base = y.detach().as_strided((count,), (1,), 0).detach()
+        else:
+            values[at] = base = _C.without_base(y)
+        for i in views:
+            x = values[i]
+            is_plain = x.dtype == y.dtype and not (x.is_conj() or x.is_neg())
+            is_shared = not x.numel() or identity_of_storage(x) == identity_of_storage(y)
+            if is_plain and is_shared and x.requires_grad == y.requires_grad:
+                values[i] = base.as_strided(x.shape, x.stride(), x.storage_offset())
 
 
 def _mixed(*numbers: int) -> int:

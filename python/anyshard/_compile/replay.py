@@ -18,7 +18,7 @@ from anyshard._sharded.core.spec import Spec, scalar_on
 from anyshard._sharded.core.tensor import ShardedTensor, alias, label, sharded_in
 from anyshard._torch import graphs
 from anyshard._torch.compiler import as_one_node
-from anyshard._torch.tensors import as_pieces, identity_of_storage, is_view
+from anyshard._torch.tensors import as_pieces, base_of, identity_of_storage, is_view
 
 
 class Entry(NamedTuple):
@@ -40,7 +40,8 @@ class Output(NamedTuple):
     base: int | None
     is_base: bool  # that one is this very tensor
     is_shared: bool  # it is a view, or another result is on its memory
-    views: tuple[int, ...]  # the results that are views of it, unless it is one itself
+    # The results that are views of it. If their base is no result, the first of them has the list.
+    views: tuple[int, ...]
 
 
 def numbers_of(spec: Spec) -> Any:
@@ -149,13 +150,19 @@ class Replay:
         every = [self.values.get(node) for node in (*self.inputs, *self.results)]
         with as_pieces():
             storages = [x is not None and identity_of_storage(x) for x in every]
-        viewed = {i: storages[i] for i, x in enumerate(every) if x is not None and is_view(x)}
+            bases = [None if x is None else base_of(x) for x in every]
+        families: dict[int, list[int]] = {}  # by the base, or else by its first view
+        for at, base in enumerate(bases):
+            if base is not None and storages.index(storages[at]) >= len(self.inputs):
+                head = next(
+                    i for among in (every, bases) for i, each in enumerate(among) if each is base
+                )
+                families.setdefault(head, []).append(at)
 
         def output(at: int, x: ShardedTensor) -> Output:
             same = next(i for i, each in enumerate(every) if each is x)
             base = same if same < at else storages.index(storages[at])
             origin = origins.of(x)
-            views = [i for i, storage in viewed.items() if storage == storages[at]]
             return Output(
                 numbers_of(x._spec),
                 origin.spanned,
@@ -163,9 +170,7 @@ class Replay:
                 base if base < at else None,
                 same < at,
                 is_view(x) or storages.count(storages[at]) > 1,
-                ()
-                if is_view(x) or storages.index(storages[at]) < len(self.inputs)
-                else tuple(views),
+                tuple(families.get(at, ())),
             )
 
         return tuple(

@@ -97,6 +97,10 @@ def run_backward(
     )
 
 
+def base_of(x: Tensor) -> Tensor | None:
+    return x._base
+
+
 def is_view(x: Tensor) -> bool:
     return x._is_view()
 
