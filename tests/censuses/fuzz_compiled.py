@@ -78,7 +78,7 @@ def fault_of_torch(group, program, lines, backend):
     that raises in backward would do so only on the ranks that hold something, so ask first."""
     inputs = [each._replace(placements=None) for each in program.inputs]
     run = fuzz.Run(group, program._replace(inputs=inputs))
-    run.ours["spread"] = lambda x, _: x
+    run.ours["spread"] = torch.compiler.disable(lambda x, _: x)  # `distribute` breaks the graph too
     torch.compiler.reset()
     try:
         check(run, lines, lambda function: torch.compile(function, backend=backend))
