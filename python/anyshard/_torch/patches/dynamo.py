@@ -67,9 +67,10 @@ class Frame:
         if output.compile_subgraph_reason.graph_break or output.random_calls:
             return False
         keywords = inspect.getargs(self.code).varkw  # a new dict at each call
+        stored = effects.store_attr_mutations
         return not output.root_tx.debug_locals and all(
             type(each) is UserDefinedObjectVariable
-            and {*map(type, effects.store_attr_mutations[each].values())} == {ConstantVariable}
+            and {*map(type, stored.get(each, {}).values())} == {ConstantVariable}
             for each in effects._get_modified_vars()
             if not type(each.mutation_type).__name__.endswith("New")
             and getattr(each.source, "local_name", "") != keywords
