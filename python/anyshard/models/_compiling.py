@@ -16,7 +16,7 @@ from anyshard._sharded.core.registry import RULES, Rule, Way
 from anyshard._sharded.rules.math import matmul
 from anyshard._torch import graphs, patches
 from anyshard._torch.compiler import keep_address
-from anyshard._torch.modules import has_forward_hooks, modules_of
+from anyshard._torch.modules import has_forward_hooks
 from anyshard.models import _private
 
 # Within `generate` of a compiled module: gives the compiled form of a model's `forward`.
@@ -75,12 +75,13 @@ def _cut_as(states: Tensor, cache: Tensor, is_empty: bool) -> Tensor:
 
 
 def _through_compiled_step(compiled: nn.Module, generate: Callable[..., Any]) -> Callable[..., Any]:
-    if not any("_anyshard" in vars(each) for each in compiled.modules()):
+    models = [each for each in compiled.modules() if "_anyshard" in vars(each)]
+    if not models:
         return generate
 
     @functools.wraps(generate)
     def compiled_generate(*args: Any, **kwargs: Any) -> Any:
-        is_closed = len(args) <= 2 and _is_closed_loop(compiled, kwargs)
+        is_closed = len(args) <= 2 and _is_closed_loop(models, kwargs)
 
         def compiled_step(forward: Any) -> Callable[..., Any]:
             step = graphs.backend_like(compiled)(forward)
@@ -95,18 +96,14 @@ def _through_compiled_step(compiled: nn.Module, generate: Callable[..., Any]) ->
     return compiled_generate
 
 
-def _is_closed_loop(compiled: nn.Module, options: dict[str, Any]) -> bool:
+def _is_closed_loop(models: list[nn.Module], options: dict[str, Any]) -> bool:
     """Whether only the usual loop of `transformers` runs between two steps. A user's code might
     change the model there."""
     streamer = options.get("streamer")
     return (
         not any(options.get(name) for name in _CALLED_BETWEEN_STEPS)
         and (streamer is None or type(streamer).__module__.startswith("transformers."))
-        and all(
-            _private.has_usual_loop(each) and not has_forward_hooks(each)
-            for each in modules_of(compiled)
-            if "_anyshard" in vars(each)
-        )
+        and all(_private.has_usual_loop(each) and not has_forward_hooks(each) for each in models)
     )
 
 
