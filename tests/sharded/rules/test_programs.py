@@ -22,7 +22,10 @@ def test_random_programs_match_plain_torch(transport):
         assert all(counts[f"own {habit}: raised"] for habit in ("operand", "number", "gradient"))
 
 
-@pytest.mark.parametrize("count", [6, pytest.param(150, marks=pytest.mark.long)])
-def test_they_do_so_compiled(count):
+@pytest.mark.parametrize(
+    ("count", "share"), [(6, 0.5), pytest.param(150, 0.8, marks=pytest.mark.long)]
+)
+def test_they_do_so_compiled(count, share):
     counts = fuzz.run_many(count, "shm", body=partial(fuzz_compiled.on_rank, backend="aot_eager"))
-    assert counts["graphs"] >= counts["checked"] >= 0.5 * count and counts["derivatives"] > 0
+    assert counts["graphs"] >= 0.8 * count and counts["derivatives"] > 0.2 * count
+    assert counts["graphs"] >= counts["checked"] >= share * count
