@@ -155,6 +155,7 @@ if(ANYSHARD_EXTENSION)
     csrc/comm/handshake/origin.cpp
     csrc/comm/handshake/pace.cpp
     csrc/comm/run.cpp
+    csrc/comm/shared_tensors.cpp
     csrc/comm/trace.cpp
     csrc/comm/transport/gloo/gloo_transport.cpp
     csrc/comm/transport/gloo/hosts_transport.cpp
@@ -211,6 +212,7 @@ if(ANYSHARD_EXTENSION)
     csrc/bindings/compiled.cpp
     csrc/bindings/devices.cpp
     csrc/bindings/errors.cpp
+    csrc/bindings/fully_sharded.cpp
     csrc/bindings/group.cpp
     csrc/bindings/interrupts.cpp
     csrc/bindings/kernels.cpp

@@ -194,6 +194,7 @@ void fetch_late_values(Call& call) {
 }
 
 void issue(const Group& group, Call& call) {
+  group.check_not_barred();
   guard_device_pass(call.x);
   list_claims(group, call);
   fetch_late_values(call);
@@ -377,10 +378,9 @@ void compare_origin(const GroupPtr& group, const Origin& origin, MeshDims dims,
 }
 
 Pending::Pending(GroupPtr group, Call call, bool uses_accelerator)
-    : group_(std::move(group)),
-      id_(group_->next_call()),
-      sequence_(at::sequence_number::get_and_increment()) {
+    : group_(std::move(group)), sequence_(at::sequence_number::get_and_increment()) {
   issue(*group_, call);
+  id_ = group_->next_call();
   call.async = true;
   bool on_this_thread = goes_by_backend(*group_, call) || (uses_accelerator && learns_device(call));
   for (const at::Tensor& leaf : call.nest ? call.nest->leaves : Tensors()) {

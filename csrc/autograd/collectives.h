@@ -39,7 +39,7 @@ class Pending {
  private:
   GroupPtr group_;
   std::shared_ptr<const Call> call_;
-  CallId id_;
+  CallId id_ = 0;
   uint64_t sequence_;
   std::shared_future<Result> future_;
   std::mutex mutex_;

@@ -99,13 +99,13 @@ const Operator& top_operator() {
   return instance;
 }
 
-const Operator& bernoulli_operator() {
+const Operator& draws_operator() {
   static const Operator instance(
-      "keyed_bernoulli(Tensor key, SymInt[] shape, int stream, float chance) -> Tensor",
+      "keyed_draws(Tensor key, Tensor rows, Tensor columns, ScalarType dtype, float chance) -> "
+      "Tensor",
       [](const Values& v) {
-        const std::vector<c10::SymInt> shape = v[1].toSymIntVector();
-        return Values{keyed_bernoulli(v[0].toTensor(), v[2].toInt(), C10_AS_INTARRAYREF_SLOW(shape),
-                                      v[3].toDouble())};
+        return Values{keyed_draws(v[0].toTensor(), v[1].toTensor(), v[2].toTensor(),
+                                  v[3].toScalarType(), v[4].toDouble())};
       });
   return instance;
 }
@@ -116,9 +116,10 @@ at::Tensor by_operator::top_indices(const at::Tensor& logits, const c10::SymInt&
   return top_operator()({logits, k})[0].toTensor();
 }
 
-at::Tensor by_operator::keyed_bernoulli(const at::Tensor& key, uint64_t stream,
-                                        const std::vector<int64_t>& shape, double chance) {
-  return bernoulli_operator()({key, shape, static_cast<int64_t>(stream), chance})[0].toTensor();
+at::Tensor by_operator::keyed_draws(const at::Tensor& key, const at::Tensor& rows,
+                                    const at::Tensor& columns, at::ScalarType dtype,
+                                    double chance) {
+  return draws_operator()({key, rows, columns, dtype, chance})[0].toTensor();
 }
 
 at::Tensor by_operator::masked_gather(const at::Tensor& shard, int64_t dim, const at::Tensor& index,
@@ -134,7 +135,7 @@ at::Tensor by_operator::masked_embedding(const at::Tensor& index, const at::Tens
 
 void define_lookup_operators() {
   for (const auto define : {gather_operator, scatter_add_operator, embedding_operator,
-                            embedding_add_operator, top_operator, bernoulli_operator}) {
+                            embedding_add_operator, top_operator, draws_operator}) {
     define();
   }
 }

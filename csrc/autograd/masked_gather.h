@@ -16,8 +16,8 @@ at::Tensor masked_embedding(const at::Tensor& index, const at::Tensor& weight,
 
 at::Tensor top_indices(const at::Tensor& logits, const c10::SymInt& k);
 
-at::Tensor keyed_bernoulli(const at::Tensor& key, uint64_t stream,
-                           const std::vector<int64_t>& shape, double chance);
+at::Tensor keyed_draws(const at::Tensor& key, const at::Tensor& rows, const at::Tensor& columns,
+                       at::ScalarType dtype, double chance);
 
 }  // namespace by_operator
 

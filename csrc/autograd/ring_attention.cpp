@@ -172,7 +172,7 @@ Tensors attend(RingCall call, const Tensors& inputs, const at::Tensor& seed) {
 }  // namespace
 
 at::Tensor ring_attention(const RingCall& given, const at::Tensor& query, const at::Tensor& key,
-                          const at::Tensor& value, const at::Tensor& mask) {
+                          const at::Tensor& value, const at::Tensor& mask, const at::Tensor& seed) {
   TORCH_CHECK(given.dropout >= 0 && given.dropout <= 1,
               "dropout_p must be between 0 and 1, but is ", given.dropout);
   RingCall call = given;
@@ -182,11 +182,6 @@ at::Tensor ring_attention(const RingCall& given, const at::Tensor& query, const 
   const Shape shape = make_four_dims(inputs);
   if (query.is_meta()) return (inputs[0].sum() + inputs[1].sum() + inputs[2].sum()).expand(shape);
   level_absorbed_rows(inputs[0], inputs[3]);
-  at::Tensor seed;
-  if (call.dropout > 0) {  // ranks that merge draw the same number, and have different keys
-    seed = at::randint(int64_t{1} << 62, {1}, query.options().dtype(at::kLong)) +
-           (call.ring->keys.empty() ? 0 : call.ring->keys[0].begin);
-  }
   return attend(std::move(call), inputs, seed)[0].view(shape);
 }
 

@@ -7,9 +7,9 @@
 namespace anyshard {
 
 // The operands are pieces, as scaled_dot_product_attention takes them. `mask` may be undefined, and
-// otherwise has the columns of all keys.
+// otherwise has the columns of all keys. `seed` is as for ring_forward.
 at::Tensor ring_attention(const RingCall& call, const at::Tensor& query, const at::Tensor& key,
-                          const at::Tensor& value, const at::Tensor& mask);
+                          const at::Tensor& value, const at::Tensor& mask, const at::Tensor& seed);
 
 void define_ring_operators();
 

@@ -27,7 +27,7 @@ struct Source {
   std::vector<Tile> tiles;
   uint64_t number;
   KeysAndValues block = {};
-  at::Tensor columns = {};  // the positions, where a mask needs them
+  at::Tensor columns = {};  // the positions, where a mask or dropout needs them
 };
 
 at::Tensor on_device_of(const at::Tensor& x, const Sizes& values) {
@@ -48,8 +48,6 @@ class RingPass {
         is_fused_(call.dropout == 0 && !call.mask_needs_grad &&
                   has_fused_attention(query_, own_.key, own_.value)) {
     const bool is_quick = is_fused_ && (query_.is_cpu() || !mask_.defined());
-    // With dropout, forward and backward must use the same tiles, so that they draw the same random
-    // numbers.
     const int64_t side = is_quick
                              ? std::max(kLeastFusedSide, ceil_div(query_.size(2), kTilesInAPiece))
                              : kUnfusedSide;
@@ -115,7 +113,7 @@ class RingPass {
       if (!of_mask.defined()) return;
       const at::Tensor rows = mask_rows(of_mask, tile);
       const Shape shape{rows.size(0), rows.size(1), rows.size(2), tile.columns.length()};
-      rows.index_add_(3, columns_of(source, tile), terms[3].sum_to_size(shape));
+      rows.index_add_(3, mask_columns(source, tile), terms[3].sum_to_size(shape));
     };
     std::optional<Pending> returning;
     const auto take_returned = [&](size_t round) {
@@ -173,6 +171,10 @@ class RingPass {
   static at::Tensor mask_rows(const at::Tensor& x, const Tile& tile) {
     return x.size(2) == 1 ? x : rows_of(x, tile);
   }
+  [[nodiscard]] at::Tensor mask_columns(const Source& source, const Tile& tile) const {
+    const at::Tensor columns = columns_of(source, tile);
+    return mask_.size(3) == 1 ? at::zeros_like(columns) : columns;
+  }
   static at::Tensor columns_of(const Source& source, const Tile& tile) {
     return source.columns.slice(0, tile.columns.begin, tile.columns.end);
   }
@@ -193,12 +195,12 @@ class RingPass {
 
   void fill(Source& source, KeysAndValues block) const {
     source.block = std::move(block);
-    if (!mask_.defined()) return;
+    if (!mask_.defined() && call_.dropout == 0) return;
     Sizes columns;
     for (const Span& span : *source.positions) {
-      for (int64_t i = span.begin; i < span.end; ++i) columns.push_back(mask_.size(3) == 1 ? 0 : i);
+      for (int64_t i = span.begin; i < span.end; ++i) columns.push_back(i);
     }
-    source.columns = on_device_of(mask_, columns);
+    source.columns = on_device_of(query_, columns);
   }
 
   void start(std::optional<Pending>& pending, Call call) const {
@@ -256,9 +258,10 @@ class RingPass {
   }
 
   [[nodiscard]] at::Tensor kept_in(const Source& source, const Tile& tile) const {
-    const uint64_t stream = (source.number << 32) + (&tile - source.tiles.data());
-    const Shape shape{query_.size(0), query_.size(1), tile.rows.length(), tile.columns.length()};
-    const at::Tensor kept = keyed_bernoulli(seed_, stream, shape, 1 - call_.dropout).to(wide_);
+    const at::Tensor rows = seed_.slice(0, 1).view(query_.sizes().slice(0, 3));
+    const at::Tensor kept = keyed_draws(seed_[0], rows_of(rows, tile), columns_of(source, tile),
+                                        at::kBool, 1 - call_.dropout)
+                                .to(wide_);
     return call_.dropout < 1 ? kept.div_(1 - call_.dropout) : kept;
   }
 
@@ -267,7 +270,7 @@ class RingPass {
     AttentionTile operands{rows_of(query_, tile), block.key, block.value, *call_.scale,
                            tile.causal};
     if (mask_.defined()) {
-      operands.bias = as_bias(mask_rows(mask_, tile).index_select(3, columns_of(source, tile)));
+      operands.bias = as_bias(mask_rows(mask_, tile).index_select(3, mask_columns(source, tile)));
     } else if (!tile.ends.empty()) {
       operands.bias = as_bias(~outside(tile)).unsqueeze(0).unsqueeze(0);
     }

@@ -18,7 +18,8 @@ struct RingCall {
   bool mask_needs_grad = false;
 };
 
-// `inputs` are the query, key, value and mask, of four dimensions each. `seed` is for dropout.
+// `inputs` are the query, key, value and mask, of four dimensions each. `seed` is for dropout:
+// its key, and then the global index of the first score of each row.
 // Gives the result, and each row's log-sum-exp, which is 0 for a row that sees no key.
 Tensors ring_forward(const RingCall& call, const Tensors& inputs, const at::Tensor& seed);
 

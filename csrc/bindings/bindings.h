@@ -46,6 +46,7 @@ void bind_collectives(py::module_& module);
 void bind_compiled(py::module_& module);
 void bind_devices(py::module_& module);
 void bind_errors(py::module_& module);
+void bind_fully_sharded(py::module_& module);
 void bind_group(py::module_& module);
 void bind_interrupts();
 void bind_kernels(py::module_& module);

@@ -179,6 +179,11 @@ void bind_group(py::module_& module) {
       .def("own_device",
            [](const Group& group, at::Device like) { return group.own_device(like.type()); })
       .def("backend_carries", &Group::backend_carries)
+      .def_property(
+          "is_barred", [](const Group& group) { return group.is_barred.load(); },
+          [](Group& group, bool is_barred) { group.is_barred = is_barred; })
+      .def("check_not_barred", &Group::check_not_barred)
+      .def("abandon_soon", &Group::abandon_soon, WithoutGil())
       // These are for the rendezvous.
       .def("timeout", &Group::timeout)
       .def("check_usable", &Group::check_usable)

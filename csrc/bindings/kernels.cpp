@@ -4,7 +4,6 @@
 #include "bindings/bindings.h"
 #include "kernels/dispatch.h"
 #include "kernels/indices.h"
-#include "kernels/keyed_draws.h"
 #include "kernels/reduce.h"
 #include "kernels/sampling.h"
 #include "kernels/scans.h"
@@ -54,8 +53,7 @@ void bind_kernels(py::module_& module) {
       [](const at::Tensor& x, double ord, const Sizes& dims) { return partial_norm(x, ord, dims); },
       WithoutGil());
   module.def("local_indices", local_indices, WithoutGil());
-  module.def("can_draw_by_key", can_draw_by_key);
-  module.def("keyed_bernoulli", by_operator::keyed_bernoulli, WithoutGil());
+  module.def("keyed_draws", by_operator::keyed_draws, WithoutGil());
   module.def("is_traced", is_traced);
   module.def("refuse_tracers", refuse_tracers);
   module.def("may_read", may_read);

@@ -39,4 +39,5 @@ PYBIND11_MODULE(_C, module) {
   bind_origins(module);
   bind_sharded(module);
   bind_compiled(module);
+  bind_fully_sharded(module);
 }

@@ -24,6 +24,7 @@ void read_input(SwapCall& call, py::handle x) {
 
 py::object start_swap(const GroupPtr& group, SwapCall call, bool async) {
   refuse_tracers("shift, send or recv");
+  group->check_not_barred();
   const at::Tensor held = call.x;  // so that its last owner lets go with the GIL
   std::unique_ptr<PendingSwap> pending;
   at::Tensor result;

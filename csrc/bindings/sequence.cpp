@@ -21,10 +21,12 @@ void bind_sequence(py::module_& module) {
       .def("attend", [](const RingPtr& ring, const GivenNeighbours& neighbours,
                         const std::vector<GivenLink>& merging, double dropout,
                         std::optional<double> scale, Tensor query, Tensor key, Tensor value,
-                        const std::optional<at::Tensor>& mask) {
+                        const std::optional<at::Tensor>& mask,
+                        const std::optional<at::Tensor>& seed) {
         const RingCall call{ring, neighbours_from(neighbours), links_from(merging), dropout, scale};
         const py::gil_scoped_release without_gil;
-        return ring_attention(call, query, key, value, mask.value_or(at::Tensor()));
+        return ring_attention(call, query, key, value, mask.value_or(at::Tensor()),
+                              seed.value_or(at::Tensor()));
       });
 }
 

@@ -157,6 +157,13 @@ void Group::check_usable() const {
   if (retired_) std::rethrow_exception(failure_);
 }
 
+void Group::check_not_barred() const {
+  TORCH_CHECK(!is_barred,
+              "within anyshard.accumulate the ranks may make different passes, so they cannot meet "
+              "in a collective along the fully sharded mesh dimension. Call it after the block, "
+              "where step.loss has the mean loss. Use fully sharded weights within a forward.");
+}
+
 void Group::check_while_waiting() {
   check_interrupt();
   check_usable();

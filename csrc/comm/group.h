@@ -148,6 +148,9 @@ class Group : public std::enable_shared_from_this<Group> {
   // The name by which an operator finds this group: see python/anyshard/_ranks/groups.py.
   std::string name;
 
+  // Set within anyshard.accumulate, where the ranks of this group may be doing different work.
+  std::atomic<bool> is_barred = false;
+  void check_not_barred() const;
   // The backward pass that last made a call.
   std::atomic<int> last_backward = -1;
 

@@ -48,7 +48,7 @@ struct RowPairs {
 // The most values of one index that a thread of masked_sorted_add adds up by itself.
 constexpr int64_t kStretch = 64;
 
-struct KeyedBernoulli;
+struct KeyedDraw;
 
 namespace cuda {
 
@@ -77,7 +77,7 @@ void row_factors(const RowRequest& request, const std::array<at::TensorBase, 4>&
 void row_gradient(const Rows& rows, const at::TensorBase& factors, const at::TensorBase& scratch,
                   const at::TensorBase& gradient);
 
-void keyed_bernoulli(const at::TensorBase& on, const KeyedBernoulli& draws);
+void keyed_draws(const at::TensorBase& on, const KeyedDraw& draw);
 
 // The tensors from here on are all contiguous. A gradient that is undefined is left out.
 void divergence_stats(const RowPairs& rows, const at::TensorBase& stats);
@@ -109,7 +109,7 @@ struct DeviceKernels {
   decltype(&cuda::row_totals) row_totals = cuda::row_totals;
   decltype(&cuda::row_factors) row_factors = cuda::row_factors;
   decltype(&cuda::row_gradient) row_gradient = cuda::row_gradient;
-  decltype(&cuda::keyed_bernoulli) keyed_bernoulli = cuda::keyed_bernoulli;
+  decltype(&cuda::keyed_draws) keyed_draws = cuda::keyed_draws;
   decltype(&cuda::divergence_stats) divergence_stats = cuda::divergence_stats;
   decltype(&cuda::divergence_gradients) divergence_gradients = cuda::divergence_gradients;
   decltype(&cuda::row_moments) row_moments = cuda::row_moments;

@@ -7,6 +7,7 @@ from anyshard import _build_check  # noqa: F401  # isort: skip  # must run befor
 from anyshard import comm, devices, ops, sequence, vocab
 from anyshard._compile import compile
 from anyshard._errors import GatherWarning, MismatchError, NoRuleError, PeerError, ViewError
+from anyshard._fully_sharded import accumulate, fully_shard
 from anyshard._layouts.layout import Layout
 from anyshard._layouts.placements import Partial, Replicate, Shard
 from anyshard._pictures import plot, visualize
@@ -37,6 +38,7 @@ __all__ = [
     "Shard",
     "ShardedTensor",
     "ViewError",
+    "accumulate",
     "comm",
     "compile",
     "devices",
@@ -44,6 +46,7 @@ __all__ = [
     "from_dtensor",
     "from_local",
     "full_state_dict",
+    "fully_shard",
     "local_map",
     "ops",
     "plot",

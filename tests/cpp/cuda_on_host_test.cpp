@@ -11,7 +11,7 @@
 #include "kernels/divergence_columns.h"
 #include "kernels/fingerprint_rows.h"
 #include "kernels/indices.h"
-#include "kernels/keyed_bernoulli.h"
+#include "kernels/keyed_draw.h"
 #include "kernels/keyed_draws.h"
 #include "kernels/loss_rows.h"
 #include "kernels/masked_gather.h"
@@ -40,7 +40,7 @@ constexpr DeviceKernels kOnHost{host::masked_gather,
                                 host::row_totals,
                                 host::row_factors,
                                 host::row_gradient,
-                                host::keyed_bernoulli,
+                                host::keyed_draws,
                                 host::divergence_stats,
                                 host::divergence_gradients,
                                 host::row_moments,
@@ -193,8 +193,9 @@ TEST(CudaOnHost, ReductionsHaveTheBitsOfTheCpus) {
 }
 
 TEST(CudaOnHost, KeyedDraws) {
-  const auto draw = [](int64_t key, uint64_t stream, double chance) {
-    return keyed_bernoulli(at::tensor(key), stream, {3, 3333}, chance);
+  const auto draw = [](int64_t key, int64_t start, double chance) {
+    return keyed_draws(at::tensor(key), at::arange(3) * 3333 + start, at::arange(3333), at::kBool,
+                       chance);
   };
   const at::Tensor drawn = on_the_device([&] { return draw(1, 0, 0.25); });
   EXPECT_TRUE(drawn.equal(draw(1, 0, 0.25)));
@@ -203,7 +204,7 @@ TEST(CudaOnHost, KeyedDraws) {
   };
   EXPECT_NEAR(share(drawn), 0.25, 0.02);
   EXPECT_NEAR(share(drawn & draw(2, 0, 0.25)), 0.0625, 0.01);
-  EXPECT_NEAR(share(drawn & draw(1, 1, 0.25)), 0.0625, 0.01);
+  EXPECT_NEAR(share(drawn & draw(1, 9999, 0.25)), 0.0625, 0.01);
   EXPECT_EQ(share(draw(1, 0, 0)), 0);
   EXPECT_EQ(share(draw(1, 0, 1)), 1);
 }

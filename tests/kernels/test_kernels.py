@@ -131,6 +131,12 @@ def test_norms(dtype, shape):
 
 def test_keyed_draws_are_those_of_the_cpu_and_have_their_chance():
     key = torch.tensor([2**61 + 5])
-    drawn = _C.keyed_bernoulli(key, 3, (7, 1431), 0.3)
-    assert torch.equal(drawn.cpu(), _C.keyed_bernoulli(key.cpu(), 3, (7, 1431), 0.3))
-    assert drawn.float().mean().item() == pytest.approx(0.3, abs=0.02)
+    given = key, torch.arange(7) * 2000, torch.arange(1431)
+    means = {torch.bool: 0.3, torch.float32: 0.5, torch.float64: 0.5, torch.int64: 2**62}
+    for dtype, mean in means.items():
+        drawn = _C.keyed_draws(*given, dtype, 0.3).cpu()
+        assert torch.equal(drawn, _C.keyed_draws(*(x.cpu() for x in given), dtype, 0.3))
+        assert drawn.double().mean().item() == pytest.approx(mean, rel=0.05)
+    # SplitMix64's first number from the seed 0 is 0xE220A8397B1DCDAF.
+    first = _C.keyed_draws(key * 0, torch.tensor(0), torch.tensor([1]), torch.int64, 0)
+    assert first.tolist() == [0xE220A8397B1DCDAF >> 1]

@@ -26,7 +26,7 @@ ROOMS = [
     "_sharded.storage",
     "_sharded.api",
     "_sharded",
-    "_compile",
+    "_compile _fully_sharded",
     "sequence models",
     "_pictures",
     "__init__ __main__",

@@ -1,12 +1,12 @@
-// Dropout's mask, from a key that stays on the device.
+// Random draws, from a key that stays on the device.
 #include "kernels/cuda/launch.h"
 #include "kernels/device_kernels.h"
-#include "kernels/keyed_bernoulli.h"
+#include "kernels/keyed_draw.h"
 
 namespace anyshard::cuda {
 
-void keyed_bernoulli(const at::TensorBase& on, const KeyedBernoulli& draws) {
-  for_each_item(on, draws.steps(), draws);
+void keyed_draws(const at::TensorBase& on, const KeyedDraw& draw) {
+  for_each_item(on, on.numel(), draw);
 }
 
 }  // namespace anyshard::cuda

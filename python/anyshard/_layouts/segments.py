@@ -17,7 +17,7 @@ def owners_of(runs: _C.Runs, index: Tensor) -> Tensor:
     return torch.searchsorted(ends, index % max(runs.period, 1), right=True) % runs.ranks
 
 
-def _dealt(owners: Tensor, lengths: Tensor, ranks: int, repeat: int = 1) -> _C.Runs:
+def dealt(owners: Tensor, lengths: Tensor, ranks: int, repeat: int = 1) -> _C.Runs:
     """Runs are dealt to the ranks in turn, so a new round starts wherever the owner goes down."""
     owners, lengths = owners[lengths > 0], lengths[lengths > 0]
     rounds = (owners.diff(prepend=owners[:1]) < 0).cumsum(0)
@@ -29,7 +29,7 @@ def _dealt(owners: Tensor, lengths: Tensor, ranks: int, repeat: int = 1) -> _C.R
 def reversed_runs(runs: _C.Runs) -> _C.Runs:
     sizes = _sizes(runs)
     owners = torch.arange(len(sizes), device="cpu") % runs.ranks
-    return _dealt(owners.flip(0), sizes.flip(0), runs.ranks, runs.repeat)
+    return dealt(owners.flip(0), sizes.flip(0), runs.ranks, runs.repeat)
 
 
 def held_by(owner: int, length: int, ranks: int) -> _C.Runs:
@@ -85,4 +85,4 @@ class Segments:
 
     def resized(self, lengths: Tensor) -> dict[int, _C.Runs]:
         """The cuts of a dimension with the same segments, at these lengths."""
-        return {m: _dealt(self.owners[m], lengths, runs.ranks) for m, runs in self._cuts.items()}
+        return {m: dealt(self.owners[m], lengths, runs.ranks) for m, runs in self._cuts.items()}

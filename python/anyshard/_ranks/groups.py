@@ -3,6 +3,7 @@
 import itertools
 import threading
 import weakref
+from collections.abc import Callable
 from typing import TypeAlias
 
 import torch.distributed as dist
@@ -15,6 +16,9 @@ from anyshard._torch.distributed import DEFAULT_GROUP_AT, backend_for, group_nam
 
 GroupLike: TypeAlias = dist.ProcessGroup | DeviceMesh | None
 
+# Each is called with a process group and its native state, when that is made.
+on_new_group: list[Callable[[dist.ProcessGroup, _C.Group], None]] = []
+_process_groups = weakref.WeakValueDictionary[int, dist.ProcessGroup]()
 _registering = threading.RLock()
 _STAND_IN, _UNNAMED, _numbers = _C.Group.stand_in().name, "unnamed-", itertools.count()
 
@@ -77,7 +81,17 @@ def _register(group: object) -> _C.Group:
             state.name = _name_of(group)
             _C.remember_group(group, state)
             weakref.finalize(group, _release, id(group))  # runs at exit too
+            if isinstance(group, dist.ProcessGroup):
+                _process_groups[id(group)] = group
+                for visit in on_new_group:
+                    visit(group, state)
         return state
+
+
+def for_each_group(visit: Callable[[dist.ProcessGroup, _C.Group], None]) -> None:
+    for key, state in _C.known_groups().items():
+        if (group := _process_groups.get(key)) is not None:
+            visit(group, state)
 
 
 def _name_of(group: dist.ProcessGroup | _NoGroup) -> str:

@@ -29,5 +29,17 @@ def subgroup(ranks: Sequence[int], like: dist.ProcessGroup, device_type: str) ->
     return known[key]
 
 
+def ranks_of(group: dist.ProcessGroup) -> Sequence[int]:
+    """Its ranks in the job, or none if it has been destroyed."""
+    for known in _by_world.values():
+        for (ranks, _), each in known.items():
+            if each is group:
+                return ranks
+    try:
+        return dist.get_process_group_ranks(group)
+    except KeyError:
+        return ()
+
+
 def subgroups_to_end_with(world: dist.ProcessGroup) -> list[dist.ProcessGroup]:
     return list(_by_world.pop(world, {}).values())

@@ -11,7 +11,7 @@ from anyshard._sharded.api.state_dict import full_state_dict
 from anyshard._sharded.core import executor
 from anyshard._sharded.core.registry import register_rule
 from anyshard._sharded.core.tensor import ShardedTensor
-from anyshard._sharded.interop import data_parallel, tracing  # noqa: F401
+from anyshard._sharded.interop import data_parallel, optimizers, tracing  # noqa: F401
 from anyshard._sharded.interop.dtensor import from_dtensor
 from anyshard._sharded.rules import table
 from anyshard._sharded.rules.engine import rows, selection

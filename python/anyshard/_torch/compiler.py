@@ -80,3 +80,9 @@ def keep_in_order(library: torch.library.Library, operator: str) -> None:
     """Marks an operator as having side effects, so that the compiler never reorders, repeats or
     drops it."""
     library._register_effectful_op(operator, torch._library.effects.EffectType.ORDERED)
+
+
+@never_compiled_itself
+def is_compiler_watching() -> bool:
+    """Whether the caller runs beneath `torch.compile`, which may compile what it calls."""
+    return torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None

@@ -31,15 +31,17 @@ class Watching(TorchDispatchMode):
         return self.watch(func, args, kwargs or {})
 
 
-class ReplacingRandom(Watching):
-    """A context in which `draw(operator, *args)` stands in for each that draws random numbers."""
+class RefusingRandom(Watching):
+    """A context in which an operator that draws random numbers raises `error`."""
 
-    def __init__(self, draw: Function) -> None:
+    def __init__(self, error: Exception) -> None:
         super().__init__()
-        self._draw = draw
+        self._error = error
 
     def watch(self, func: Any, args: Any, kwargs: Any) -> Any:
-        return self._draw(func, *args) if is_random(func) else func(*args, **kwargs)
+        if is_random(func):
+            raise self._error
+        return func(*args, **kwargs)
 
 
 def without_modes() -> contextlib.AbstractContextManager[Any]:

@@ -45,3 +45,11 @@ def strided_shard_class() -> Any:
     from torch.distributed.tensor.placement_types import _StridedShard  # takes a second
 
     return _StridedShard
+
+
+def enclosing_mesh(one: dist.DeviceMesh, other: dist.DeviceMesh) -> dist.DeviceMesh | None:
+    """The mesh with the dimensions of both, if they are different slices of one."""
+    root, names = one._get_root_mesh(), (one.mesh_dim_names or (), other.mesh_dim_names or ())
+    if root != other._get_root_mesh() or set(names[0]) & set(names[1]):
+        return None
+    return root[tuple(name for name in root.mesh_dim_names or () if name in names[0] + names[1])]

@@ -1,10 +1,14 @@
 """A module's private tables."""
 
-from collections.abc import Sequence
+import functools
+import types
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from anyshard._torch.compiler import never_compiled_itself
 
 
 def remove_forward_hooks(module: torch.nn.Module) -> None:
@@ -47,3 +51,42 @@ def unwrapped(model: Any) -> Any:
     if isinstance(model, torch.nn.parallel.DistributedDataParallel):
         return unwrapped(model.module)
     return unwrapped(model._orig_mod) if "_orig_mod" in model._modules else model
+
+
+def own_parameters(module: torch.nn.Module) -> list[tuple[str, Tensor]]:
+    return [(name, x) for name, x in dict.items(module._parameters) if x is not None]
+
+
+def table_of_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def replace_table_of_parameters(module: torch.nn.Module, kind: type[dict[str, Any]]) -> None:
+    if type(module._parameters) is dict and module._parameters:
+        module._parameters = kind(module._parameters)
+
+
+def is_compiled_wrapper(module: torch.nn.Module) -> bool:
+    return "_orig_mod" in module._modules
+
+
+@never_compiled_itself
+def usual_call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Runs the module's hooks and its `forward`."""
+    return type(module)._call_impl(module, *args, **kwargs)
+
+
+def replace_call(
+    module: torch.nn.Module, call: Callable[..., Any], around_compiled: Callable[[Any], Any]
+) -> None:
+    """Makes `module(...)` run `call(module, ...)`, around its hooks too. If `module.compile()` has
+    been called, its result goes through `around_compiled`."""
+    if "_call_impl" not in vars(module):
+        vars(module)["_call_impl"] = types.MethodType(call, module)
+        if module._compiled_call_impl:
+            module._compiled_call_impl = around_compiled(module._compiled_call_impl)
+
+
+def replace_apply(module: torch.nn.Module, apply: Callable[..., Any]) -> None:
+    """Makes `to`, `to_empty` and their like call `apply(the usual method, ...)`."""
+    vars(module)["_apply"] = functools.partial(apply, module._apply)

@@ -68,7 +68,9 @@ _LOCAL: dict[str, Callable[..., Any]] = {
     ),
     "unsaid_gradient": _of_shape,
     "resample": _of_shape,
-    "keyed_bernoulli": lambda key, shape, *_: key.new_empty(shape, dtype=torch.bool),
+    "keyed_draws": lambda key, rows, columns, dtype, _: key.new_empty(
+        (*rows.shape, *columns.shape), dtype=dtype
+    ),
     "with_gradient_of": _like_first,
     "with_compared_gradient": _like_first,
     "product": lambda x, weight: x.new_empty((x.shape[0], weight.shape[0])),

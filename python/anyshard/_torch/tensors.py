@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor
 from torch._subclasses import FakeTensorMode
 from torch.utils import _pytree
@@ -132,3 +133,23 @@ def snapshot(x: Tensor) -> Tensor:
         return torch._lazy_clone(x)
     except RuntimeError:  # memory that torch's own allocators did not give, such as a mapped file
         return x.clone()
+
+
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+
+# The id of the running backward pass, or -1.
+backward_id: Callable[[], int] = torch._C._current_graph_task_id
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def hooks_for_saved_tensors() -> Any:
+    """The innermost pair of `saved_tensors_hooks`, or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def is_end_of_recomputation(error: BaseException) -> bool:
+    """Activation checkpointing raises this once it has all that backward needs."""
+    return isinstance(error, torch.utils.checkpoint._StopRecomputationError)

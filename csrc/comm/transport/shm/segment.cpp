@@ -8,6 +8,7 @@
 #include <array>
 #include <cerrno>
 #include <system_error>
+#include <utility>
 
 #include "layout/errors.h"
 
@@ -97,7 +98,11 @@ std::shared_ptr<std::byte> Segment::reserve(int64_t offset, int64_t bytes) const
 
 Segment::~Segment() {
   if (data_ != nullptr) munmap(data_, bytes_);
-  close(fd_);
+  close_file();
+}
+
+void Segment::close_file() {
+  if (fd_ >= 0) close(std::exchange(fd_, -1));
 }
 
 void Segment::claim(int64_t rank) const {

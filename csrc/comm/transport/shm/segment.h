@@ -25,7 +25,10 @@ class Segment {
   ~Segment();
 
   [[nodiscard]] std::byte* data() const { return data_; }
+  [[nodiscard]] int64_t size() const { return bytes_; }
   [[nodiscard]] int fd() const { return fd_; }
+  // Keeps only the mapping, for a segment that all ranks have opened and that has no locks.
+  void close_file();
 
   // Maps some of the spare bytes, from the start of a page. Any rank may, at any time.
   [[nodiscard]] std::shared_ptr<std::byte> reserve(int64_t offset, int64_t bytes) const;

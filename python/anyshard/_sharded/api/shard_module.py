@@ -21,6 +21,8 @@ from anyshard._sharded.interop import gradients
 from anyshard._torch.compiler import never_compile
 from anyshard._torch.tensors import as_pieces, change_hooks, is_view, mark_as_parameter
 
+# On each part of a fully sharded module: its settings. Its forward runs on a smaller mesh.
+WITHIN_COPY = "_anyshard_fully_sharded"
 _M = TypeVar("_M", bound=nn.Module)
 
 
@@ -58,7 +60,7 @@ def shard_module(
         id(x): x.detach() if id(x) in chosen and (is_view(x) or not x.is_leaf) else x
         for x in tensors.values()
     }
-    with_gradients = _first_ranks_flags(
+    with_gradients = first_ranks_flags(
         [x.is_leaf and x.grad is not None for x in distinct.values()], mesh
     )
     for (key, tensor), has_gradient in zip(distinct.items(), with_gradients, strict=True):
@@ -75,7 +77,7 @@ def shard_module(
     return module
 
 
-def _first_ranks_flags(flags: list[bool], mesh: Mesh) -> list[bool]:
+def first_ranks_flags(flags: list[bool], mesh: Mesh) -> list[bool]:
     group, positions = mesh.everyone
     rows = _C.share(group, flags, "shard_module", f"({len(flags)} parameters and buffers)")
     return list(map(bool, rows[positions.index(0)]))
@@ -96,7 +98,12 @@ def _shard(x: Tensor, mesh: Mesh, placements: Sequence[Any] | None, has_gradient
         x.copy_(values.to_local())
         if x.is_leaf:
             x.grad = None if grad is None else grad.to_local().to(x.device)
-        return
+    else:
+        become_piece(x, values, grad)
+
+
+def become_piece(x: Tensor, values: ShardedTensor, grad: ShardedTensor | None) -> None:
+    """Turns `x` itself into `values`, so that it keeps its hooks and its place in an optimizer."""
     x.grad = None
     if isinstance(x, nn.Parameter):
         mark_as_parameter(x)
@@ -119,4 +126,7 @@ def _place_output(
             f"outputs places a tensor, or the first of a tuple, but {type(module).__name__} "
             f"returned a {type(result).__name__}"
         )
-    return to_spec(result, spec_for(mesh, result.shape, placements))
+    target = spec_for(mesh, result.shape, placements)
+    if (settings := vars(module).get(WITHIN_COPY)) and settings.mesh is mesh and settings.others:
+        target = settings.within_copy(target)
+    return to_spec(result, target)

@@ -138,7 +138,7 @@ def before_saving(state: Any, caller: str, ranks: Collection[int] | None = None)
         # DDP's replicas have the same parameters, and each its own running statistics.
         dims = mesh.native.dims & ~new(mesh).joined([of(x) for _, x in own]).data_parallel
         claims = [
-            new(mesh).with_saved(x, f"the entry {name!a}", dims)
+            new(mesh).with_saved(x, f"the entry {name!a}", dims & ~mesh.own_buffers)
             for name, x in entries
             if type(x) is not ShardedTensor
         ]

@@ -1,10 +1,9 @@
-"""Random numbers that agree between replicas and differ between shards, however ranks were seeded."""
+"""Random numbers that depend on an element's global index, and not on the layout or on how the other
+ranks were seeded."""
 
 import contextlib
 import random
-import zlib
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,10 +16,11 @@ from anyshard._torch import dispatching
 from anyshard._torch.dispatching import Function
 
 _MOST_KEYS = 2**62
+_MOST_RUNS = 8
 _NO_REPLAY = (
     "this operation on a ShardedTensor is random, or has no rule and may be. It reseeds a generator, "
-    "which a CUDA graph or a traced graph cannot replay. The dropouts and bernoulli_(p) can be "
-    "captured. Attention with dropout_p can be traced where torch has no fused kernel for it."
+    "which a CUDA graph or a traced graph cannot replay. The dropouts, fills such as normal_, and "
+    "rand_like and its like can be captured, unless they are given a generator."
 )
 
 
@@ -58,35 +58,73 @@ def _in_first_ranks_state(generator: torch.Generator, spec: Spec) -> Iterator[No
         generator.set_state(own)
 
 
-def _key(spec: Spec, device: torch.device) -> tuple[Tensor, int]:
-    """A seed as a tensor, so that a graph draws anew at each replay, and a number for this shard. The
-    seed comes from the default generator, which activation checkpointing restores. Replicas take the
-    first one's."""
+@contextlib.contextmanager
+def state_kept(device: torch.device) -> Iterator[torch.Generator]:
+    """Gives the device's generator, and puts its state back afterwards."""
+    if _C.is_traced() or _C.is_capturing(device):
+        raise NoRuleError(_NO_REPLAY)
+    generator = default_generator(device)
+    state = generator.get_state()
+    try:
+        yield generator
+    finally:
+        generator.set_state(state)
+
+
+def _seed(spec: Spec, device: torch.device, generator: torch.Generator | None) -> int:
+    """Every rank draws one, so that a recomputation under activation checkpointing gets the same
+    again, and the first rank's counts. On a GPU, unless a generator is given, only replicas share a
+    seed: shards wait for no one."""
+    if _C.is_traced() or _C.is_capturing(device):
+        raise NoRuleError(_NO_REPLAY)
+    source = generator or torch.default_generator
+    seed = int(torch.randint(_MOST_KEYS, (), generator=source, device=source.device))
+    is_own = not generator and spec.mesh.goes_by_backend(device)
+    for group in _groups_of_replicas(spec) if is_own else spec.mesh.groups:
+        seed = _C.share(group, [seed], "a random seed", "")[0][0]
+    return seed
+
+
+def key_for(spec: Spec, device: torch.device, generator: torch.Generator | None = None) -> Tensor:
+    """A seed as a tensor, for `keyed_draws`. On a GPU and in a graph the host never reads it, so
+    each replay draws anew."""
+    if generator or not (_C.is_traced() or spec.mesh.goes_by_backend(device)):
+        return torch.full((1,), _seed(spec, device, generator), device=device)
     key = torch.randint(_MOST_KEYS, (1,), device=device)
     for group in _groups_of_replicas(spec):
         key = _C.all_gather(group, key, 0, [1] * group.size, None, None, False, False)[:1]
-    return key, zlib.crc32(str(_place(spec)).encode())
+    return key
 
 
-def _by_key(spec: Spec, device: torch.device, operator: Any, *args: Any) -> Any:
-    """What a graph holds for the draws that dropout within attention makes."""
-    if operator is torch.ops.aten.bernoulli_.float:
-        x, *chance = args
-        return x.copy_(_C.keyed_bernoulli(*_key(spec, device), x.shape, *chance or [0.5]))
-    if operator is torch.ops.aten.native_dropout.default and args[2] and args[1] < 1:
-        kept = _C.keyed_bernoulli(*_key(spec, device), args[0].shape, 1 - args[1])
-        return args[0] * kept / (1 - args[1]), kept
-    if operator is torch.ops.aten.randint.default and args == (_MOST_KEYS, [1]):  # the ring's seed
-        key, shard = _key(spec, device)
-        return key ^ shard << 29
-    raise NoRuleError(_NO_REPLAY)
+def _held(spec: Spec, dim: int, device: torch.device) -> Tensor:
+    """This rank's indices. A few runs are made on the device, which a CUDA graph can capture."""
+    runs = spec.stretches(dim) if spec.cutting(dim) else [(0, spec.shape[dim])]
+    if len(runs) > _MOST_RUNS:
+        return spec.indices(dim, device)
+    parts = [torch.arange(start, start + n, device=device) for start, n in runs or [(0, 0)]]
+    return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+
+def starts_of_rows(spec: Spec, width: int, device: torch.device) -> Tensor:
+    """The global index of each row's first element, if the last dimension had this `width`."""
+    rows = torch.zeros((), dtype=torch.int64, device=device)
+    for dim, length in enumerate(spec.shape[:-1]):
+        rows = rows.unsqueeze(-1) * length + _held(spec, dim, device)
+    return rows * width
+
+
+def keyed_draws(key: Tensor, spec: Spec, dtype: torch.dtype, chance: float = 0.0) -> Tensor:
+    """This rank's piece of the tensor that `key` stands for: see csrc/kernels/keyed_draws.h."""
+    if not spec.shape:
+        return keyed_draws(key, spec.dense((1,)), dtype, chance).view(())
+    rows = starts_of_rows(spec, spec.shape[-1], key.device)
+    return _C.keyed_draws(key, rows, _held(spec, len(spec.shape) - 1, key.device), dtype, chance)
 
 
 def seeding(call: Function, spec: Spec, device: torch.device) -> Function:
-    """The first rank draws a seed, and each mixes in its coordinates along the sharded dimensions.
+    """For an operation that cannot draw by key: runs it on a generator whose seed has this rank's
+    coordinates along the sharded dimensions mixed in.
 
-    Every rank draws, so a recomputation under activation checkpointing gets the same seed again.
-    On a GPU, unless a generator is given, only replicas share a seed: shards wait for no one.
     A replicated result needs no seed: it is what the first rank would draw in one process.
     """
     place = _place(spec)
@@ -95,39 +133,19 @@ def seeding(call: Function, spec: Spec, device: torch.device) -> Function:
         if _C.is_capturing(device):
             raise NoRuleError(_NO_REPLAY)
         if _C.is_traced():
-            with dispatching.ReplacingRandom(partial(_by_key, spec, device)):
+            with dispatching.RefusingRandom(NoRuleError(_NO_REPLAY)):
                 return call(*args, **kwargs)
         own = default_generator(device)
-        given = [x for x in (*args, *kwargs.values()) if isinstance(x, torch.Generator)]
+        given = next((x for x in (*args, *kwargs.values()) if isinstance(x, torch.Generator)), None)
         if not place:
-            with _in_first_ranks_state(given[0] if given else own, spec):
+            with _in_first_ranks_state(given or own, spec):
                 return call(*args, **kwargs)
-        source = given[0] if given else torch.default_generator
         if given:
-            args = tuple(own if x is source else x for x in args)
-            kwargs = {key: own if x is source else x for key, x in kwargs.items()}
-        seed = int(torch.randint(2**62, (), generator=source, device=source.device))
-        is_own = not given and spec.mesh.goes_by_backend(device)
-        for group in _groups_of_replicas(spec) if is_own else spec.mesh.groups:
-            seed = _C.share(group, [seed], "a random seed", "")[0][0]
-        state = own.get_state()
-        own.manual_seed(random.Random(f"{seed} {place}").getrandbits(63))
-        try:
+            args = tuple(own if x is given else x for x in args)
+            kwargs = {key: own if x is given else x for key, x in kwargs.items()}
+        seed = _seed(spec, device, given)
+        with state_kept(device):
+            own.manual_seed(random.Random(f"{seed} {place}").getrandbits(63))
             return call(*args, **kwargs)
-        finally:
-            own.set_state(state)
 
     return call if device.type == "meta" else seeded
-
-
-def bernoulli_fill(call: Function, spec: Spec, device: torch.device) -> Function:
-    """`x.bernoulli_(p)`, of which every dropout is made. On a GPU and in a graph it draws by key."""
-    seeded = seeding(call, spec, device)
-
-    def fill(piece: Tensor, p: float = 0.5, *, generator: torch.Generator | None = None) -> Any:
-        is_on_gpu = spec.mesh.goes_by_backend(device) and _C.can_draw_by_key(piece)
-        if generator or not (is_on_gpu or _C.is_traced()):
-            return seeded(piece, p, generator=generator)
-        return piece.copy_(_C.keyed_bernoulli(*_key(spec, piece.device), piece.shape, p))
-
-    return call if device.type == "meta" else fill

@@ -74,6 +74,9 @@ def _new_tensor(like: Tensor, data: Any, **kwargs: Any) -> Any:
 def _sparse_tensor(refuse: Function, skipped: int, /, *args: Any, **kwargs: Any) -> Any:
     """`sparse_coo_tensor` and a sparse tensor's `new`, as optimizers call them on its entries."""
     given = args[skipped:]
+    if skipped and all(type(n) is int for n in given):  # `x.new(n)`, as in LBFGS, reads nothing
+        with as_pieces():
+            return args[0].new_empty(given or (0,), **kwargs)
     if kwargs or len(given) != 3 or type(given[0]) is not ShardedTensor or _all_whole(*args):
         return refuse(*args, **kwargs)
     return sparse.from_entries(*given[:2], tuple(given[2]))

@@ -133,7 +133,14 @@ def retain_grad(func: Function, x: ShardedTensor) -> None:
 
 
 def with_labels(hook: Callable[[Any], Any], spec: Spec) -> Callable[[Any], Any]:
-    return lambda grad: piece_of(hook(labelled(grad, spec)), spec)
+    """A hook that has labels already gets the new spec in place of its old one."""
+    is_labelled = isinstance(hook, partial) and hook.func is _call_hook
+    return partial(_call_hook, hook.args[0] if is_labelled else hook, spec)  # type: ignore[attr-defined]
+
+
+def _call_hook(hook: Callable[[Any], Any], spec: Spec, grad: Tensor | None) -> Any:
+    """A fully sharded parameter that no rank has used gets None."""
+    return None if grad is None else piece_of(hook(labelled(grad, spec)), spec)
 
 
 def register_hook(func: Function, x: ShardedTensor, hook: Callable[[Any], Any]) -> Any:

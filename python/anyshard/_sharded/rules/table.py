@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from anyshard._sharded.core.registry import Rule, Use, Way, functions_of
-from anyshard._sharded.core.seeds import bernoulli_fill
 from anyshard._sharded.rules.engine import batched, decomposition, gathering, writes
 from anyshard._sharded.rules.engine.decomposition import decomposed
 from anyshard._sharded.rules.engine.pointwise import elementwise
@@ -43,6 +42,7 @@ from anyshard._sharded.rules.nn import (
     vocab,
 )
 from anyshard._sharded.rules.shape import cat, pad, rearranging, strided, views
+from anyshard._sharded.rules.tensor import distributions
 from anyshard._sharded.rules.tensor import casts, metadata, multinomial, optimizers, random, sparse
 from anyshard._torch import tensors
 from anyshard._torch.dispatching import Function
@@ -70,6 +70,16 @@ def _pools(n: int, reduce: str) -> list[Row]:
         step(names + natives, partial(pool.pool, **options)),
         step(adaptive, partial(interpolate.adaptive_pool, **options), autocast="composite"),
     ]
+
+
+def _fill(name: str, distribution: Any) -> Row:
+    rule = partial(random.fill, distribution=distribution)
+    return step(name, rule, always=True, first=Use.OVERWRITTEN)
+
+
+def _like(name: str, method: Any, distribution: Any) -> Row:
+    rule = partial(random.like, method=method, distribution=distribution)
+    return step(name, rule, always=True, first=Use.SHAPE)
 
 
 def _dropouts(name: str, **options: Any) -> list[Row]:
@@ -388,16 +398,21 @@ TABLE = [
     composite("is_coalesced", sparse.is_coalesced),
 
     # Random numbers
-    step(
-        ["cauchy_", "exponential_", "geometric_", "log_normal_", "normal_", "random_", "uniform_"],
-        random.fill, always=True, first=Use.OVERWRITTEN,
-    ),
-    step("bernoulli_", partial(random.fill, drawing=bernoulli_fill), always=True, first=Use.OVERWRITTEN),
-    step(["rand_like", "randn_like", "randint_like"], random.like, always=True, first=Use.SHAPE),
-    step([
-        "bernoulli", "binomial", "native_dropout", "normal", "poisson", "rrelu", "rrelu_",
-        "aten._standard_gamma",
-    ], random.elementwise, always=True),
+    _fill("bernoulli_", distributions.bernoulli),
+    _fill("cauchy_", distributions.cauchy),
+    _fill("exponential_", distributions.exponential),
+    _fill("geometric_", distributions.geometric),
+    _fill("log_normal_", distributions.log_normal),
+    _fill("normal_", distributions.normal),
+    _fill("random_", distributions.integers),
+    _fill("uniform_", distributions.uniform),
+    _like("rand_like", Tensor.uniform_, distributions.uniform),
+    _like("randint_like", Tensor.random_, distributions.integers),
+    _like("randn_like", Tensor.normal_, distributions.normal),
+    step("bernoulli", partial(random.keyed, distribution=random.by_chances), always=True),
+    step("normal", partial(random.keyed, distribution=random.around_means), always=True),
+    native("native_dropout", random.native_dropout),
+    step(["binomial", "poisson", "rrelu", "rrelu_", "aten._standard_gamma"], random.elementwise, always=True),
     batch("aten._sample_dirichlet", "... _ -> ...", random=True),
     step("multinomial", multinomial.multinomial, always=True),
     step(["svd_lowrank", "pca_lowrank", "lobpcg"], gathering.seeded_on_replicas, always=True),

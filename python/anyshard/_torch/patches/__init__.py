@@ -18,12 +18,17 @@ from anyshard._torch.patches.compiler import (
     name_direct_calls,
 )
 from anyshard._torch.patches.distributed import (
+    before_collectives,
     before_ending_group,
     before_fsdp_takes,
     register_backend,
     zero_inputs_of_shape_inference,
 )
-from anyshard._torch.patches.dynamo import before_compiled_attribute, follow_dynamo
+from anyshard._torch.patches.dynamo import (
+    before_compiled_attribute,
+    follow_dynamo,
+    replace_parameters_in_graphs,
+)
 from anyshard._torch.patches.frameless import frameless
 from anyshard._torch.patches.native_calls import (
     add_shortcuts,
@@ -34,10 +39,13 @@ from anyshard._torch.patches.native_calls import (
     intercept_process_groups,
     intercept_setters,
 )
+from anyshard._torch.patches.optimizers import around_lbfgs_update, share_out_muon
 
 __all__ = [
     "add_shortcuts",
+    "around_lbfgs_update",
     "before_checkpointing",
+    "before_collectives",
     "before_compiled_attribute",
     "before_ending_group",
     "before_fsdp_takes",
@@ -57,6 +65,8 @@ __all__ = [
     "lower_in_inductor",
     "name_direct_calls",
     "register_backend",
+    "replace_parameters_in_graphs",
+    "share_out_muon",
     "stage_for_checkpoints",
     "watch_functions",
     "wrap_node_hooks",

@@ -61,3 +61,20 @@ def zero_inputs_of_shape_inference() -> None:
     module: Any = importlib.import_module("torch.distributed.pipelining._utils")
     if make := getattr(module, "_make_tensor_from_meta", None):  # older releases fill them
         module._make_tensor_from_meta = lambda *args, **kwargs: make(*args, **kwargs).zero_()
+
+
+def before_collectives(check: Callable[[dist.ProcessGroup], None]) -> None:
+    """`check` gets the group of each collective, send and receive of `torch.distributed`."""
+
+    def checking(method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def checked(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
+            check(group)
+            return method(group, *args, **kwargs)
+
+        return checked
+
+    starts = "all", "_all", "reduce", "_reduce", "broadcast", "gather", "scatter", "send", "recv"
+    for name in list(vars(dist.ProcessGroup)):
+        if name.startswith(starts) or name.endswith("barrier"):
+            setattr(dist.ProcessGroup, name, checking(getattr(dist.ProcessGroup, name)))

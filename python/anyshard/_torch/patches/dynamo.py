@@ -286,3 +286,17 @@ def before_compiled_attribute(name: str, replace: Function) -> None:
         return replace(compiled, value) if asked == name else value
 
     OptimizedModule.__getattr__ = attribute  # type: ignore[method-assign]
+
+
+def replace_parameters_in_graphs(kind: type, replace: Callable[[Tensor], Tensor]) -> None:
+    """Where Dynamo reads a module's parameter of this `kind`, it takes `replace(parameter)`. The
+    module must then hold that too."""
+    from torch._dynamo.variables.builder import VariableBuilder
+
+    usual = VariableBuilder.__call__
+
+    def build(builder: Any, value: Any) -> Any:
+        is_parameter = type(value) is kind and "_parameters" in builder.source.name
+        return usual(builder, replace(value) if is_parameter else value)
+
+    VariableBuilder.__call__ = build  # type: ignore[method-assign, assignment]

@@ -18,7 +18,7 @@ from anyshard._layouts.layout import Cut, Part
 from anyshard._sharded.core.caches import cached
 from anyshard._sharded.core.moves import to_spec
 from anyshard._sharded.core.registry import operation
-from anyshard._sharded.core.seeds import seeding
+from anyshard._sharded.core.seeds import key_for, seeding, starts_of_rows
 from anyshard._sharded.core.spec import Ints, Spec
 from anyshard._sharded.core.step import Function, Kind, Operand, Step, at, composite, operands_in
 from anyshard._sharded.rules.engine import gathering, replicated, roles
@@ -43,12 +43,19 @@ def attention(
     dropout_p: float = 0.0, is_causal: bool = False, *, scale: Any = None, enable_gqa: bool = False,
 ) -> Step:  # fmt: skip
     operands = operands_in(query, key, value, attn_mask)
-    if replicated.needs_no_rule([query], operands):
+    is_keyed = _draws_by_key(query, dropout_p) and not (is_causal and attn_mask is not None)
+    if replicated.needs_no_rule([query], operands) and not is_keyed:
         step = replicated.on_replicas(func, [query], {}, operands)
         return step._replace(call=seeding(func, step.result, query.device)) if dropout_p else step
     if is_causal and attn_mask is not None:
         return composite(gathering.gathered)
     return _attention(func, operands, enable_gqa, _Options(is_causal, scale, dropout_p))
+
+
+def _draws_by_key(query: Operand, dropout: float) -> bool:
+    """The ring's dropout is the same in every layout. A GPU's fused kernel is not, but is far quicker.
+    On the CPU torch has no fused kernel with dropout."""
+    return bool(dropout) and query.device.type == "cpu"
 
 
 @operation
@@ -90,9 +97,10 @@ def _attention(
         back = _by_head(home.output) if grouped else home.output
         step = step._replace(then=partial(to_spec, target=back))
     # A piece does not know where its rows lie, so torch's own call cannot be causal on it.
-    if is_own or along or (options.causal and result.cutting(len(result.shape) - 2)):
-        step = step._replace(call=_ring(targets[1], result, along, options, query), arguments=())
-    elif empty := emptied(result):
+    is_causal_cut = options.causal and result.cutting(len(result.shape) - 2)
+    if is_own or along or is_causal_cut or _draws_by_key(query, options.dropout):
+        return step._replace(call=_ring(targets[1], result, along, options, query), arguments=())
+    if empty := emptied(result):
         if grouped and len(result.shape) - 3 in empty:
             func = partial(_with_one_key_head, func)
         step = step._replace(call=on_one_row(func, placed, [empty]))
@@ -192,8 +200,12 @@ def _ring(
     def call(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Tensor:
         neighbours = mesh.neighbours(passing, "attention", settings)
         merging = mesh.links([m for m in along if m not in passing], "attention", settings)
+        seed = None
+        if options.dropout and not query.is_meta:
+            rows = starts_of_rows(result, keys.shape[-2], query.device)
+            seed = torch.cat([key_for(result, query.device), rows.flatten()])
         return ring.attend(
-            neighbours, merging, options.dropout, options.scale, query, key, value, mask
+            neighbours, merging, options.dropout, options.scale, query, key, value, mask, seed
         )
 
     return call
