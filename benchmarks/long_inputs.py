@@ -153,7 +153,7 @@ def documents_time() -> Iterator[Row]:
     )
 
 
-def _growth(step: Contender) -> int:
+def growth(step: Contender) -> int:
     """The most that the step adds to any rank's resident memory."""
     forget_peak()
     before = resident("VmRSS")
@@ -166,7 +166,7 @@ def _growth(step: Contender) -> int:
 def _memory(work: str, ours: Contender, plain: Callable[[], Contender], most: float | None) -> Row:
     alone = _alone(plain() if dist.get_rank() == 0 else lambda: None)
     work = f"{work}, a rank of {dist.get_world_size()}"
-    return Row(work, "one process", _growth(ours), _growth(alone), most and 1 / most, "bytes")
+    return Row(work, "one process", growth(ours), growth(alone), most and 1 / most, "bytes")
 
 
 def _memories(side: int, tokens: int, most: tuple[float | None, float | None]) -> Iterator[Row]:

@@ -23,6 +23,7 @@ import backend
 import chart
 import collectives
 import compiled
+import fully_sharded
 import gpu
 import growth
 import layouts
@@ -69,6 +70,15 @@ SUITES = {
     "tp-plan": Suite([tp_plan.speed]),
     "tp-plan-memory": Suite([tp_plan.memory], environment={"MALLOC_MMAP_THRESHOLD_": "131072"}),
     "compiled": Suite([compiled.decoding, compiled.beside_dtensor]),
+    "fully-sharded": Suite([fully_sharded.equal_batches]),
+    "unequal-work": Suite([fully_sharded.unequal_passes, fully_sharded.slow_rank]),
+    "fully-sharded-tenfold": Suite([fully_sharded.tenfold]),
+    **{
+        f"fully-sharded-memory-{ranks}": Suite([fully_sharded.memory], ranks, environment=_NOTHING_KEPT)
+        for ranks in (2, 4, 8)
+    },
+    "muon": Suite([fully_sharded.muon]),
+    "long-context": Suite([fully_sharded.long_context]),
     "model": Suite([model.beside_dtensor]),
     "space": Suite([long_inputs.resnet_time, long_inputs.interpolation_time]),
     "sequence": Suite([long_inputs.attention_time, long_inputs.documents_time]),

@@ -12,19 +12,9 @@ from torch import nn
 
 import anyshard
 import jobs
-from anyshard import MismatchError, PeerError, comm
-from pool import EVERYWHERE, GATEWAYS, GPU, mesh_of, on_ranks, run, transport
-from training import (
-    Net,
-    assert_alike,
-    deterministic,
-    loss_of,
-    pair,
-    place,
-    sharded,
-    tokens_of,
-    whole,
-)
+from anyshard import PeerError, comm
+from pool import EVERYWHERE, GATEWAYS, GPU, mesh_of, on_ranks, run
+from training import Net, assert_alike, deterministic, loss_of, pair, place, sharded, tokens_of
 
 
 def step_of(model, passes):

@@ -8,7 +8,6 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-import torch.nn.functional as F
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.utils.checkpoint import checkpoint
@@ -19,8 +18,17 @@ from anyshard._fully_sharded.cuts import Cutter, has_its_cut
 from anyshard._fully_sharded.layers import layers_of
 from pool import EVERYWHERE, GATEWAYS, GPU, device, mesh_of, on_ranks, run
 from training import (
-    PLAN, Block, Net, assert_alike, deterministic, loss_of, mean_backward, pair, place, sharded,
-    tokens_of, whole,
+    PLAN,
+    Block,
+    Net,
+    assert_alike,
+    loss_of,
+    mean_backward,
+    pair,
+    place,
+    sharded,
+    tokens_of,
+    whole,
 )  # fmt: skip
 
 pytestmark = pytest.mark.internals

@@ -64,6 +64,16 @@ CASES = {
     "SFT, by name": ("SFT", TEXTS, {"use_cpu": False}, {"by_name": True}),
     "SFT, experts": ("SFT", TEXTS, {}, {"model": "MixtralForCausalLM"}),
     "SFT, 2 x 2": ("SFT", TEXTS, {}, {"mesh": (2, 2)}),
+    "SFT, data": ("SFT", TEXTS, {}, {"parallel": ["data"]}),
+    "SFT, data and sequence": (
+        "SFT",
+        TEXTS,
+        {},
+        {"parallel": ["data", "sequence"], "mesh": (2, 2)},
+    ),
+    "DPO, data and tensor": ("DPO", PAIRS, {}, {"parallel": ["data", "tensor"], "mesh": (2, 2)}),
+    "DPO, data, own reference": ("DPO", PAIRS, {}, {"parallel": ["data"], "own_reference": True}),
+    "GRPO, LoRA, data": ("GRPO", PROMPTS, ONLINE, LORA | {"parallel": ["data"]}),
     "DPO": ("DPO", PAIRS, {"sync_ref_model": True, "ref_model_sync_steps": 2}, {}),
     "DPO, precomputed": ("DPO", PAIRS, {"precompute_ref_log_probs": True}, {}),
     "DPO, own reference": ("DPO", PAIRS, {"use_weighting": True}, {"own_reference": True}),
@@ -99,7 +109,10 @@ def run_trl(case, start, folder, rank=None):
         as_under_torchrun(rank)
         kind, mesh = type("Mine", (models.Trainer, kind), {}), changes.get("mesh", (2,))
         shares, copies = (3, 1, 0)[: mesh[-1]], len(mesh)
-        model = models.load(start, dist.init_device_mesh("cpu", mesh), shares=shares)
+        if parallel := changes.get("parallel"):
+            copies = 2
+        mesh = dist.init_device_mesh("cpu", mesh)
+        model = models.load(start, mesh, parallel=parallel, shares=shares)
         torch.manual_seed(100 + rank)
         warnings.simplefilter("error", anyshard.GatherWarning)
 

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import gpt2_vocab_parallel
 import jobs
@@ -20,6 +21,16 @@ TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.
 )
 def test_short_examples_match_one_process(name, transport):
     assert max(jobs.run(lambda rank: importlib.import_module(name).main(), 3, transport)) < 2e-5
+
+
+@pytest.mark.ranks
+def test_pretraining_learns_and_matches_one_process():
+    def body(rank):
+        torch.manual_seed(rank)
+        return importlib.import_module("pretrain").main(12)
+
+    first, last, difference = jobs.run(body, 4)[0]
+    assert last < 0.8 * first and difference < 1e-6
 
 
 @pytest.mark.parametrize("torchrun", [False, True], ids=["spawn", "torchrun"])

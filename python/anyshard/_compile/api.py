@@ -8,6 +8,8 @@ import torch
 from torch import nn
 
 from anyshard._compile.capture import is_wanted
+from anyshard._fully_sharded.forward import run
+from anyshard._fully_sharded.team import place_of
 from anyshard._torch.compiler import never_compiled_itself
 from anyshard._torch.patches.dynamo import forget_frames_between_graphs
 
@@ -37,8 +39,17 @@ def compile(function_or_module: Any = None, **torch_compile_arguments: Any) -> A
         return compiled
     if isinstance(compiled, nn.Module):
         compiled.forward = wanting(compiled.forward)
+        # Torch's own containers are traced from outside their call, where no weight is whole yet.
+        if place_of(function_or_module):
+            compiled.forward = _in_forward_of(function_or_module, compiled.forward)
         return compiled
     return wanting(compiled)
+
+
+def _in_forward_of(module: nn.Module, function: Callable[..., Any]) -> Callable[..., Any]:
+    return functools.update_wrapper(
+        functools.partial(run, module, function, True), function, updated=()
+    )
 
 
 def wanting(function: _F) -> _F:

@@ -54,7 +54,7 @@ def _settings(
 ) -> Settings:
     if not isinstance(module, nn.Module):
         raise TypeError(f"fully_shard takes a module, not {type(module).__name__}")
-    if param_dtype is not None and not getattr(param_dtype, "is_floating_point", None) is True:
+    if param_dtype is not None and getattr(param_dtype, "is_floating_point", None) is not True:
         raise TypeError(f"param_dtype must be a floating dtype or None, not {param_dtype!r}")
     names = device_mesh.mesh_dim_names or ()
     if isinstance(mesh_dim, str) and mesh_dim not in names:
@@ -69,10 +69,14 @@ def _settings(
         if type(x) is ShardedTensor and device_mesh.ndim == 1 and names:
             if whole := enclosing_mesh(device_mesh, x.device_mesh):
                 return _settings(module, whole, names[0], shares, param_dtype)
+    check_order_of_ranks(device_mesh)
+    return Settings(device_mesh, m % device_mesh.ndim, shares, param_dtype)
+
+
+def check_order_of_ranks(device_mesh: DeviceMesh) -> None:
     ranks = device_mesh.mesh
     if any((ranks.diff(dim=d) < 0).any() for d in range(ranks.dim())):
         raise ValueError(f"fully_shard needs ranks that ascend along each mesh dimension: {ranks}")
-    return Settings(device_mesh, m % device_mesh.ndim, shares, param_dtype)
 
 
 def _check_parameters(module: nn.Module, settings: Settings) -> None:

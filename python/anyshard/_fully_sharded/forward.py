@@ -31,6 +31,7 @@ from anyshard._torch.tensors import (
     backward_id,
     hooks_for_saved_tensors,
     is_end_of_recomputation,
+    tree_flatten,
 )
 
 # Under autocast these only cast their weight. They get it cast, or autograd would keep that copy.
@@ -151,11 +152,18 @@ def in_session(module: nn.Module) -> Iterator[Session]:
 
 
 def ensure_root(module: nn.Module, settings: Settings) -> None:
-    """For a part of a fully sharded module that was copied, or has outlived the rest."""
+    """For a part of a fully sharded module that was copied, or taken out of it."""
     roots = list(team_of(settings).roots.values())
-    if ROOT not in vars(module) and not any(id(module) in root.modules for root in roots):
-        if not any(module is each for root in roots for each in modules.modules_of(root.module)):
-            vars(module)[ROOT] = Root(module, settings)
+    if ROOT in vars(module) or any(module in modules.modules_of(x.module) for x in roots):
+        return
+    vars(module)[ROOT] = Root(module, settings)
+
+
+def cut_new_weights(module: nn.Module) -> None:
+    """Does now what the next forward would, for parameters such as a new adapter's."""
+    for each in modules.modules_of(module):
+        if (root := vars(each).get(ROOT)) and root.signature != root.current_signature():
+            root.team.number([root])
 
 
 @never_compile
@@ -229,7 +237,7 @@ def _watch(result: Any, module: nn.Module, is_outermost: bool) -> None:
             turn_to(running, layer)
 
     with as_pieces():
-        for node in {x.grad_fn for x in _C.tensors_in(result)} - {None}:
+        for node in {x.grad_fn for x in tree_flatten(result)[0] if isinstance(x, Tensor)} - {None}:
             node.register_prehook(before_backward)
 
 
@@ -238,6 +246,25 @@ def run(
     module: nn.Module, function: Callable[..., Any], is_compiled: bool, /, *args: Any, **kwargs: Any
 ) -> Any:
     """Calls `function` as a part of the module's forward."""
+    if dealer := _dealer_for(module):
+        args, kwargs = dealer.whole((args, kwargs))
+        if share := dealer.share_of(module, args, kwargs):
+            result = share.join(_run(module, function, is_compiled, *share.args, **share.kwargs))
+            if result is not NotImplemented:
+                return result
+    return _run(module, function, is_compiled, *args, **kwargs)
+
+
+@never_compile
+def _dealer_for(module: nn.Module) -> Any:
+    team = team_of(vars(module)[PLACE].settings)
+    return team.session is None and team.dealer
+
+
+@never_compiled_itself
+def _run(
+    module: nn.Module, function: Callable[..., Any], is_compiled: bool, /, *args: Any, **kwargs: Any
+) -> Any:
     stack, is_outermost = _enter(module, is_compiled or is_compiler_watching())
     try:
         place = vars(module)[PLACE]

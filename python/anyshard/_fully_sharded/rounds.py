@@ -6,7 +6,6 @@ So a rank that is at another layer, or that is done, never leaves one waiting.
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 import torch

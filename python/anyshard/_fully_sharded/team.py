@@ -25,10 +25,11 @@ from anyshard._fully_sharded.weights import (
     is_cut_already,
 )
 from anyshard._sharded.core import origins
-from anyshard._torch.modules import modules_of, own_parameters, parameters_of
+from anyshard._torch.modules import CALL, modules_of, own_parameters, parameters_of
 from anyshard._torch.tensors import as_pieces
 
 ROOT, PLACE = "_anyshard_root", "_anyshard_place"  # attributes of modules
+MARKS = ROOT, PLACE, CALL
 
 
 @dataclasses.dataclass(eq=False)
@@ -39,10 +40,20 @@ class Place:
     casts_inputs: bool = False
     is_layer: bool = False
     is_in_layer: bool = False  # or is one
+    # So the root lives as long as any part, and not until each rank's next garbage collection.
+    root: "Root | None" = None
+
+    def __deepcopy__(self, _: Any) -> "Place":
+        return dataclasses.replace(self, root=None)
 
 
 def place_of(module: nn.Module) -> Place | None:
     return vars(module).get(PLACE)
+
+
+def settings_in(module: nn.Module) -> Settings | None:
+    """Those of its outermost part that is fully sharded."""
+    return next((place.settings for place in map(place_of, modules_of(module)) if place), None)
 
 
 class Root:
@@ -88,7 +99,8 @@ class Team:
         self.roots = weakref.WeakValueDictionary[int, Root]()
         self.session: Any = None
         self.steps = 0  # how many sessions there have been
-        self.sink: Any = None  # see wholes.py
+        self.sink: Any = None  # see gradients.py
+        self.dealer: Any = None  # splits the batch of each outermost call, within the Trainer
         self._numbered: list[int] = []
 
     def meet(self, caller: str) -> tuple[list[Root], bool]:
@@ -171,6 +183,7 @@ def _entries(root: Root) -> list[_Entry]:
         if place or len(entries) > count:
             place = vars(module).setdefault(PLACE, Place(settings))
             place.is_layer, place.is_in_layer = layer is module, layer is not None
+            place.root = root
             Team.prepare(module)
 
     root.modules = set()

@@ -1,7 +1,9 @@
 """python -m anyshard plan."""
 
 import argparse
+import collections
 import functools
+import itertools
 import math
 import re
 from pathlib import Path
@@ -12,6 +14,7 @@ from anyshard._layouts.placements import Replicate
 from anyshard._pictures.show import write
 from anyshard._pictures.subject import Subject, subject_of
 
+_BYTES_TO_TRAIN = 16
 # Of the numbers in a configuration, by their names. Planning takes time and memory for each.
 _LIMITS = {
     r"(.*_)?(layers?|blocks|depths?)": 4096,
@@ -22,8 +25,15 @@ _LIMITS = {
 
 def add_command(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a name on the hub, a folder, or a config.json")
-    parser.add_argument("--ranks", required=True, type=int)
-    parser.add_argument("--shares", type=_numbers, help="one for each rank, as in 2,1,1")
+    ranks = parser.add_mutually_exclusive_group(required=True)
+    ranks.add_argument("--ranks", type=int)
+    ranks.add_argument("--mesh", type=_lengths, help="its shape, as in 2,3")
+    parser.add_argument("--parallel", help="a job for each mesh dimension, as in data,tensor")
+    parser.add_argument(
+        "--shares",
+        type=_numbers,
+        help="one for each rank along the last mesh dimension, as in 2,1,1",
+    )
     parser.add_argument("--output", type=Path, help="a .txt, .html, .png, .svg or .pdf file")
     parser.set_defaults(run=functools.partial(_plan, parser))
 
@@ -37,23 +47,36 @@ def _numbers(text: str) -> list[float]:
         ) from None
 
 
+def _lengths(text: str) -> tuple[int, ...]:
+    try:
+        return tuple(map(int, text.split(",")))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!a} is not a shape, as in 2,3") from None
+
+
 def _plan(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> None:
     try:
         import transformers
 
         from anyshard.models._files.loading import config_of
-        from anyshard.models._planning.plans import MOST_RANKS, fractions_of, on_meta, plan_for
+        from anyshard.models._jobs import read_jobs
+        from anyshard.models._planning.plans import MOST_RANKS, fractions_of, on_meta
         from anyshard.models._quiet import quiet
 
-        if not 1 <= arguments.ranks <= MOST_RANKS:
-            raise ValueError(f"--ranks must be from 1 to {MOST_RANKS}, not {arguments.ranks}")
-        fractions = fractions_of(arguments.shares, arguments.ranks)
+        mesh = arguments.mesh or (arguments.ranks,)
+        if min(mesh) < 1 or math.prod(mesh) > MOST_RANKS:
+            option = "the ranks of --mesh" if arguments.mesh else "--ranks"
+            given = ",".join(map(str, mesh))
+            raise ValueError(f"{option} must be from 1 to {MOST_RANKS}, not {given}")
+        parallel = None if arguments.parallel is None else arguments.parallel.split(",")
+        jobs = read_jobs(parallel, arguments.shares, mesh)
+        fractions_of(arguments.shares, mesh[-1])  # checks their size
         with quiet():  # the log of `transformers` quotes the configuration as it is
             # A configuration object may already make a list with an entry for each layer.
             _check_sizes(transformers.PreTrainedConfig.get_config_dict(arguments.model)[0])
             model = on_meta(config_of(arguments.model, {}))
-            plan = plan_for(model, arguments.ranks, shares=arguments.shares)
-        write(_items(model, plan, fractions), arguments.output)
+            items = _items(model, jobs, mesh)
+        write(items, arguments.output)
     except Exception as error:  # a model checks its configuration with errors of any class
         parser.error("\n".join(map(_as_text, str(error).split("\n"))))
 
@@ -80,29 +103,78 @@ def _size(count: int) -> str:
     return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
 
 
-def _items(model: Any, plan: dict[str, Any], fractions: list[float]) -> list[Subject | str]:
-    ranks, weights = len(fractions), dict(model.named_parameters())
-    held, kinds = [0] * ranks, dict[str, Layout | None]()
+def _held(layouts: list[tuple[Layout, int]]) -> list[int]:
+    """For each rank, the sum of its pieces' sizes, each times its number."""
+    factors = collections.Counter[Layout]()
+    for layout, factor in layouts:
+        factors[layout] += factor
+    ranks = range(math.prod(layouts[0][0].mesh_shape)) if layouts else ()
+    return [sum(math.prod(x.local_shape(rank)) * n for x, n in factors.items()) for rank in ranks]
+
+
+def _pictures(
+    model: Any, cuts: dict[str, Any], mesh: tuple[int, ...], m: int
+) -> list[Subject | str]:
+    """Of the tensor-parallel cuts, which are along the mesh dimension `m`."""
+    kinds, weights = dict[str, Layout | None](), dict(model.named_parameters())
     for name, weight in weights.items():
-        layout = Layout(weight.shape, (ranks,), plan.get(name, [Replicate()]))
         kind = _as_text(re.sub(r"\.\d+\.", ".*.", name))
-        kinds.setdefault(kind, layout if name in plan else None)
-        for rank in range(ranks):
-            held[rank] += math.prod(layout.local_shape(rank)) * weight.itemsize
+        layout = Layout(weight.shape, mesh[m : m + 1], [cuts[name][m]]) if name in cuts else None
+        kinds.setdefault(kind, layout)
     alike: dict[Layout | None, list[str]] = {}
     for kind, cut in kinds.items():
         alike.setdefault(cut, []).append(kind)
-    total = sum(weight.nbytes for weight in weights.values())
-    whole = sum(weight.nbytes for name, weight in weights.items() if name not in plan)
-    items: list[Subject | str] = [
-        f"{type(model).__name__}: {_size(total)} in {model.dtype}, on {ranks} ranks. A picture is of "
-        "the first layer. In later ones, the ranks take turns at what does not divide."
-    ]
+    items: list[Subject | str] = []
     for cut, names in alike.items():
         items += ["\n".join(names), subject_of(cut)] if cut else []
-    items.append("\n".join([f"Replicated, {_size(whole)}:", *alike.get(None, [])]))
+    whole = sum(weight.nbytes for name, weight in weights.items() if name not in cuts)
+    title = "Replicated" if len(mesh) == 1 else f"Replicated along mesh dimension {m}"
+    return [*items, "\n".join([f"{title}, {_size(whole)}:", *alike.get(None, [])])]
+
+
+def _items(model: Any, jobs: Any, mesh: tuple[int, ...]) -> list[Subject | str]:
+    from anyshard._fully_sharded.layers import layers_of
+    from anyshard.models._jobs import tensor_plan, with_data_cuts
+    from anyshard.models._planning.plans import fractions_of
+
+    fractions = [
+        fractions_of(jobs.shares.get(job), n) if job in ("data", "tensor") else [1.0] * n
+        for job, n in zip(jobs.names, mesh, strict=True)
+    ]
+    cuts, weights = tensor_plan(model, jobs, mesh), dict(model.named_parameters())
+
+    def layouts_in(plan: dict[str, Any]) -> dict[Any, Layout]:
+        whole = [Replicate()] * len(mesh)
+        return {x: Layout(x.shape, mesh, plan.get(name, whole)) for name, x in weights.items()}
+
+    layouts = layouts_in(with_data_cuts(cuts, model, jobs, mesh))
+    held = _held([(layout, x.itemsize) for x, layout in layouts.items()])
+    trained = _held([(layout, _BYTES_TO_TRAIN) for layout in layouts.values()])
+    total, ranks = sum(weight.nbytes for weight in weights.values()), math.prod(mesh)
+    items: list[Subject | str] = [
+        f"{type(model).__name__}: {_size(total)} in {model.dtype}, on {ranks} ranks."
+    ]
+    if (m := jobs.dim_of("tensor")) is not None:
+        note = "A picture is of the first layer. In later ones, the ranks take turns at what does not divide."
+        items = [f"{items[0]} {note}", *_pictures(model, cuts, mesh, m)]
+    note = f"To train is {_BYTES_TO_TRAIN} bytes a weight: float32, its gradient and AdamW's state, without activations."
+    if (m := jobs.dim_of("data")) is not None:
+        seen = layouts_in(cuts)
+        largest = max(
+            (
+                sum(math.prod(seen[x].local_shape(0)) for x in each.parameters())
+                for each in layers_of(model)
+            ),
+            default=0,
+        )
+        note += (
+            f" Every weight is also cut along mesh dimension {m}. The largest layer has {largest:,} "
+            "weights on rank 0 while it is whole, and a rank may hold two such layers beside its share."
+        )
+    shares = map(math.prod, itertools.product(*fractions))
     lines = (
-        f"rank {rank}: {_size(size)} ({size:,} bytes), {size / total:.1%} for a share of {share:.1%}"
-        for rank, (size, share) in enumerate(zip(held, fractions, strict=True))
+        f"rank {rank}: {_size(size)} ({size:,} bytes), {size / total:.1%} for a share of {share:.1%}, "
+        f"and {_size(more)} to train"
+        for rank, (size, more, share) in enumerate(zip(held, trained, shares, strict=True))
     )
-    return [*items, "\n".join(lines)]
+    return [*items, note, "\n".join(lines)]

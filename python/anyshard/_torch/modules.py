@@ -10,6 +10,8 @@ from torch import Tensor
 
 from anyshard._torch.compiler import never_compiled_itself
 
+CALL = "_call_impl"  # the method that runs a module's hooks and its forward
+
 
 def remove_forward_hooks(module: torch.nn.Module) -> None:
     module._forward_hooks.clear()
@@ -81,8 +83,8 @@ def replace_call(
 ) -> None:
     """Makes `module(...)` run `call(module, ...)`, around its hooks too. If `module.compile()` has
     been called, its result goes through `around_compiled`."""
-    if "_call_impl" not in vars(module):
-        vars(module)["_call_impl"] = types.MethodType(call, module)
+    if CALL not in vars(module):
+        vars(module)[CALL] = types.MethodType(call, module)
         if module._compiled_call_impl:
             module._compiled_call_impl = around_compiled(module._compiled_call_impl)
 

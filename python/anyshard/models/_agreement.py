@@ -16,6 +16,7 @@ from torch import nn
 
 from anyshard import _C
 from anyshard._errors import MismatchError
+from anyshard._fully_sharded.forward import cut_new_weights
 from anyshard._sharded import ShardedTensor, shard_module
 from anyshard._sharded.core.mesh import Mesh
 from anyshard._sharded.core.seeds import default_generator
@@ -85,6 +86,7 @@ def expect_all_ranks(mesh: Mesh | None, name: str) -> None:
 def agree_on_new_weights(model: nn.Module, mesh: Mesh, *, for_good: bool = True) -> None:
     """Gives all ranks the first rank's values of new weights, such as an adapter or a new head,
     which each rank has drawn for itself."""
+    cut_new_weights(model)
     if has_new_weights(modules_of(model)):
         new = nn.ParameterList(filter(_is_new, model.parameters()))
         for i, x in enumerate(filter(_is_new, model.buffers())):

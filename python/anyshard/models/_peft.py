@@ -13,6 +13,9 @@ from typing import Any
 import transformers
 from torch import Tensor, nn
 
+from anyshard._fully_sharded.api import adopt
+from anyshard._fully_sharded.forward import cut_new_weights
+from anyshard._fully_sharded.team import settings_in
 from anyshard._sharded.core.mesh import mesh_of
 from anyshard._torch.tensors import has_hooks
 from anyshard.models._agreement import agree_on_new_weights
@@ -57,7 +60,9 @@ def _as_first_rank(method: Callable[..., Any]) -> Callable[..., Any]:
         with runner.drawing(f"PEFT's {method.__name__}"), _new_tensors_plain(self, self):
             # They must agree again later, since the user may yet initialise an adapter on each rank.
             agree_on_new_weights(self, mesh_of(runner.device_mesh), for_good=False)
-            return method(self, *args, **kwargs)
+            result = method(self, *args, **kwargs)
+        cut_new_weights(self)
+        return result
 
     return agreed
 
@@ -72,7 +77,9 @@ def _wrapping(init: Callable[..., None]) -> Callable[..., None]:
             return init(self, model, *args, **kwargs)
         with runner.drawing("get_peft_model"), _new_tensors_plain(model, self):
             init(self, model, *args, **kwargs)
-        Runner(self, runner.device_mesh, runner.shares)
+        Runner(self, runner.device_mesh, runner.jobs)
+        if settings := settings_in(model):
+            adopt(self, settings)
         replace_method(self, "save_pretrained", saving.save_adapters, self)
 
     return agreed

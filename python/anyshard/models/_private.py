@@ -183,3 +183,9 @@ def _closure_of(function: Any) -> dict[str, Any]:
         return {}
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
     return {name: cell.cell_contents for name, cell in cells}
+
+
+def replace_sdpa(backbone: Any, name: str) -> None:
+    """Only for a model that looks its attention up by name."""
+    if backbone.config._attn_implementation == "sdpa" and backbone._can_set_attn_implementation():
+        backbone.config._attn_implementation = {"": name}

@@ -12,6 +12,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from anyshard import _C
 from anyshard._compile.capture import around_graph, wanted
+from anyshard._fully_sharded.forward import cut_new_weights, in_session, run
+from anyshard._fully_sharded.team import place_of, team_of
 from anyshard._layouts.placements import Shard
 from anyshard._sharded import ShardedTensor
 from anyshard._sharded.core.executor import moving_views
@@ -25,9 +27,10 @@ from anyshard._torch.compiler import (
     never_compiled_itself,
 )
 from anyshard._torch.modules import is_compiled_in_place, modules_of
-from anyshard.models import _compiling, _private
+from anyshard.models import _compiling, _private, _sequence
 from anyshard.models._agreement import agree_on_new_weights, has_new_weights, random_as_first_rank
 from anyshard.models._foreign import check_layers
+from anyshard.models._jobs import Jobs
 
 _METHODS = [
     "forward", "generate", "resize_token_embeddings", "_get_stopping_criteria",
@@ -75,18 +78,27 @@ def replace_method(model: nn.Module, name: str, function: Callable[..., Any], fi
 class Runner:
     """Stands in for some of a model's methods. Hooks would not do: PEFT calls `forward` itself."""
 
-    shares: tuple[float, ...] | None = None
     is_off = False  # while the model's weights are whole
 
-    def __init__(
-        self, model: Any, device_mesh: DeviceMesh, shares: tuple[float, ...] | None
-    ) -> None:
-        self.model, self.device_mesh, self.shares = model, device_mesh, shares
+    def __init__(self, model: Any, device_mesh: DeviceMesh, jobs: Jobs) -> None:
+        self.model, self._device_mesh, self.jobs = model, device_mesh, jobs
         self._is_generating = self._has_prompt = False
         for name in _METHODS:
             if hasattr(type(model), name):
                 replace_method(model, name, getattr(self, name), getattr(model, name))
         model._anyshard = self
+
+    @property
+    def device_mesh(self) -> DeviceMesh:
+        place = place_of(self.model)
+        return place.settings.device_mesh if place else self._device_mesh
+
+    @property
+    def _mesh_of_inputs(self) -> Mesh | None:
+        """The ranks that pass the same inputs."""
+        place = place_of(self.model)
+        device_mesh = place.settings.mesh_of_copy if place else self._device_mesh
+        return None if self.is_off or device_mesh is None else mesh_of(device_mesh)
 
     @never_compiled_itself
     def forward(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -95,6 +107,8 @@ class Runner:
         if torch.compiler.is_dynamo_compiling():
             _join_graph(self, self.model.training and not self._is_generating, self.is_off)
             return plain(method(*args, **kwargs), gather=self._is_generating)
+        if _is_called_directly(self.model):
+            return run(self.model, self.forward, False, method, *args, **kwargs)
         if self._is_generating:
             return plain(self._step(method)(*args, **kwargs))
         leave = self._enter_forward()
@@ -119,7 +133,14 @@ class Runner:
 
     def generate(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         was_generating = self._is_generating
-        with self._running("generate", is_random=True), verdict_at_end():
+        # Each copy of a fully sharded model may generate its own number of tokens.
+        is_fully_sharded = place_of(self.model) and not self.is_off
+        with (
+            in_session(self.model) if is_fully_sharded else contextlib.nullcontext(),
+            self._running("generate", is_random=True),
+            _sequence.not_dealing(),
+            verdict_at_end(),
+        ):
             self._is_generating, self._has_prompt = True, False
             try:
                 return plain(method(*args, **kwargs))
@@ -132,15 +153,18 @@ class Runner:
         return method(*args, **kwargs)
 
     def resize_token_embeddings(self, method: Any, /, *args: Any, **kwargs: Any) -> Any:
-        with self._running("resize_token_embeddings", is_random=True):  # it draws the new rows
-            return method(*args, **kwargs)
+        with self._running("resize_token_embeddings", is_random=False):
+            with self.drawing("resize_token_embeddings"):  # the new rows
+                result = method(*args, **kwargs)
+        cut_new_weights(self.model)
+        return result
 
     def _get_stopping_criteria(self, method: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Wraps the stopping criteria. By now `max_time` has become one of them, however it was
         given."""
-        criteria, mesh = method(*args, **kwargs), mesh_of(self.device_mesh)
+        criteria, mesh = method(*args, **kwargs), self._mesh_of_inputs
         for i, each in enumerate(criteria):
-            if isinstance(each, transformers.MaxTimeCriteria) and not self.is_off:
+            if isinstance(each, transformers.MaxTimeCriteria) and mesh:
                 criteria[i] = _OnAnyRank(each, mesh)
         return criteria
 
@@ -160,22 +184,36 @@ class Runner:
     def _look_for_changes(self) -> None:
         modules = modules_of(self.model)
         check_layers(modules)
-        if has_new_weights(modules):
+        if not place_of(self.model) and has_new_weights(modules):
             agree_on_new_weights(self.model, mesh_of(self.device_mesh))
 
     @contextlib.contextmanager
     def _running(self, name: str, is_random: bool) -> Iterator[None]:
         if not self.is_off:
             self._look_for_changes()
-        with self.drawing(name) if is_random else moving_views(), wanted():
+        with self._drawing_alike(name) if is_random else moving_views(), wanted():
             yield
 
+    def drawing(self, name: str) -> contextlib.AbstractContextManager[None]:
+        """A context for code that changes the model's weights and may draw random numbers."""
+        return self._drawing(None if self.is_off else mesh_of(self.device_mesh), name)
+
+    def _drawing_alike(self, name: str) -> contextlib.AbstractContextManager[None]:
+        return self._drawing(self._mesh_of_inputs, name)
+
     @contextlib.contextmanager
-    def drawing(self, name: str) -> Iterator[None]:
-        """A context for code that uses the model's weights and may draw random numbers."""
-        mesh = None if self.is_off else mesh_of(self.device_mesh)
-        with moving_views(), on_device_of(mesh), random_as_first_rank(mesh, name):
+    def _drawing(self, mesh: Mesh | None, name: str) -> Iterator[None]:
+        own = None if self.is_off else mesh_of(self.device_mesh)
+        with moving_views(), on_device_of(own), random_as_first_rank(mesh, name):
             yield
+
+
+@never_compile
+def _is_called_directly(model: nn.Module) -> bool:
+    """Whether it is fully sharded, and its `forward` was called in place of the model itself."""
+    place = place_of(model)
+    session = place and team_of(place.settings).session
+    return bool(place) and not (session and session.calls)
 
 
 def on_device_of(mesh: Mesh | None) -> contextlib.AbstractContextManager[Any]:
@@ -190,7 +228,9 @@ def _join_graph(runner: Runner, is_random: bool, is_off: bool) -> None:
     with graphs.outside_compiler():
         if not is_off:
             runner._look_for_changes()
-    context = functools.partial(runner.drawing, "forward") if is_random else contextlib.nullcontext
+    context = (
+        functools.partial(runner._drawing_alike, "forward") if is_random else contextlib.nullcontext
+    )
     around_graph(runner, context, views_may_move=True)
 
 

@@ -4,7 +4,6 @@ import atexit
 import os
 import warnings
 import zlib
-from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -13,13 +12,15 @@ import transformers
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from anyshard._layouts.placements import Placement, Replicate, read_shares
+from anyshard._fully_sharded.api import adopt, check_order_of_ranks
+from anyshard._fully_sharded.team import settings_in
+from anyshard._fully_sharded.weights import Settings
 from anyshard._sharded import ShardedTensor, shard_module
 from anyshard._sharded.core.mesh import mesh_of
-from anyshard.models import _compiling, _foreign, _peft
+from anyshard.models import _compiling, _foreign, _peft, _sequence
 from anyshard.models._agreement import mark_as_agreed, together
 from anyshard.models._files import saving
-from anyshard.models._planning.plans import plan_for
+from anyshard.models._jobs import Jobs, MeshPlan, Parallel, Shares, names_in, read_jobs, tensor_plan
 from anyshard.models._running import Runner, replace_method, runner_in, sharded_tensors
 from anyshard.models._training import one_process
 
@@ -47,36 +48,45 @@ def mesh_of_all_ranks() -> DeviceMesh | None:
 
 
 def plan_on(
-    model: nn.Module, device_mesh: DeviceMesh, shares: Iterable[float] | None
-) -> dict[str, list[Placement]]:
-    """Cuts along the mesh's last dimension. Every rank derives the plan, and they compare theirs."""
+    model: nn.Module, device_mesh: DeviceMesh, jobs: Jobs, example_inputs: Any = None
+) -> MeshPlan:
+    """The tensor-parallel cuts. Every rank derives them, and they compare theirs."""
     mesh = mesh_of(device_mesh)
     with together(mesh, "anyshard.models"):
-        plan = plan_for(model, mesh.shape[-1], shares=shares)
+        if "sequence" in jobs.names:
+            _sequence.backbone_of(model)
+        if "data" in jobs.names:
+            check_order_of_ranks(device_mesh)
+        plan = tensor_plan(model, jobs, mesh.shape, example_inputs)
     weights = [(name, x.shape, x.dtype) for name, x in model.named_parameters()]
-    digest = zlib.crc32(repr((weights, plan)).encode())
-    with together(
-        mesh, "anyshard.models", f"(configuration and shares with checksum {digest:08x})"
-    ):
-        return {name: [*[Replicate()] * (len(mesh.shape) - 1), *plan[name]] for name in plan}
+    digest = zlib.crc32(repr((weights, plan, jobs.names, sorted(jobs.shares.items()))).encode())
+    settings = f"(configuration, jobs and shares with checksum {digest:08x})"
+    with together(mesh, "anyshard.models", settings):
+        return plan
 
 
 def shard(
-    model: _M, device_mesh: DeviceMesh | None = None, *, shares: Iterable[float] | None = None
-) -> _M:
-    """Shards a model in place, and returns it. The first rank's values count."""
+    model: _M, device_mesh: DeviceMesh | None = None, *, parallel: Parallel = None,
+    shares: Shares = None, example_inputs: Any = None,
+) -> _M:  # fmt: skip
+    """Shards any module in place, and returns it. The first rank's values count.
+
+    `parallel` gives each mesh dimension a job: "data", "sequence" or "tensor". `example_inputs` is a
+    tuple or a dict for `forward`, for a module whose inputs cannot be guessed.
+    """
     if (device_mesh := mesh_of_all_ranks() if device_mesh is None else device_mesh) is None:
+        names_in(parallel)
         return model
     with together(mesh_of(device_mesh), "anyshard.models.shard"):
-        shares = None if shares is None else read_shares(shares)
+        jobs = read_jobs(parallel, shares, device_mesh.shape)
         if not isinstance(model, nn.Module):
             raise TypeError(f"expected a model, not {type(model).__name__}. For a name, use load.")
         if runner_in(model) or ShardedTensor in map(type, model.parameters()):
             raise ValueError("this model is sharded already")
         refuse_quantized(getattr(model, "config", None))
         _foreign.check_layers(list(model.modules()))
-    shard_module(model, device_mesh, plan_on(model, device_mesh, shares))
-    return finished(model, device_mesh, shares)
+    shard_module(model, device_mesh, plan_on(model, device_mesh, jobs, example_inputs))
+    return finished(model, device_mesh, jobs)
 
 
 def refuse_quantized(config: Any) -> None:
@@ -103,10 +113,13 @@ def shard_like(model: nn.Module, other: nn.Module) -> None:
         device_mesh, runner = next(iter(theirs.values())).device_mesh, runner_in(other)
         _foreign.check_layers(list(model.modules()))
         shard_module(model, device_mesh, plan)
-        finished(model, device_mesh, runner.shares if runner else None)
+        jobs = runner.jobs if runner else read_jobs(None, None, device_mesh.shape)
+        finished(model, device_mesh, jobs, settings_in(other))
 
 
-def finished(model: _M, device_mesh: DeviceMesh, shares: tuple[float, ...] | None) -> _M:
+def finished(
+    model: _M, device_mesh: DeviceMesh, jobs: Jobs, settings: Settings | None = None
+) -> _M:
     if not any(x.is_meta for x in model.parameters()):
         model.to(mesh_of(device_mesh).device)
     _foreign.avoid_packages(model)
@@ -116,15 +129,21 @@ def finished(model: _M, device_mesh: DeviceMesh, shares: tuple[float, ...] | Non
     mark_as_agreed(model)
     each: Any
     for each in dict.fromkeys([model, *_outermost_pretrained(model)]):
-        Runner(each, device_mesh, shares)
+        Runner(each, device_mesh, jobs)
         if isinstance(each, transformers.PreTrainedModel):
             replace_method(each, "save_pretrained", saving.save_pretrained, each)
         elif saving.is_peft(each):
             replace_method(each, "save_pretrained", saving.save_adapters, each)
         elif hasattr(type(each), "save_pretrained"):
             replace_method(each, "save_pretrained", saving.save_wrapper, each)
-    if device_mesh.shape[-1] > 1:
-        _warn_of_replicated(model)
+    if (m := jobs.dim_of("tensor")) is not None and device_mesh.shape[m] > 1:
+        _warn_of_replicated(model, m)
+    if (m := jobs.dim_of("sequence")) is not None:
+        _sequence.deal_tokens(model, device_mesh, m, jobs.shares.get("sequence"))
+    if (m := jobs.dim_of("data")) is not None:
+        settings = settings or Settings(device_mesh, m, jobs.shares.get("data"))
+    if settings:
+        adopt(model, settings)
     return model
 
 
@@ -136,12 +155,14 @@ def _outermost_pretrained(module: nn.Module) -> list[nn.Module]:
     return [each for child in module.children() for each in _outermost_pretrained(child)]
 
 
-def _warn_of_replicated(model: nn.Module) -> None:
+def _warn_of_replicated(model: nn.Module, mesh_dim: int) -> None:
     """Warns if much of the model stays replicated. Norms, and biases that follow an all-reduce, are
     replicated by design and do not count."""
     weights: dict[str, torch.Tensor] = dict(model.named_parameters())
     whole = {
-        n: x.nbytes for n, x in weights.items() if x.dim() > 1 and type(x) is not ShardedTensor
+        n: x.nbytes
+        for n, x in weights.items()
+        if x.dim() > 1 and not (type(x) is ShardedTensor and x._spec.parts[mesh_dim])
     }
     size, total = sum(whole.values()), sum(x.nbytes for x in weights.values())
     if size > _NEGLIGIBLE * total:

@@ -261,3 +261,16 @@ def test_a_custom_function_that_has_run_can_be_pickled(group):
     compare(Double.apply, [X], mesh_of(group), [[Shard(0)]])
     assert_close(cloudpickle.loads(cloudpickle.dumps(Double)).apply(X), X * 2)
     compare(Double.apply, [X], mesh_of(group), [[Shard(0)]])
+
+
+@pytest.mark.internals
+@pytest.mark.parametrize("reentrant", [False, True])
+@on_ranks(2)
+def test_checkpointing_under_hooks_for_saved_tensors_keeps_the_layout(group, reentrant):
+    full = torch.arange(5.0, requires_grad=True)
+    x = anyshard.distribute(full.detach(), mesh_of(group), [Shard(0)]).requires_grad_()
+    for each in (x, full):
+        with torch.autograd.graph.save_on_cpu():
+            y = checkpoint(lambda x: x.softmax(0).square(), each * 1, use_reentrant=reentrant)
+        y.sum().backward()
+    torch.testing.assert_close(x.grad.full_tensor(), full.grad)

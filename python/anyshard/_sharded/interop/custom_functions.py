@@ -13,6 +13,8 @@ from typing import Any
 from torch import Tensor
 from torch.autograd import Function
 
+from anyshard import _C
+from anyshard._sharded.core import origins
 from anyshard._sharded.core.mesh import on_first_mesh
 from anyshard._sharded.core.spec import Spec
 from anyshard._sharded.core.tensor import ShardedTensor, alias, label, spec_or_none
@@ -32,6 +34,19 @@ def _each(convert: Callable[[Any, Any], Any], values: Any, specs: _Specs) -> tup
 def _relabelled(x: Any, spec: Spec | None) -> Any:
     with tensors.as_pieces():  # a saved result comes back as a new tensor
         return x if spec is None or type(x) is ShardedTensor else label(alias(x), spec)
+
+
+def _remembering(x: Any) -> Callable[[Any], Any]:
+    if type(x) is not ShardedTensor:
+        return lambda again: again
+    spec, origin = x._spec, origins.of(x)
+
+    def restore(again: Any) -> Any:
+        if type(again) is not ShardedTensor:
+            _C.set_origin(label(again, spec), origin)
+        return again
+
+    return restore
 
 
 class Labelling:
@@ -104,3 +119,4 @@ def _note_writing(ctx: Any, _: object) -> Any:
 
 
 on_first_mesh.append(lambda: patches.watch_functions(_after_apply, _note_saved, _note_writing))
+on_first_mesh.append(lambda: patches.keep_inputs_of_checkpoints(_remembering))

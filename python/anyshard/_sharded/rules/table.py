@@ -42,8 +42,15 @@ from anyshard._sharded.rules.nn import (
     vocab,
 )
 from anyshard._sharded.rules.shape import cat, pad, rearranging, strided, views
-from anyshard._sharded.rules.tensor import distributions
-from anyshard._sharded.rules.tensor import casts, metadata, multinomial, optimizers, random, sparse
+from anyshard._sharded.rules.tensor import (
+    casts,
+    distributions,
+    metadata,
+    multinomial,
+    optimizers,
+    random,
+    sparse,
+)
 from anyshard._torch import tensors
 from anyshard._torch.dispatching import Function
 

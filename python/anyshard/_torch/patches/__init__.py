@@ -2,6 +2,7 @@
 
 from anyshard._torch.patches.autograd import (
     before_seeding_backward,
+    keep_inputs_of_checkpoints,
     watch_functions,
     wrap_node_hooks,
 )
@@ -62,6 +63,7 @@ __all__ = [
     "intercept_process_groups",
     "intercept_setters",
     "keep_collectives_out_of_recomputing",
+    "keep_inputs_of_checkpoints",
     "lower_in_inductor",
     "name_direct_calls",
     "register_backend",

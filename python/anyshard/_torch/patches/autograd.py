@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 
 from anyshard import _C
 from anyshard._torch.compiler import inline_only, never_compile
@@ -57,3 +58,21 @@ def wrap_node_hooks(kind: Any, after: Function, before: Function, on_edges: Func
     }
     for name, member in members.items():
         _C.replace_member(kind, name, member)
+
+
+def keep_inputs_of_checkpoints(remember: Callable[[Any], Callable[[Any], Any]]) -> None:
+    """Under hooks for saved tensors, a checkpoint's inputs come back as new, plain tensors.
+    `remember(input)` gives the function that makes one what it was."""
+    frame: Any = torch.utils.checkpoint._CheckpointFrame
+    if not hasattr(frame, "save_inputs"):  # older releases save them in a custom Function
+        return
+    save, get = frame.save_inputs, frame.get_inputs
+
+    def save_inputs(self: Any, *args: Any) -> None:
+        self._anyshard = list(map(remember, args))
+        save(self, *args)
+
+    def get_inputs(self: Any) -> list[Any]:
+        return [restore(x) for restore, x in zip(self._anyshard, get(self), strict=True)]
+
+    frame.save_inputs, frame.get_inputs = never_compile(save_inputs), never_compile(get_inputs)

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from anyshard import _C
-from anyshard._layouts.placements import Placement, read_shares
+from anyshard._layouts.placements import Placement
 from anyshard._sharded import ShardedTensor, shard_module
 from anyshard._sharded.core.mesh import Mesh, mesh_of
 from anyshard._sharded.core.spec import spec_for
@@ -21,6 +21,7 @@ from anyshard.models import _foreign, _private
 from anyshard.models._agreement import random_as_first_rank, together
 from anyshard.models._files.replacing import INTERRUPTED
 from anyshard.models._files.stored import Stored, read, sources_of, stored_in
+from anyshard.models._jobs import Parallel, Shares, names_in, read_jobs, with_data_cuts
 from anyshard.models._planning.plans import class_for
 from anyshard.models._quiet import quiet
 from anyshard.models._running import set_tensor
@@ -38,14 +39,17 @@ _REFUSED = {
 
 def load(
     name_or_path: str | os.PathLike[str], device_mesh: DeviceMesh | None = None, *,
-    model_class: Any = None, shares: Iterable[float] | None = None, **from_pretrained_arguments: Any,
+    model_class: Any = None, parallel: Parallel = None, shares: Shares = None,
+    **from_pretrained_arguments: Any,
 ) -> Any:  # fmt: skip
-    """A model from the hub or a folder, cut along the mesh's last dimension, or among all ranks.
+    """A model from the hub or a folder, on a mesh or on all ranks. `parallel` gives each mesh
+    dimension a job: "data", "sequence" or "tensor". By default the last one is "tensor".
 
     Its class is the one that saved it, or `model_class`. Under plain `python` it is not sharded.
     """
     name, options = os.fspath(name_or_path), from_pretrained_arguments
     if (device_mesh := mesh_of_all_ranks() if device_mesh is None else device_mesh) is None:
+        names_in(parallel)
         return (model_class or class_for(config_of(name, options))).from_pretrained(name, **options)
     mesh, plan = mesh_of(device_mesh), dict[str, list[Placement]]()
 
@@ -60,9 +64,9 @@ def load(
                     f"{key} has shape {tuple(stored)} in {name}, but its configuration needs "
                     f"{tuple(expected)}. In all, {len(mismatched)} weights disagree."
                 )
-        plan.update(plan_on(model, device_mesh, shares))
+        plan.update(plan_on(model, device_mesh, jobs))
         with together(mesh, "anyshard.models.load"):
-            checksum = _read_pieces(model, plan, mesh)
+            checksum = _read_pieces(model, with_data_cuts(plan, model, jobs, mesh.shape), mesh)
         # Compare checksums, since each rank has read its own copy of the files, and one host may
         # have another version.
         with together(mesh, "anyshard.models.load", f"(a checkpoint with checksum {checksum:x})"):
@@ -78,7 +82,7 @@ def load(
         for keys, reason in _REFUSED.items():
             for key in (key for key in keys.split() if options.get(key) is not None):
                 raise ValueError(f"anyshard.models.load takes no {key}: {reason}")
-        shares = None if shares is None else read_shares(shares)
+        jobs = read_jobs(parallel, shares, mesh.shape)
         refuse_quantized(config := config_of(name, options))
         _foreign.refuse_foreign(options)
         options = _foreign.without_hub_kernels(options)
@@ -91,7 +95,7 @@ def load(
         n for n, x in model.named_parameters(remove_duplicate=False) if type(x) is not ShardedTensor
     }
     shard_module(model, device_mesh, {key: plan[key] for key in plan if key in plain})
-    finished(model, device_mesh, shares)
+    finished(model, device_mesh, jobs)
     return result
 
 
@@ -125,8 +129,8 @@ def _read_pieces(model: nn.Module, plan: dict[str, list[Placement]], mesh: Mesh)
         if id(stored) not in done:
             if name in plan:
                 spec = spec_for(mesh, stored.shape, plan[name])
-                (dim,) = (d for d in range(stored.dim()) if spec.cutting(d))
-                value: Tensor = label(read(stored, device, dim, spec.stretches(dim)), spec)
+                runs = {d: spec.stretches(d) for d in range(stored.dim()) if spec.cutting(d)}
+                value: Tensor = label(read(stored, device, runs), spec)
             else:
                 value = read(stored, "cpu")
                 value, checksum = value.to(device), _C.checksum(value, checksum)

@@ -3,7 +3,8 @@
 Nothing is read until a rank knows its runs. Files are mapped, so what it skips costs no memory.
 """
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import safetensors.torch
@@ -14,6 +15,7 @@ from anyshard import _C
 from anyshard._torch.dispatching import is_in_place, name_of
 
 _Tile = tuple[list[int], Tensor]  # where it starts, and its values in any dtype
+_Runs = Sequence[tuple[int, int]]  # each a start and a length
 _KEEP_VALUES = "to", "detach", "contiguous", "clone"
 
 
@@ -115,24 +117,24 @@ def _whole(x: Tensor) -> Tensor:
     return tiles[0][1] if len(tiles) == 1 else read(x, "cpu")
 
 
-def read(
-    x: Tensor,
-    device: str | torch.device,
-    dim: int = 0,
-    runs: Sequence[tuple[int, int]] | None = None,
-) -> Tensor:
-    """A new tensor with these runs along `dim`, each a start and a length, or else with all."""
+def _overlaps(runs: _Runs, start: int, length: int) -> Iterator[tuple[slice, slice]]:
+    """Where the runs meet a tile: in the piece, and in the tile."""
+    at = 0
+    for run, count in runs:
+        first, end = max(run, start), min(run + count, start + length)
+        if first < end:
+            yield slice(at + first - run, at + end - run), slice(first - start, end - start)
+        at += count
+
+
+def read(x: Tensor, device: str | torch.device, runs: Mapping[int, _Runs] | None = None) -> Tensor:
+    """A new tensor with only these runs along some dimensions."""
     if x.dim() == 0:
         return _whole(x).to(device, x.dtype, copy=True)
-    runs = [(0, x.shape[dim])] if runs is None else runs
-    shape = [sum(n for _, n in runs) if d == dim else length for d, length in enumerate(x.shape)]
-    piece = torch.empty(shape, dtype=x.dtype, device=device)
+    held = [(runs or {}).get(dim, [(0, length)]) for dim, length in enumerate(x.shape)]
+    piece = torch.empty([sum(n for _, n in each) for each in held], dtype=x.dtype, device=device)
     for starts, tile in _tiles(x):
-        box, at = [slice(start, start + n) for start, n in zip(starts, tile.shape, strict=True)], 0
-        for start, length in runs:
-            first, end = max(start, starts[dim]), min(start + length, starts[dim] + tile.shape[dim])
-            if first < end:
-                box[dim] = slice(at + first - start, at + end - start)
-                piece[tuple(box)] = tile.narrow(dim, first - starts[dim], end - first)
-            at += length
+        for box in itertools.product(*map(_overlaps, held, starts, tile.shape)):
+            in_piece, in_tile = zip(*box, strict=True)
+            piece[in_piece] = tile[in_tile]
     return piece

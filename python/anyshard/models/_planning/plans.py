@@ -52,8 +52,9 @@ def fractions_of(shares: Iterable[float] | None, ranks: int) -> list[float]:
 
 
 def plan_for(
-    model_or_config: Any, world_size: int, *, shares: Iterable[float] | None = None
-) -> Plan:
+    model_or_config: Any, world_size: int, *, shares: Iterable[float] | None = None,
+    example_inputs: Any = None,
+) -> Plan:  # fmt: skip
     """The plan that `load` and `shard` use, as `shard_module` takes it. It needs no ranks."""
     if integer(world_size, "world_size", 1) > MOST_RANKS:
         raise ValueError(f"world_size is {world_size}, and the limit of a plan is {MOST_RANKS}")
@@ -64,7 +65,9 @@ def plan_for(
         raise TypeError(f"expected a model or its configuration, not {type(model).__name__}")
     dealer, cuts = _Dealer(fractions), {}
     # Deal the families with few units first, so that later ones can even out their remainders.
-    for family in sorted(_chosen(model, fractions), key=lambda family: len(family.costs)):
+    for family in sorted(
+        _chosen(model, fractions, example_inputs), key=lambda family: len(family.costs)
+    ):
         owners = dealer.owners(family.costs)
         for weight, dim, units in family.members:
             cuts[weight] = _as_shard(dim, owners[units], units, world_size)
@@ -72,11 +75,11 @@ def plan_for(
     return {name: [cuts[weight]] for name, weight in named if weight in cuts}
 
 
-def _chosen(model: nn.Module, fractions: Sequence[float]) -> list[Family]:
+def _chosen(model: nn.Module, fractions: Sequence[float], example_inputs: Any) -> list[Family]:
     """The families to cut. A weight can be cut along only one dimension, so if two families share a
     weight, the larger one is chosen."""
     chosen, taken = [], set[Tensor]()
-    for trace in traces_of(model):
+    for trace in traces_of(model, example_inputs):
         for family in sorted(families_in(trace), key=lambda family: -family.nbytes):
             weights = {member.weight for member in family.members}
             if len(weights) < len(family.members) or not taken.isdisjoint(weights):

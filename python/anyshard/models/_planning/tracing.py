@@ -1,8 +1,9 @@
 """Runs a model without its weights, and follows each weight's axes through the operators."""
 
+import contextlib
 import copy
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +11,9 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from anyshard import _C
+from anyshard._fully_sharded.team import MARKS
 from anyshard._torch.dispatching import Watching, arguments_by_name, writes_first
+from anyshard._torch.tensors import tree_map_only
 from anyshard.models import _private
 from anyshard.models._planning import flow
 from anyshard.models._planning.axes import Axes, Axis, Relations, keep_whole
@@ -101,7 +104,12 @@ def _without_weights(model: nn.Module) -> tuple[Any, dict[Tensor, Tensor]]:
         is_parameter = isinstance(x, nn.Parameter)
         memo[id(x)] = nn.Parameter(zeros, False) if is_parameter else _blank(zeros)
     originals: dict[Tensor, Tensor] = {memo[id(x)]: x for x in model.parameters()}
+    for module in model.modules():  # a copy would join the ranks of a fully sharded module
+        memo |= {id(x): () for name, x in vars(module).items() if name in MARKS}
     twin = copy.deepcopy(model, memo).eval()
+    for module in twin.modules():
+        for name in MARKS:
+            vars(module).pop(name, None)
     _private.make_plain(twin)
     for (
         module
@@ -109,10 +117,12 @@ def _without_weights(model: nn.Module) -> tuple[Any, dict[Tensor, Tensor]]:
         if "_anyshard" in vars(module):
             del module.forward
     for layers in (each for each in twin.modules() if isinstance(each, nn.ModuleList)):
-        for layer in filter(None, layers):
+        # A list of unlike parts may be one MLP, as in diffusers: a projection, dropout and another.
+        are_alike = len(set(map(type, layers))) == 1
+        for layer in (x for x in filter(None, layers) if are_alike or any(x.children())):
             layer.register_forward_pre_hook(_keep_stream_whole, with_kwargs=True)
     for table in tables_of_hand_written(twin):  # whose layers need not be in a list
-        table.register_forward_hook(lambda table, _, y: _keep_results_whole(table, y, None))
+        table.register_forward_hook(_keep_tokens_whole)
     return twin, originals
 
 
@@ -121,6 +131,12 @@ def _keep_stream_whole(_: nn.Module, args: Any, kwargs: Any) -> None:
     only between its own projections."""
     for x in _C.tensors_in((args, kwargs))[:1]:
         keep_whole(flow.axes_of(x))
+
+
+def _keep_tokens_whole(_: nn.Module, args: Any, result: Tensor) -> None:
+    """One row for each example, such as a class's, starts no stream."""
+    if result.dim() != 2:
+        keep_whole(flow.axes_of(result))
 
 
 def _head_of(model: Any) -> nn.Module | None:
@@ -141,7 +157,26 @@ def _keep_results_whole(module: nn.Module, result: Any, head: nn.Module | None) 
     keep_whole(axis for x in found if isinstance(x, Tensor) for axis in flow.axes_of(x))
 
 
-def traces_of(model: nn.Module) -> list[Trace]:
+def _example_call(twin: nn.Module, example_inputs: Any) -> Callable[[], Any]:
+    if not isinstance(example_inputs, tuple | list | Mapping):
+        kind = type(example_inputs).__name__
+        raise TypeError(f"example_inputs must be a tuple or a dict for forward, not {kind}")
+
+    def as_for_twin(x: Tensor) -> Tensor:
+        dtype = torch.float32 if x.is_floating_point() else x.dtype
+        return (
+            torch.zeros(x.shape, dtype=dtype)
+            if x.is_meta
+            else x.detach().to("cpu", dtype, copy=True)
+        )
+
+    is_named = isinstance(example_inputs, Mapping)
+    given = ((), dict(example_inputs)) if is_named else (tuple(example_inputs), {})
+    args, kwargs = tree_map_only(Tensor, as_for_twin, given)
+    return lambda: twin(*args, **kwargs)
+
+
+def traces_of(model: nn.Module, example_inputs: Any = None) -> list[Trace]:
     """Traces the model, and then each part that its call did not reach, such as an idle expert or a
     vision tower."""
     twin, originals = _without_weights(model)
@@ -149,15 +184,16 @@ def traces_of(model: nn.Module) -> list[Trace]:
     shapes: dict[str, Any] = {}
     seen: set[Tensor] = set()
 
-    def attempt(module: nn.Module, call: Callable[[], Any]) -> Trace | None:
-        try:
-            with _Follower(originals, shapes) as follower:
-                _keep_results_whole(module, call(), head)
-        except (
-            Exception
-        ):  # the sample did not suit it. Half a trace would miss what it needs whole.
-            return None
+    def traced(module: nn.Module, call: Callable[[], Any]) -> Trace:
+        with _Follower(originals, shapes) as follower:
+            _keep_results_whole(module, call(), head)
         return follower.trace  # type: ignore[no-any-return]
+
+    def attempt(module: nn.Module, call: Callable[[], Any]) -> Trace | None:
+        # The sample may not suit it. Half a trace would miss what it needs whole.
+        with contextlib.suppress(Exception):
+            return traced(module, call)
+        return None
 
     def visit(module: nn.Module, config: Any) -> Iterator[Trace]:
         config = getattr(module, "config", config)
@@ -177,4 +213,14 @@ def traces_of(model: nn.Module) -> list[Trace]:
         sdpa_kernel(SDPBackend.MATH), warnings.catch_warnings(action="ignore"),
         quiet(),
     ):  # fmt: skip
-        return list(visit(twin, None))
+        traces = []
+        if example_inputs is not None:
+            call = _example_call(twin, example_inputs)
+            try:
+                traces.append(traced(twin, call))
+            except Exception as error:
+                raise ValueError(
+                    f"the module's forward fails on example_inputs: {error!r}"
+                ) from error
+            seen.update(traces[0].weights)
+        return [*traces, *visit(twin, None)]

@@ -51,7 +51,7 @@ def _loading_sharded(trainer: Any, usual: Callable[..., Any]) -> Callable[..., A
         if model is not None and runner is None:
             return usual(name, architecture, **options)
         placing: Any = (
-            {"device_mesh": runner.device_mesh, "shares": runner.shares} if runner else {}
+            {"device_mesh": runner.device_mesh, **runner.jobs.arguments} if runner else {}
         )
         loader = functools.partial(load, model_class=architecture, **placing)
         return usual(

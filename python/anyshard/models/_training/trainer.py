@@ -14,10 +14,12 @@ from torch import Tensor, nn
 
 from anyshard import _C
 from anyshard._compile.capture import wanted
+from anyshard._fully_sharded.team import settings_in
 from anyshard._layouts.placements import Replicate, Shard
 from anyshard._sharded import distribute
 from anyshard._sharded.core.executor import moving_views
 from anyshard._sharded.core.mesh import mesh_of
+from anyshard._torch.modules import unwrapped
 from anyshard.models._agreement import (
     agree_on_new_weights,
     first_ranks,
@@ -29,6 +31,7 @@ from anyshard.models._running import plain, runner_in, sharded_tensors
 from anyshard.models._sharding import mesh_of_all_ranks, shard_like
 from anyshard.models._training import libraries, one_process
 from anyshard.models._training.checkpoints import NAME, WholeCheckpoints
+from anyshard.models._training.dealing import Dealer, pretrained_in
 
 _REFUSED = {
     "fsdp deepspeed parallelism_config": "the model's mesh says how the work is split",
@@ -40,11 +43,12 @@ _DECISIONS = "training_stop", "epoch_stop", "save", "evaluate", "log"
 class Trainer(WholeCheckpoints):
     """Takes the stock Trainer's arguments. Every rank of the job runs it, on the first rank's batches.
 
-    Where the model's mesh has more dimensions, a training batch is split along all but the last.
+    A batch is dealt out along a fully sharded mesh dimension, or one that has no job.
     """
 
     _shares_one_model = True
     _is_running = _splits_batches = False
+    _dealer: Dealer | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -130,7 +134,11 @@ class Trainer(WholeCheckpoints):
                         "whole 2-D mesh."
                     )
                 device = [*sharded_tensors(model).values(), *model.parameters()][0].device
-                copies = math.prod(mesh.shape[:-1]) if runner_in(model) else 1
+                if settings := settings_in(model):
+                    self._dealer, copies = Dealer(settings, unwrapped(model)), settings.group.size
+                elif runner := runner_in(model):
+                    jobs = zip(runner.jobs.names, mesh.shape, strict=True)
+                    copies = math.prod(ranks for job, ranks in jobs if job is None)
             agree_on_new_weights(model, self._mesh, for_good=False)
         one_process.adapt_arguments(self.args, device, copies)
         one_process.adapt_accelerator(
@@ -195,7 +203,7 @@ class Trainer(WholeCheckpoints):
 
     def _prepare_inputs(self, inputs: Any) -> Any:
         inputs = super()._prepare_inputs(inputs)
-        if not self._splits_batches or (runner := runner_in(self.model)) is None:
+        if not self._splits_batches or self._dealer or (runner := runner_in(self.model)) is None:
             return inputs
         rows, mesh = accelerate.utils.find_batch_size(inputs), runner.device_mesh
         placements = [*[Shard(0, unit=1)] * (mesh.ndim - 1), Replicate()]
@@ -206,15 +214,23 @@ class Trainer(WholeCheckpoints):
             for name, x in inputs.items()
         }
 
+    def _dealing(self, wants_only_loss: bool) -> contextlib.AbstractContextManager[None]:
+        return self._dealer.dealing(wants_only_loss) if self._dealer else contextlib.nullcontext()
+
+    def _uses_only_the_models_loss(self) -> bool:
+        is_stock = getattr(self.compute_loss, "__func__", None) is transformers.Trainer.compute_loss
+        return is_stock and pretrained_in(unwrapped(self.model)) is not None
+
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         with (
             self._as_one_process("training_step"),
             mock.patch.object(self, "_splits_batches", getattr(self.args, "_copies", 1) > 1),
+            self._dealing(self._uses_only_the_models_loss()),
         ):
             return plain(super().training_step(*args, **kwargs))
 
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        with self._as_one_process("prediction_step"):
+        with self._as_one_process("prediction_step"), self._dealing(wants_only_loss=False):
             return plain(super().prediction_step(model, self._agreed(inputs), *args, **kwargs))
 
     def _clip_grad_norm(self, model: Any) -> Any:

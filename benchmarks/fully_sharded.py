@@ -1,0 +1,287 @@
+"""Fully sharded training against FSDP2, Muon, and the job "sequence"."""
+
+import copy
+import ctypes
+import functools
+import gc
+import re
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+import transformers
+from torch import Tensor, nn
+from torch.distributed import fsdp
+
+import anyshard
+from anyshard import comm, models
+from llama import NAME, ONE_THREAD, alone
+from long_inputs import growth
+from timing import Contender, Row, compare
+
+FSDP2, ON_GLOO, IN_ROUNDS = "FSDP2 on anyshard's backend", "FSDP2 on Gloo", "anyshard, in rounds"
+ROWS, TOKENS = 2, 64
+DOCUMENTS = (3000, 130, 1500, 60, 900, 400, 1700, 502)  # 8,192 tokens
+
+
+@functools.cache
+def _mesh(backend: str = "anyshard") -> dist.DeviceMesh:
+    return dist.DeviceMesh.from_group(dist.new_group(backend=backend), "cpu")
+
+
+def _gpt(layers: int = 6) -> Any:
+    """DistilGPT2, without dropout. More than its six layers repeat them."""
+    model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").eval()
+    blocks = model.transformer.h
+    blocks.extend(copy.deepcopy(blocks[i % 6]) for i in range(layers - 6))
+    model.config.use_cache, model.config.n_layer, model.loss_type = False, layers, "ForCausalLM"
+    return copy.deepcopy(model)  # which no longer maps the checkpoint's file
+
+
+def _theirs(model: Any, backend: str = "anyshard") -> Any:
+    for module in (*model.transformer.h, model):
+        fsdp.fully_shard(module, mesh=_mesh(backend))
+    return model
+
+
+def _batch(rows: int, length: int) -> Tensor:
+    return torch.randint(50_257, (rows, length), generator=torch.manual_seed(dist.get_rank()))
+
+
+def _stepping(model: Any, backward: Callable[[], Tensor]) -> Contender:
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+
+    def step() -> Tensor:
+        loss = backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    step()  # so that the loss that is compared depends on the gradients' reduction
+    return step
+
+
+def _plain_step(model: Any, batches: Sequence[Tensor]) -> Contender:
+    """Each pass is weighted by its tokens. All ranks have as many in all."""
+    counts = [x[:, 1:].numel() for x in batches]
+
+    def backward() -> Tensor:
+        total = torch.zeros(())
+        for x, count in zip(batches, counts, strict=True):
+            loss = model(x, labels=x).loss * (count / sum(counts))
+            loss.backward()
+            total += loss.detach()
+        return comm.all_reduce(total, "avg")
+
+    return _stepping(model, backward)
+
+
+def _accumulating(model: Any, batches: Sequence[Tensor]) -> Contender:
+    def backward() -> Tensor:
+        with anyshard.accumulate(model) as step:
+            for x in batches:
+                step.backward(model(x, labels=x).loss, x[:, 1:].numel())
+        return step.loss
+
+    return _stepping(model, backward)
+
+
+def _in_rounds(step: Contender) -> Contender:
+    def deterministic() -> Any:
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+        torch.use_deterministic_algorithms(True)
+        try:
+            return step()
+        finally:
+            torch.use_deterministic_algorithms(False)
+
+    return deterministic
+
+
+def _ours(model: Any, **options: Any) -> Any:
+    """On a group of its own, since a session serves all the modules of its group."""
+    return anyshard.fully_shard(model, _mesh.__wrapped__(), **options)
+
+
+def _equal_batches(rows: int, length: int, layers: int, targets: dict[str, float]) -> list[Row]:
+    batches = [_batch(rows, length)]
+    peers = {
+        FSDP2: _plain_step(_theirs(_gpt(layers)), batches),
+        ON_GLOO: _plain_step(_theirs(_gpt(layers), "gloo"), batches),
+    }
+    if layers == 6:
+        peers[IN_ROUNDS] = _in_rounds(_plain_step(_ours(_gpt()), batches))
+    work = f"DistilGPT2, {layers} layers, {rows} x {length} tokens a rank"
+    ours = _plain_step(_ours(_gpt(layers)), batches)
+    return compare(work, ours, peers, targets, tolerance=1e-4, rounds=7 if layers == 6 else 3)
+
+
+def equal_batches() -> Iterator[Row]:
+    yield from _equal_batches(ROWS, TOKENS, 6, {FSDP2: 1.2, ON_GLOO: 1.8})
+    gc.collect()
+    yield from _equal_batches(4, 128, 6, {})
+
+
+def tenfold() -> Iterator[Row]:
+    batches = [_batch(ROWS, TOKENS)]
+    ours, theirs = (_plain_step(wrap(_gpt(60)), batches) for wrap in (_ours, _theirs))
+    work = f"DistilGPT2, 60 layers, {ROWS} x {TOKENS} tokens a rank"
+    yield from compare(work, ours, {FSDP2: theirs}, tolerance=1e-4, rounds=3)
+
+
+def unequal_passes() -> Iterator[Row]:
+    batches = [_batch(ROWS, 224), _batch(ROWS, 32)][:: -1 if dist.get_rank() else 1]
+    ours = _accumulating(_ours(_gpt()), batches)
+    peers = {FSDP2: _plain_step(_theirs(_gpt()), batches)}
+    peers[IN_ROUNDS] = _in_rounds(_accumulating(_ours(_gpt()), batches))
+    work = f"two passes, of {ROWS} x 224 and {ROWS} x 32 tokens, in opposite orders"
+    yield from compare(work, ours, peers, {FSDP2: 1.4}, tolerance=1e-4, rounds=5)
+
+
+def _slowed(model: Any, step: Contender) -> Contender:
+    """On the second rank, each stretch of work is followed by a sleep of its own length."""
+    latest = [0.0]
+
+    def pause(*_: Any) -> None:
+        time.sleep(time.thread_time() - latest[0])
+        latest[0] = time.thread_time()
+
+    def pause_in_backward(_: Any, __: Any, result: Any) -> None:
+        pause()
+        (result[0] if isinstance(result, tuple) else result).register_hook(pause)
+
+    def slow_step() -> Any:
+        latest[0] = time.thread_time()
+        loss = step()
+        pause()
+        return loss
+
+    if dist.get_rank() == 0:
+        return step
+    for module in (model.transformer.wte, *model.transformer.h, model.lm_head):
+        module.register_forward_hook(pause_in_backward)
+    return slow_step
+
+
+def slow_rank() -> Iterator[Row]:
+    """The limit is each rank training a whole model of its own at the same time, on the same passes."""
+    batches = [_batch(ROWS, 128)] * (2 - dist.get_rank()) * 2
+    model, own = _ours(_gpt(), shares=(2, 1)), _gpt()
+
+    def backward() -> Tensor:
+        for x in batches:
+            (loss := own(x, labels=x).loss).backward()
+        return loss  # type: ignore[no-any-return]
+
+    ours, alone_step = _slowed(model, _accumulating(model, batches)), _slowed(own, _stepping(own, backward))
+    seconds = []
+
+    def timed_alone() -> None:
+        start = time.perf_counter()
+        alone_step()
+        seconds.append(time.perf_counter() - start)
+
+    work = "a rank at half speed, shares (2, 1), 4 and 2 passes"
+    (row,) = compare(work, ours, {}, {"their summed throughput": 0.9}, limits={"their summed throughput": timed_alone}, rounds=5)
+    rates = comm.all_reduce(len(batches) / torch.tensor(seconds).median())
+    row.theirs = 6 / rates.item()
+    yield row
+
+
+def muon() -> Iterator[Row]:
+    def stepping(model: Any) -> Contender:
+        weights = [x for x in model.transformer.h.parameters() if x.dim() == 2]
+        for i, x in enumerate(weights):
+            x.grad = torch.empty_like(x).copy_(torch.randn(x.shape, generator=torch.manual_seed(i)))
+        optimizer, calls = torch.optim.Muon(weights), []
+
+        def step() -> Any:
+            optimizer.step()
+            calls.append(None)
+            return weights[0].detach() if len(calls) == 1 else None
+
+        return step
+
+    ours, theirs = stepping(_ours(_gpt())), stepping(_gpt())
+    assert torch.equal(ours().full_tensor(), theirs())
+    limits = {ONE_THREAD: alone(theirs, 1, True), FSDP2: stepping(_theirs(_gpt()))}
+    yield from compare("Muon's step on DistilGPT2's blocks", ours, {}, {ONE_THREAD: 1.7}, limits=limits, rounds=5)
+
+
+def _held() -> int:
+    """This process's memory, with a page that ranks share divided among them."""
+    text = Path("/proc/self/smaps_rollup").read_text()
+    return sum(int(n) << 10 for n in re.findall(r"Pss_(?:Anon|Shmem): +(\d+)", text))
+
+
+def _peak(make: Callable[[], Contender]) -> float:
+    """The mean over the ranks of the most that each holds in three steps, sampled every 5 ms."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    before, step, is_done = _held(), make(), threading.Event()
+    gc.collect()
+    dist.barrier()
+    samples = [_held()]
+
+    def sample() -> None:
+        while not is_done.wait(0.005):
+            samples.append(_held())
+
+    (sampler := threading.Thread(target=sample)).start()
+    for _ in range(3):
+        step()
+    is_done.set()
+    sampler.join()
+    return comm.all_reduce(torch.tensor(float(max(samples) - before)), "avg").item()
+
+
+def memory() -> Iterator[Row]:
+    batches = [_batch(ROWS, TOKENS)]
+    _plain_step(_theirs(_gpt()), batches)  # the first use of torch's kernels takes memory too
+    theirs = _peak(lambda: _plain_step(_theirs(_gpt()), batches))
+    work = f"DistilGPT2 with AdamW, a rank of {dist.get_world_size()}"
+    ours = _peak(lambda: _plain_step(_ours(_gpt()), batches))
+    yield Row(work, FSDP2, ours, theirs, 1, "bytes")
+    ours = _peak(lambda: _in_rounds(_plain_step(_ours(_gpt()), batches)))
+    yield Row("the same, in rounds", FSDP2, ours, theirs, 1, "bytes")
+
+
+def _long_context(layers: int) -> tuple[Contender, Contender]:
+    """A step on the packed row, and one process's on a document at a time, with one backward."""
+    options = {"dtype": torch.float32, "num_hidden_layers": layers}
+    model, whole = models.load(NAME, parallel="sequence", **options), transformers.AutoModelForCausalLM.from_pretrained(NAME, **options)
+    ids = torch.randint(49_152, (1, sum(DOCUMENTS)), generator=torch.manual_seed(0))
+    positions = torch.cat(list(map(torch.arange, DOCUMENTS)))[None]
+    labels = ids.masked_fill(positions == 0, -100)
+
+    def finished(module: nn.Module, loss: Tensor) -> tuple[Tensor, Tensor]:
+        loss.backward()
+        grad = module.get_parameter("model.layers.0.self_attn.k_proj.weight").grad
+        assert grad is not None
+        module.zero_grad()
+        return loss.detach(), grad
+
+    def one_by_one() -> tuple[Tensor, Tensor]:
+        count = (labels >= 0).sum()
+        parts = ids.split(DOCUMENTS, 1)
+        losses = [whole(x, labels=x, use_cache=False, num_items_in_batch=count).loss for x in parts]
+        return finished(whole, torch.stack(losses).sum())
+
+    return lambda: finished(model, model(ids, position_ids=positions, labels=labels).loss), one_by_one
+
+
+def long_context() -> Iterator[Row]:
+    transformers.logging.set_verbosity_error()
+    ours, theirs = _long_context(30)
+    peer = f"{ONE_THREAD}, a document at a time"
+    work = f"SmolLM2, {sum(DOCUMENTS):,} tokens in {len(DOCUMENTS)} documents"
+    box = [theirs() if dist.get_rank() == 0 else None]
+    dist.broadcast_object_list(box)
+    single = alone(theirs, 1, box[0])
+    yield from compare(work, ours, {peer: single}, {peer: 1.7}, tolerance=1e-3, rounds=1)
+    yield Row(f"{work}, activations", peer, growth(ours), growth(single), 1 / 0.6, "bytes")
