@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
 from torch.distributed import fsdp
@@ -108,23 +107,15 @@ def _ours(model: Any, **options: Any) -> Any:
     return anyshard.fully_shard(model, _mesh.__wrapped__(), **options)
 
 
-def _equal_batches(rows: int, length: int, layers: int, targets: dict[str, float]) -> list[Row]:
-    batches = [_batch(rows, length)]
-    peers = {
-        FSDP2: _plain_step(_theirs(_gpt(layers)), batches),
-        ON_GLOO: _plain_step(_theirs(_gpt(layers), "gloo"), batches),
-    }
-    if layers == 6:
-        peers[IN_ROUNDS] = _in_rounds(_plain_step(_ours(_gpt()), batches))
-    work = f"DistilGPT2, {layers} layers, {rows} x {length} tokens a rank"
-    ours = _plain_step(_ours(_gpt(layers)), batches)
-    return compare(work, ours, peers, targets, tolerance=1e-4, rounds=7 if layers == 6 else 3)
-
-
 def equal_batches() -> Iterator[Row]:
-    yield from _equal_batches(ROWS, TOKENS, 6, {FSDP2: 1.2, ON_GLOO: 1.8})
-    gc.collect()
-    yield from _equal_batches(4, 128, 6, {})
+    batches = [_batch(ROWS, TOKENS)]
+    peers = {
+        FSDP2: _plain_step(_theirs(_gpt()), batches),
+        ON_GLOO: _plain_step(_theirs(_gpt(), "gloo"), batches),
+        IN_ROUNDS: _in_rounds(_plain_step(_ours(_gpt()), batches)),
+    }
+    work, ours = f"DistilGPT2, {ROWS} x {TOKENS} tokens a rank", _plain_step(_ours(_gpt()), batches)
+    yield from compare(work, ours, peers, {FSDP2: 1.2, ON_GLOO: 1.8}, tolerance=1e-4, rounds=7)
 
 
 def tenfold() -> Iterator[Row]:
@@ -169,48 +160,45 @@ def _slowed(model: Any, step: Contender) -> Contender:
 
 
 def slow_rank() -> Iterator[Row]:
-    """The limit is each rank training a whole model of its own at the same time, on the same passes."""
-    batches = [_batch(ROWS, 128)] * (2 - dist.get_rank()) * 2
-    model, own = _ours(_gpt(), shares=(2, 1)), _gpt()
+    """A rank's own throughput is that of the same step while the other makes no pass."""
+    counts, model = (4, 2), _ours(_gpt(), shares=(2, 1))
+    own, batches = [_batch(ROWS, TOKENS)] * counts[dist.get_rank()], list[Tensor]()
+    step = _slowed(model, _accumulating(model, batches))
 
-    def backward() -> Tensor:
-        for x in batches:
-            (loss := own(x, labels=x).loss).backward()
-        return loss  # type: ignore[no-any-return]
+    def with_passes_on(*ranks: int) -> Any:
+        batches[:] = own if dist.get_rank() in ranks else []
+        return step()
 
-    ours, alone_step = _slowed(model, _accumulating(model, batches)), _slowed(own, _stepping(own, backward))
-    seconds = []
-
-    def timed_alone() -> None:
-        start = time.perf_counter()
-        alone_step()
-        seconds.append(time.perf_counter() - start)
-
-    work = "a rank at half speed, shares (2, 1), 4 and 2 passes"
-    (row,) = compare(work, ours, {}, {"their summed throughput": 0.9}, limits={"their summed throughput": timed_alone}, rounds=5)
-    rates = comm.all_reduce(len(batches) / torch.tensor(seconds).median())
-    row.theirs = 6 / rates.item()
-    yield row
+    limits: dict[str, Contender] = {
+        str(rank): functools.partial(with_passes_on, rank) for rank in range(2)
+    }
+    rows = compare("", functools.partial(with_passes_on, 0, 1), {}, limits=limits, rounds=5)
+    rate = sum(count / row.theirs for count, row in zip(counts, rows, strict=True))
+    work = f"a rank at half speed, shares (2, 1), 4 and 2 passes of {ROWS} x {TOKENS} tokens"
+    yield Row(work, "their summed throughput", rows[0].ours, sum(counts) / rate, 0.9)
 
 
 def muon() -> Iterator[Row]:
     def stepping(model: Any) -> Contender:
+        x = torch.arange(TOKENS)[
+            None
+        ]  # on both ranks, so that their mean is one process's gradient
+        model(x, labels=x).loss.backward()
         weights = [x for x in model.transformer.h.parameters() if x.dim() == 2]
-        for i, x in enumerate(weights):
-            x.grad = torch.empty_like(x).copy_(torch.randn(x.shape, generator=torch.manual_seed(i)))
-        optimizer, calls = torch.optim.Muon(weights), []
-
-        def step() -> Any:
-            optimizer.step()
-            calls.append(None)
-            return weights[0].detach() if len(calls) == 1 else None
-
-        return step
+        optimizer = torch.optim.Muon(weights)
+        return lambda: optimizer.step() or weights[0].detach()
 
     ours, theirs = stepping(_ours(_gpt())), stepping(_gpt())
-    assert torch.equal(ours().full_tensor(), theirs())
-    limits = {ONE_THREAD: alone(theirs, 1, True), FSDP2: stepping(_theirs(_gpt()))}
-    yield from compare("Muon's step on DistilGPT2's blocks", ours, {}, {ONE_THREAD: 1.7}, limits=limits, rounds=5)
+    first = theirs()
+    assert torch.equal(ours().full_tensor(), first)
+    limits = {ONE_THREAD: alone(theirs, 1, first), FSDP2: stepping(_theirs(_gpt()))}
+    work = "Muon's step on DistilGPT2's blocks"
+    yield from compare(work, ours, {}, {ONE_THREAD: 1.7}, limits=limits, rounds=5)
+
+
+def _free_memory() -> None:
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 def _held() -> int:
@@ -220,9 +208,8 @@ def _held() -> int:
 
 
 def _peak(make: Callable[[], Contender]) -> float:
-    """The mean over the ranks of the most that each holds in three steps, sampled every 5 ms."""
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
+    """The mean over the ranks of the most that each holds in two steps, sampled every 5 ms."""
+    _free_memory()
     before, step, is_done = _held(), make(), threading.Event()
     gc.collect()
     dist.barrier()
@@ -233,7 +220,7 @@ def _peak(make: Callable[[], Contender]) -> float:
             samples.append(_held())
 
     (sampler := threading.Thread(target=sample)).start()
-    for _ in range(3):
+    for _ in range(2):
         step()
     is_done.set()
     sampler.join()
@@ -251,37 +238,49 @@ def memory() -> Iterator[Row]:
     yield Row("the same, in rounds", FSDP2, ours, theirs, 1, "bytes")
 
 
-def _long_context(layers: int) -> tuple[Contender, Contender]:
+def _packed_steps(documents: Sequence[int], model: Any, whole: Any) -> tuple[Contender, Contender]:
     """A step on the packed row, and one process's on a document at a time, with one backward."""
-    options = {"dtype": torch.float32, "num_hidden_layers": layers}
-    model, whole = models.load(NAME, parallel="sequence", **options), transformers.AutoModelForCausalLM.from_pretrained(NAME, **options)
-    ids = torch.randint(49_152, (1, sum(DOCUMENTS)), generator=torch.manual_seed(0))
-    positions = torch.cat(list(map(torch.arange, DOCUMENTS)))[None]
+    ids = torch.randint(49_152, (1, sum(documents)), generator=torch.manual_seed(0))
+    positions = torch.cat(list(map(torch.arange, documents)))[None]
     labels = ids.masked_fill(positions == 0, -100)
 
-    def finished(module: nn.Module, loss: Tensor) -> tuple[Tensor, Tensor]:
+    def finished(module: nn.Module, loss: Tensor) -> Any:
         loss.backward()
         grad = module.get_parameter("model.layers.0.self_attn.k_proj.weight").grad
-        assert grad is not None
         module.zero_grad()
         return loss.detach(), grad
 
-    def one_by_one() -> tuple[Tensor, Tensor]:
-        count = (labels >= 0).sum()
-        parts = ids.split(DOCUMENTS, 1)
-        losses = [whole(x, labels=x, use_cache=False, num_items_in_batch=count).loss for x in parts]
+    def packed() -> Any:
+        return finished(model, model(ids, position_ids=positions, labels=labels).loss)
+
+    def one_by_one() -> Any:
+        options = {"use_cache": False, "num_items_in_batch": (labels >= 0).sum()}
+        losses = [whole(x, labels=x, **options).loss for x in ids.split(list(documents), 1)]
         return finished(whole, torch.stack(losses).sum())
 
-    return lambda: finished(model, model(ids, position_ids=positions, labels=labels).loss), one_by_one
+    return packed, one_by_one if dist.get_rank() == 0 else lambda: None
+
+
+def _once(step: Contender) -> tuple[Any, float, int]:
+    """Its result, its seconds, and the most that it adds to a rank's memory."""
+    results = []
+    _free_memory()
+    dist.barrier()
+    start = time.perf_counter()
+    grown = growth(lambda: results.append(step()))
+    return results[0], time.perf_counter() - start, grown
 
 
 def long_context() -> Iterator[Row]:
-    transformers.logging.set_verbosity_error()
-    ours, theirs = _long_context(30)
-    peer = f"{ONE_THREAD}, a document at a time"
+    """A step takes minutes and about 15 GiB, so each side runs one, after a short one."""
+    model = models.load(NAME, parallel="sequence", dtype=torch.float32)
+    whole = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
+    for step in _packed_steps((40, 24), model, whole):
+        step()
+    ours, theirs = map(_once, _packed_steps(DOCUMENTS, model, whole))
+    for found, expected in zip(ours[0], theirs[0] or ours[0], strict=True):
+        assert (found - expected).abs().max() <= 1e-3 * expected.abs().max()
     work = f"SmolLM2, {sum(DOCUMENTS):,} tokens in {len(DOCUMENTS)} documents"
-    box = [theirs() if dist.get_rank() == 0 else None]
-    dist.broadcast_object_list(box)
-    single = alone(theirs, 1, box[0])
-    yield from compare(work, ours, {peer: single}, {peer: 1.7}, tolerance=1e-3, rounds=1)
-    yield Row(f"{work}, activations", peer, growth(ours), growth(single), 1 / 0.6, "bytes")
+    peer = f"{ONE_THREAD}, a document at a time"
+    yield Row(work, peer, ours[1], theirs[1], 1.7)
+    yield Row(f"{work}, activations", peer, ours[2], theirs[2], 1 / 0.6, "bytes")

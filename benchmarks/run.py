@@ -74,7 +74,9 @@ SUITES = {
     "unequal-work": Suite([fully_sharded.unequal_passes, fully_sharded.slow_rank]),
     "fully-sharded-tenfold": Suite([fully_sharded.tenfold]),
     **{
-        f"fully-sharded-memory-{ranks}": Suite([fully_sharded.memory], ranks, environment=_NOTHING_KEPT)
+        f"fully-sharded-memory-{ranks}": Suite(
+            [fully_sharded.memory], ranks, environment=_NOTHING_KEPT
+        )
         for ranks in (2, 4, 8)
     },
     "muon": Suite([fully_sharded.muon]),

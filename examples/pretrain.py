@@ -29,7 +29,7 @@ class Block(nn.Module):
         q, k, v = (part.unflatten(-1, (HEADS, -1)).transpose(1, 2) for part in parts)
         attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = x + self.out(attended.transpose(1, 2).flatten(2))
-        return x + self.down(F.gelu(self.up(self.second_norm(x))))
+        return x.add(self.down(F.gelu(self.up(self.second_norm(x)))))
 
 
 class GPT(nn.Module):

@@ -152,7 +152,7 @@ def test_an_error_on_one_rank_reaches_all_and_nothing_is_lost(group, where):
     model, reference = pair()
     check(group, sharded(group, model), reference, [(0, 0, False)])
     rank, fails = place(group)[0], group.rank() == 1
-    with pytest.raises(Exception, match="a fault of the user|cannot go on"):
+    with pytest.raises(Exception, match=r"a fault of the user|cannot go on"):  # noqa: SIM117
         with anyshard.accumulate(model) as step:
             step.backward(loss_of(model, tokens_of(rank)))
             if fails and where == "before":

@@ -400,6 +400,24 @@ def test_meshes_as_fsdp2_takes_them(group):
     train(group, anyshard.fully_shard(model, mesh), reference, steps=1)
 
 
+@on_ranks(3)
+def test_a_plain_backward_may_skip_a_tower_under_reentrant_checkpointing(group):
+    model, reference = pair()
+    model.reentrant, model.offsets.requires_grad = True, False
+    reference.offsets.requires_grad = False
+    loss_of(sharded(group, model), tokens_of(group.rank()), tower=group.rank() == 1).backward()
+    (sum(loss_of(reference, tokens_of(r), tower=r == 1) for r in range(3)) / 3).backward()
+    assert_alike(model, reference)
+
+
+@on_ranks(4)
+def test_a_write_to_a_tensor_parallel_weight_within_forward_raises(group):
+    model = sharded(group, pair()[0])
+    model.tower.up.register_forward_pre_hook(lambda up, _: [up.weight.data.mul_(1), None][1])
+    with pytest.raises(RuntimeError, match="written to within"):
+        model(tokens_of(0), tower=True)
+
+
 @on_ranks(2)
 def test_what_would_be_lost_or_wrong_raises(group):
     model, reference = pair()
@@ -412,9 +430,8 @@ def test_what_would_be_lost_or_wrong_raises(group):
         loss.backward()
     for write in (lambda x: x.data.mul_(1), lambda x: setattr(x, "data", x * 1)):
         hook = model.tower.up.register_forward_pre_hook(lambda up, _: [write(up.weight), None][1])  # noqa: B023
-        with pytest.raises(RuntimeError, match="written to within|assigned to within"):
-            with torch.no_grad():
-                model(tokens, tower=True)
+        with pytest.raises(RuntimeError, match=r"(written|assigned) to within"), torch.no_grad():
+            model(tokens, tower=True)
         hook.remove()
     with pytest.raises((IndexError, MismatchError), match="out of range"):
         model(tokens + 100 * group.rank())

@@ -1,8 +1,10 @@
 """`accumulate`: one step's gradient, from any passes on any ranks."""
 
 import contextlib
+import functools
 import math
 import numbers
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,7 +20,8 @@ from anyshard._fully_sharded.team import place_of
 from anyshard._fully_sharded.weights import Settings
 from anyshard._fully_sharded.wholes import turn_to
 from anyshard._ranks.barring import barring
-from anyshard._sharded import ShardedTensor
+from anyshard._sharded.core.moves import whole_of
+from anyshard._sharded.core.tensor import sharded_in
 from anyshard._torch.compiler import never_compile
 from anyshard._torch.modules import modules_of, own_parameters
 
@@ -27,7 +30,9 @@ class Step:
     """What `accumulate` gives. After its block, `loss` is the weighted mean of all ranks' losses,
     and `weight` is the sum of their weights."""
 
-    def __init__(self, session: Session | None) -> None:
+    def __init__(self, module: nn.Module, session: Session | None) -> None:
+        is_double = any(x.dtype == torch.float64 for x in module.parameters())
+        self._dtype = torch.float64 if is_double else torch.float32
         self._session, self._is_open = session, True
         self._weight = 0.0
         self._sum: Tensor | None = None
@@ -45,9 +50,9 @@ class Step:
             raise ValueError(f"weight must be a finite number, 0 or more, not {weight!r}")
         if (number := float(number)) == 0:  # a mean over no tokens is NaN
             return
-        if loss.requires_grad or not torch.is_grad_enabled():
+        if loss.requires_grad:  # else it has met only frozen weights
             self._differentiate(loss, number, options)
-        value = loss.detach().full_tensor() if type(loss) is ShardedTensor else loss.detach()  # type: ignore[attr-defined]
+        value = whole_of(loss.detach())
         term = value.reshape(()).to(torch.promote_types(loss.dtype, torch.float32)) * number
         self._sum = term if self._sum is None else self._sum + term
         self._weight += number
@@ -66,21 +71,20 @@ class Step:
         finally:
             session.scale = None
 
-    def _end(self, settings: Settings | None, like: Tensor) -> None:
-        dtype = torch.promote_types(
-            like.real.dtype if like.is_complex() else like.dtype, torch.float32
+    def _end(self, settings: Settings | None) -> None:
+        device = (
+            settings.mesh.device if settings else "cpu" if self._sum is None else self._sum.device
         )
-        total = torch.zeros((), dtype=dtype, device=like.device)
-        total += 0 if self._sum is None else self._sum.to(total)
+        total = torch.zeros((), dtype=torch.float64, device=device)
+        total += 0 if self._sum is None else self._sum.to(device)
         weight = torch.tensor(self._weight, dtype=torch.float64, device="cpu")
         if settings:
             for group in (settings.group, *settings.other_groups):
                 op = "sum" if group is settings.group else "avg"
-                total, weight = (
-                    _C.all_reduce(group, x, op, None, None, False) for x in (total, weight)
-                )
+                for x in (total, weight):
+                    _C.all_reduce(group, x, op, None, x, False)
         self.weight = weight.item()
-        self.loss = total / self.weight
+        self.loss = (total / self.weight).to(self._dtype)
 
     def __getattr__(self, name: str) -> Any:
         when = ": it is known after accumulate's block" if name in ("loss", "weight") else ""
@@ -102,15 +106,23 @@ def _settings_of(module: nn.Module) -> Settings | None:
             )
         ensure_root(outermost, place.settings)
         return place.settings
-    is_one_model = any(type(x) is ShardedTensor for x in module.parameters()) or any(
-        "_anyshard" in vars(each) for each in modules_of(module)
-    )
-    is_ddp = isinstance(module, nn.parallel.DistributedDataParallel)
-    if dist.is_initialized() and dist.get_world_size() > 1 and (is_ddp or not is_one_model):
+    if dist.is_initialized() and dist.get_world_size() > 1 and not _is_one_copy(module):
         raise ValueError(
-            f"this {type(module).__name__} is not fully sharded. Call fully_shard first."
+            f"this {type(module).__name__} is not fully sharded, so each copy of it would train on its "
+            'own passes. Call fully_shard first, or load it with "data" among parallel.'
         )
     return None
+
+
+def _is_one_copy(module: nn.Module) -> bool:
+    """Whether all the ranks of its mesh work on the same passes."""
+    if isinstance(module, nn.parallel.DistributedDataParallel):
+        return False
+    if runner := next(filter(None, (vars(x).get("_anyshard") for x in modules_of(module))), None):
+        return None not in runner.jobs.names
+    specs = [x._spec for x in sharded_in(list(module.parameters()))]
+    spanned = functools.reduce(operator.or_, (spec.spanned for spec in specs), 0)
+    return bool(specs) and spanned == specs[0].mesh.native.dims
 
 
 @contextlib.contextmanager
@@ -130,10 +142,7 @@ def accumulate(module: nn.Module) -> Iterator[Step]:
 @contextlib.contextmanager
 def _on_all_ranks(module: nn.Module, settings: Settings) -> Iterator[Step]:
     session = Session(settings, Kind.ACCUMULATE, module)
-    step, ranks = (
-        Step(session),
-        dist.get_process_group_ranks(settings.mesh.process_groups[settings.mesh_dim]),
-    )
+    step, group = Step(module, session), settings.mesh.process_groups[settings.mesh_dim]
     try:
         own = [(each, name, x) for each in modules_of(module) for name, x in own_parameters(each)]
         for owner, name, x in own:
@@ -142,34 +151,27 @@ def _on_all_ranks(module: nn.Module, settings: Settings) -> Iterator[Step]:
                     f"the {name} of a {type(owner).__name__} is not fully sharded, so each rank would "
                     "train its own. Call fully_shard on the module that accumulate gets."
                 )
-        with barring(ranks):
+        with barring(dist.get_process_group_ranks(group)):
             yield step
     except BaseException as error:
         session.fail(error)
         raise
     gradients = session.close()
-    step._end(
-        settings,
-        next(
-            (x.piece for x in session.weights.values() if x in session.trained),
-            torch.empty(0, device=settings.mesh.device),
-        ),
-    )
+    step._end(settings)
     if step.weight:
-        for total in gradients.values():
-            total.div_(step.weight)
-        total = None
+        for weight in gradients:
+            gradients[weight].div_(step.weight)
         deliver(gradients)
 
 
 @contextlib.contextmanager
 def _on_one_copy(module: nn.Module) -> Iterator[Step]:
     """So that a program also runs in one process, or with tensor parallelism alone."""
-    step, earlier = Step(None), {x: x.grad for x in module.parameters() if x.requires_grad}
+    step, earlier = Step(module, None), {x: x.grad for x in module.parameters() if x.requires_grad}
     module.zero_grad()
     try:
         yield step
-        step._end(None, torch.empty(0) if step._sum is None else step._sum)
+        step._end(None)
         with torch.no_grad():
             for x, before in earlier.items():
                 if x.grad is not None and step.weight:

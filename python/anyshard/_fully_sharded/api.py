@@ -18,11 +18,10 @@ from anyshard._sharded import ShardedTensor, shard_module
 from anyshard._sharded.api.shard_module import WITHIN_COPY
 from anyshard._sharded.core import origins
 from anyshard._sharded.core.mesh import mesh_of
-from anyshard._sharded.core.tensor import label
+from anyshard._sharded.core.tensor import label, sharded_in
 from anyshard._torch import modules
 from anyshard._torch.compiler import never_compile
 from anyshard._torch.distributed import enclosing_mesh
-from anyshard._torch.tensors import as_pieces
 
 _M = TypeVar("_M", bound=nn.Module)
 
@@ -65,10 +64,9 @@ def _settings(
     shares = None if shares is None else read_shares(shares)
     Cutter(device_mesh.shape[m], shares)  # checks them
     # As with FSDP2, it may be `mesh["dp"]`, for a module that is sharded on `mesh["tp"]`.
-    for x in module.parameters():
-        if type(x) is ShardedTensor and device_mesh.ndim == 1 and names:
-            if whole := enclosing_mesh(device_mesh, x.device_mesh):
-                return _settings(module, whole, names[0], shares, param_dtype)
+    meshes = [x.device_mesh for x in sharded_in(list(module.parameters()))]
+    if meshes and len(names) == 1 and (whole := enclosing_mesh(device_mesh, meshes[0])):
+        return _settings(module, whole, names[0], shares, param_dtype)
     check_order_of_ranks(device_mesh)
     return Settings(device_mesh, m % device_mesh.ndim, shares, param_dtype)
 
@@ -99,7 +97,7 @@ def _check_parameters(module: nn.Module, settings: Settings) -> None:
                 f"{name} has no shape yet. Call the lazy module once before fully_shard."
             )
         if id(x) not in owned:
-            if type(x) is not ShardedTensor:
+            if not isinstance(x, ShardedTensor):
                 _C.check_plain(x, name)
             if settings.on_whole_mesh(x, name).parts[settings.mesh_dim]:
                 raise ValueError(
@@ -135,11 +133,13 @@ def _share_buffers(buffers: list[Any], settings: Settings) -> None:
             plain.register_buffer(f"buffer{i}", x)
             if not x.is_meta and x.device.type != settings.device_mesh.device_type:
                 x.data = x.to(settings.mesh.device)
-        elif x._spec.mesh is settings.mesh and settings.others:
-            if not x._spec.parts[settings.mesh_dim]:
-                with as_pieces():
-                    spec = settings.within_copy(x._spec)
-                    _C.set_origin(label(x, spec), origins.new(spec.mesh))
+        elif (
+            x._spec.mesh is settings.mesh
+            and settings.others
+            and not x._spec.parts[settings.mesh_dim]
+        ):
+            spec = settings.within_copy(x._spec)
+            _C.set_origin(label(x, spec), origins.new(spec.mesh))
     shard_module(plain, settings.device_mesh, {})
 
 

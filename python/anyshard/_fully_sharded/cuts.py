@@ -29,7 +29,7 @@ def _stretches(layout: Layout, dim: int, mesh_dim: int) -> list[tuple[object, in
 
 def has_its_cut(layout: Layout, mesh_dim: int) -> bool:
     """Whether it is cut as a `Cutter` would cut it, for some shares."""
-    if math.prod(layout.shape) == 0 or not layout.shape:
+    if 0 in layout.shape or not layout.shape:
         return layout._parts[mesh_dim] is None
     if (cut := layout._cuts[mesh_dim]) is None:
         return False
@@ -57,7 +57,7 @@ class Cutter:
         shape, parts = layout.shape, list(layout._parts)
         parts[mesh_dim] = None
         uncut = Layout._of(shape, layout.mesh_shape, tuple(parts))
-        if shape and math.prod(shape):
+        if shape and 0 not in shape:
             dim = self._dim_for(uncut)
             parts[mesh_dim] = Cut(dim, self._runs(uncut, dim, mesh_dim))
         return Layout._of(shape, layout.mesh_shape, tuple(parts))

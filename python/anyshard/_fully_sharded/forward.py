@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from anyshard import _C
-from anyshard._fully_sharded.gradients import open_session, session_of_backward
+from anyshard._fully_sharded.gradients import open_session, prepare_sink, session_of_backward
 from anyshard._fully_sharded.session import Kind, Session, sessions
 from anyshard._fully_sharded.team import PLACE, ROOT, Place, Root, Team, team_of
 from anyshard._fully_sharded.weights import Layer, Settings, Weight
@@ -44,7 +44,7 @@ class _Call:
     grad_mode: bool
     layer: Layer | None = None  # its own, which stays gathered while it reads another's weight
     # The entries that hold whole weights for now, since compiled code reads them directly.
-    swapped: list[tuple[dict[str, Any], str, Tensor]] = dataclasses.field(default_factory=list)
+    swapped: list[tuple[dict[str, Any], str, Any]] = dataclasses.field(default_factory=list)
 
 
 def _weight_in_forward(x: Any) -> tuple[Session, Weight] | None:
@@ -98,7 +98,8 @@ def _swap_in(session: Session, call: _Call, weight: Weight) -> Tensor:
     with torch.set_grad_enabled(call.grad_mode):
         whole = whole_of(session, weight, for_graph=True)
     for module, name in weight.places:
-        if (table := modules.table_of_parameters(module)).get(name) is weight.param:
+        table = modules.table_of_parameters(module)
+        if table.get(name) is weight.param:
             table[name] = whole
             call.swapped.append((table, name, weight.param))
     return whole
@@ -163,6 +164,8 @@ def cut_new_weights(module: nn.Module) -> None:
     """Does now what the next forward would, for parameters such as a new adapter's."""
     for each in modules.modules_of(module):
         if (root := vars(each).get(ROOT)) and root.signature != root.current_signature():
+            if root.team.session:
+                raise RuntimeError(f"a module cannot change within {root.team.session.kind.value}")
             root.team.number([root])
 
 
@@ -175,13 +178,15 @@ def _enter(module: nn.Module, is_compiled: bool) -> tuple[contextlib.ExitStack, 
         is_outermost = not session.calls
         session.calls.append(call := _Call(module, torch.is_grad_enabled()))
         stack.callback(_leave, session)
+        if is_outermost and call.grad_mode:
+            prepare_sink(session)
         own = _own_weights(session, module) if place.is_layer or is_compiled else []
         if place.is_layer:
             layers = [x.layer for x in own if x.dim is not None and x.device.type != "meta"]
             call.layer = max(layers, key=lambda layer: layer.number, default=None)
-        if call.grad_mode and (session.exchange.copies or torch.is_autocast_enabled("cpu")):
-            if hooks := hooks_that_free_weights(session, hooks_for_saved_tensors()):
-                stack.enter_context(hooks)
+        may_save_copies = session.exchange.copies or torch.is_autocast_enabled("cpu")
+        if call.grad_mode and may_save_copies:
+            stack.enter_context(hooks_that_free_weights(session, hooks_for_saved_tensors()))
         if is_compiled:
             root = _root_of(session, module)
             assert root
@@ -237,7 +242,8 @@ def _watch(result: Any, module: nn.Module, is_outermost: bool) -> None:
             turn_to(running, layer)
 
     with as_pieces():
-        for node in {x.grad_fn for x in tree_flatten(result)[0] if isinstance(x, Tensor)} - {None}:
+        nodes = {x.grad_fn for x in tree_flatten(result)[0] if isinstance(x, Tensor)}
+        for node in filter(None, nodes):
             node.register_prehook(before_backward)
 
 

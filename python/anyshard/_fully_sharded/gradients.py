@@ -50,9 +50,9 @@ def deliver(gradients: Gradients) -> None:
 
 def _close_backward(settings: Settings) -> Gradients:
     """Not in the inner backward of reentrant checkpointing, and not within `accumulate`."""
-    session = team_of(settings).session
+    session: Session | None = team_of(settings).session
     if session and session.kind is Kind.BACKWARD and session.backward == backward_id():
-        return session.close()  # type: ignore[no-any-return]
+        return session.close()
     return {}
 
 
@@ -64,7 +64,14 @@ def _sink(session: Session) -> Tensor:
         trained = [x for x in session.weights.values() if x in session.trained]
         token = _token(trained, functools.partial(_close_backward, session.settings))
         team.sink = weakref.ref(token), set(map(id, trained))
-    return token  # type: ignore[no-any-return]
+    return token
+
+
+def prepare_sink(session: Session) -> None:
+    """Makes it before the forward's own nodes. Autograd then runs it after those of reentrant
+    checkpointing too, which do not lead to it."""
+    if session.kind is Kind.FORWARD and session.trained:
+        session.sink = _sink(session)
 
 
 class _EndOfBackward:

@@ -5,6 +5,7 @@ So a rank that is at another layer, or that is done, never leaves one waiting.
 """
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 
@@ -49,7 +50,34 @@ class _Packing:
         return torch.cat([x for i in range(count) for x in parts[i::count]])
 
 
+@dataclasses.dataclass
+class _Outbox:
+    """One layer's whole gradients, in one vector, until the next round."""
+
+    layer: Layer
+    flat: Tensor
+    places: dict[Weight, Tensor]
+    filled: set[Weight] = dataclasses.field(default_factory=set)
+
+    def add(self, weight: Weight, grad: Tensor, scale: float) -> None:
+        place = self.places[weight]
+        if weight in self.filled:
+            place.add_(grad, alpha=scale)
+        elif grad.dtype == place.dtype and not grad.is_sparse:
+            torch.mul(grad, scale, out=place)
+        else:
+            place.zero_().add_(grad, alpha=scale)
+        self.filled.add(weight)
+
+    def sealed(self) -> Tensor:
+        for weight in self.places.keys() - self.filled:
+            self.places[weight].zero_()
+        return self.flat
+
+
 class Rounds:
+    """An exchange, as `SharedMemory` is."""
+
     copies = True
 
     def __init__(
@@ -61,7 +89,7 @@ class Rounds:
         self._latest: tuple[Layer, tuple[int, ...]] | None = None
         self._held: dict[Layer, dict[Weight, Tensor]] = {}
         self._in_flight: list[Callable[[], None]] = []
-        self._outbox: tuple[Layer, Tensor, dict[Weight, Tensor], set[Weight]] | None = None
+        self._outbox: _Outbox | None = None
         self._totals: dict[Weight, Tensor] = {}
         self._in_bytes = functools.cache(self._packing_of_values)
         self._in_sums = functools.cache(self._packing_of_gradients)
@@ -87,9 +115,10 @@ class Rounds:
             goes_on = layer is not None and layer.order is latest.order and key[0] == is_backward
             latest.order[key] = layer.index if layer and goes_on else NONE
             before = latest.index if goes_on else NONE
-        self._latest = layer and (layer, (is_backward, before, layer.index))
-        if layer is None or self._latest is None:
+        if layer is None:
+            self._latest = None
             return None
+        self._latest = layer, (is_backward, before, layer.index)
         index = layer.order.get(self._latest[1], layer.index + (-1 if is_backward else 1))
         found = self._layers.get(layer.number - layer.index + index)
         return found if found and found.order is layer.order else None
@@ -152,58 +181,48 @@ class Rounds:
         runs = {x: x.counts for x in layer.weights if x in self._trained and x.dim is not None}
         return _Packing(runs, self._group.size)
 
-    def _new_sums(self, layer: Layer, length: int) -> Tensor:
-        weights = self._in_sums(layer).weights
-        dtype = functools.reduce(torch.promote_types, (x.sum_dtype for x in weights))
-        return torch.empty(length, dtype=dtype, device=weights[0].device)
+    def _dtype_of_sums(self, layer: Layer) -> torch.dtype:
+        dtypes = (x.sum_dtype for x in self._in_sums(layer).weights)
+        return functools.reduce(torch.promote_types, dtypes)
 
     def add(self, weight: Weight, grad: Tensor, scale: float) -> None:
         layer = weight.layer
-        if self._outbox and self._outbox[0] is not layer:
+        if self._outbox and self._outbox.layer is not layer:
             self._round(None)
         if self._outbox is None:
-            packing = self._in_sums(layer)
-            flat = self._new_sums(layer, sum(packing.runs))
+            packing, dtype = self._in_sums(layer), self._dtype_of_sums(layer)
+            flat = torch.empty(sum(packing.runs), dtype=dtype, device=weight.device)
             pairs = zip(packing.weights, flat.split(packing.lengths), strict=True)
-            self._outbox = layer, flat, {x: _shaped(part, x.shape, x) for x, part in pairs}, set()
-        _, _, places, filled = self._outbox
-        if weight in filled:
-            places[weight].add_(grad, alpha=scale)
-        elif grad.dtype == places[weight].dtype and not grad.is_sparse:
-            torch.mul(grad, scale, out=places[weight])
-        else:
-            places[weight].zero_().add_(grad, alpha=scale)
-        filled.add(weight)
+            self._outbox = _Outbox(layer, flat, {x: _shaped(part, x.shape, x) for x, part in pairs})
+        self._outbox.add(weight, grad, scale)
 
     def _reduce(self, offers: Sequence[int]) -> None:
-        group, rank = self._group, self._group.rank
+        group, outbox, self._outbox = self._group, self._outbox, None
         layers = [self._layers[n] for n in offers if n != NONE]
-        flat, self._outbox, outbox = self._new_sums(layers[0], 0), None, self._outbox
-        if outbox:
-            layer, flat, places, filled = outbox
-            for x in places.keys() - filled:
-                places[x].zero_()
-        if len(set(offers)) == 1:
-            runs, layers = self._in_sums(layer).runs, [layer]
-            call = _C.reduce_scatter(group, flat, 0, runs, "sum", None, True)
-            self._in_flight.append(lambda: self._keep(layer, call.wait()))
+        if outbox and len(set(offers)) == 1:
+            runs = self._in_sums(layers[0]).runs
+            call = _C.reduce_scatter(group, outbox.sealed(), 0, runs, "sum", None, True)
+            self._in_flight.append(lambda: self._keep(layers[0], call.wait()))
             return
         # As bytes, since the layers may differ in dtype.
-        sizes = [0] * group.size
+        sent, sizes = torch.empty(0, device=layers[0].weights[0].device), [0] * group.size
         if outbox:
-            sizes = [n * flat.itemsize for n in self._in_sums(layer).totals]
-            flat = self._in_sums(layer).by_rank(flat)
-        dtypes = {x: self._new_sums(x, 0).dtype for x in set(layers)}
-        lengths = [self._in_sums(x).totals[rank] * dtypes[x].itemsize for x in layers]
-        listed = iter(lengths)
-        arriving = [0 if n == NONE else next(listed) for n in offers]
+            packing = self._in_sums(outbox.layer)
+            sent = packing.by_rank(outbox.sealed())
+            sizes = [n * sent.itemsize for n in packing.totals]
+        dtypes = {x: self._dtype_of_sums(x) for x in set(layers)}
+        lengths = {
+            x.number: self._in_sums(x).totals[group.rank] * dtypes[x].itemsize for x in dtypes
+        }
+        arriving = [lengths.get(n, 0) for n in offers]
         call = _C.all_to_all(
-            group, _as(flat, torch.uint8), 0, 0, sizes, arriving, None, False, True
+            group, _as(sent, torch.uint8), 0, 0, sizes, arriving, None, False, True
         )
 
         def land() -> None:
-            for each, part in zip(layers, call.wait().split(lengths), strict=True):
-                self._keep(each, _as(part.clone(), dtypes[each]))
+            parts = call.wait().split([lengths[x.number] for x in layers])
+            for layer, part in zip(layers, parts, strict=True):
+                self._keep(layer, _as(part.clone(), dtypes[layer]))  # the copy is aligned
 
         self._in_flight.append(land)
 
@@ -243,7 +262,7 @@ class Rounds:
             raise RuntimeError(f"{self._caller} cannot go on after an error on another rank")
         wish, offer = (
             wanted.number if wanted else NONE,
-            self._outbox[0].number if self._outbox else NONE,
+            self._outbox.layer.number if self._outbox else NONE,
         )
         with self._own_calls():
             self.has_told_all = True

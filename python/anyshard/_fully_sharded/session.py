@@ -75,6 +75,8 @@ class Session:
         self.calls: list[Any] = []  # of modules, the innermost last: see forward.py
         self.wholes: dict[Any, Tensor] = {}  # of the latest layer: see wholes.py
         self.layer: Any = None
+        self.writes: list[tuple[Weight, Tensor, object]] = []  # see wholes.py
+        self.sink: Tensor | None = None  # see gradients.py
         self._used: dict[Weight, int] = {}
         self._uncut: dict[Weight, Tensor] = {}
         self.team.session = self
@@ -106,7 +108,7 @@ class Session:
 
     def _leave(self) -> None:
         if self.team.session is self:
-            self.team.session, self.wholes = None, {}
+            self.team.session, self.wholes, self.writes = None, {}, []
             sessions.remove(self)
 
     def _check_unchanged(self) -> None:

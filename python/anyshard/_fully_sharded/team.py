@@ -203,6 +203,12 @@ def _gather_weights(
         and facts_of(x.param) not in known
         and not is_cut_already(x.param, x.settings)
     ]
+    for x in new:
+        if not isinstance(x.param, nn.Parameter):
+            raise TypeError(
+                f"{x.name} has been replaced by a tensor that is no parameter, as functional_call "
+                "does. A fully sharded module takes only parameters."
+            )
     for settings in dict.fromkeys(x.settings for x in new):
         cut_all({x.name: x.param for x in new if x.settings is settings}, settings)
     layers: dict[object, Layer] = {}

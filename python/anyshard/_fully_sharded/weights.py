@@ -95,12 +95,14 @@ def _lines(mesh: Mesh) -> list[list[int]]:
 
 def lengths_along(spec: Spec, mesh_dim: int) -> list[int]:
     """The length of each piece along the dimension that `mesh_dim` cuts."""
-    cuts, at = spec.layout._cuts, list(spec.mesh.coordinates)
-    lengths, cut = [], cuts[mesh_dim]
+    cuts, at, ranks = spec.layout._cuts, spec.mesh.coordinates, spec.mesh.shape[mesh_dim]
+    cut = cuts[mesh_dim]
     assert cut
-    for at[mesh_dim] in range(spec.mesh.shape[mesh_dim]):
-        lengths.append(_C.local_shape(spec.shape, cuts, at)[cut.dim])
-    return lengths
+    if spec.cutting(cut.dim) == [mesh_dim]:
+        sizes = cut.runs.sizes()
+        return [sum(sizes[rank::ranks]) * cut.runs.repeat for rank in range(ranks)]
+    places = ((*at[:mesh_dim], rank, *at[mesh_dim + 1 :]) for rank in range(ranks))
+    return [_C.local_shape(spec.shape, cuts, place)[cut.dim] for place in places]
 
 
 def is_cut_already(x: Tensor, settings: Settings) -> bool:
@@ -121,15 +123,16 @@ def cut_all(named: dict[str, Tensor], settings: Settings) -> None:
     for x, source, has_gradient in zip(named.values(), sources, have_gradients, strict=True):
         target = source.with_parts(cutter.layout_for(source.layout, settings.mesh_dim)._parts)
         with torch.inference_mode(x.is_inference()), torch.no_grad():
-            grad = (torch.zeros_like(x) if x.grad is None else x.grad) if has_gradient else None
-            pieces = [
-                each if each is None else _cut(each.detach().to_dense(), source, target, settings)
-                for each in (x, grad)
-            ]
-            become_piece(x, *pieces)
+            grad = None
+            if has_gradient:
+                grad = _cut(
+                    torch.zeros_like(x) if x.grad is None else x.grad, source, target, settings
+                )
+            become_piece(x, _cut(x, source, target, settings), grad)
 
 
 def _cut(x: Tensor, source: Spec, target: Spec, settings: Settings) -> Any:
+    x = x.detach().to_dense()
     if type(x) is not ShardedTensor:
         return distribute(x, settings.device_mesh, target.layout.placements)
     group, cut = settings.group, target.layout._cuts[settings.mesh_dim]

@@ -1,5 +1,6 @@
 """Gives a forward its whole weights, and keeps autograd from holding on to them."""
 
+import contextlib
 import functools
 import zlib
 from collections.abc import Callable
@@ -15,7 +16,13 @@ from anyshard._fully_sharded.weights import Layer, Weight
 from anyshard._sharded.core import origins
 from anyshard._sharded.core.tensor import label
 from anyshard._torch.compiler import never_compile
-from anyshard._torch.tensors import as_pieces, backward_id, no_torch_function, version_of
+from anyshard._torch.tensors import (
+    as_pieces,
+    backward_id,
+    identity_of_storage,
+    no_torch_function,
+    version_of,
+)
 
 _COPY_OF = "_anyshard_weights"  # on a storage: the weights that it has copies of, by offset
 
@@ -25,7 +32,7 @@ class WholeWeight(Tensor):
 
     __torch_function__ = no_torch_function
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return self.detach()
 
@@ -34,10 +41,19 @@ class WholeWeight(Tensor):
         raise RuntimeError("a fully sharded weight cannot be assigned to within a forward")
 
 
+def _writes_to(x: Tensor) -> object:
+    """Changes with any write to a ShardedTensor, also one through `.data`."""
+    with as_pieces():
+        return identity_of_storage(x), _C.state_of(x)[0]
+
+
 def turn_to(session: Session, layer: Layer | None) -> None:
     """None ends a pass."""
     if layer is not session.layer:
-        session.wholes, session.layer = {}, None
+        written = [x.name for x, whole, before in session.writes if _writes_to(whole) != before]
+        session.wholes, session.layer, session.writes = {}, None, []
+        if written:
+            raise RuntimeError(f"{written[0]} was written to within a fully sharded forward")
         with unobserved():
             session.exchange.turn_to(layer, [x.layer for x in session.calls if x.layer])
         session.layer = layer
@@ -75,6 +91,7 @@ def whole_of(
         give_history(whole, weight, session)
     if spec := weight.seen_spec:
         _C.set_origin(label(whole, spec), origins.new(spec.mesh, zlib.crc32(weight.name.encode())))
+        session.writes.append((weight, whole, _writes_to(whole)))
     elif not for_graph:
         whole.__class__ = WholeWeight
     if weight.dim is not None:
@@ -124,7 +141,7 @@ def _pack(outer: Callable[[Tensor], Any] | None, x: Tensor) -> Any:
             start = max((each for each in copies if each <= offset), default=None)
             if start is not None and copies[start][1] == x.dtype:
                 geometry = x.shape, x.stride(), (offset - start) // x.itemsize
-                return _Saved(*copies[start], geometry, version_of(x))
+                return _Saved(copies[start][0], x.dtype, geometry, version_of(x))
         if outer is None:
             return x.detach(), version_of(x)
     return outer(x)
@@ -136,19 +153,20 @@ def _unpack(outer: Callable[[Any], Tensor] | None, packed: Any) -> Tensor:
         return packed.again()
     if outer:
         return outer(packed)
-    _check_version(*packed, f"a tensor of shape {tuple(packed[0].shape)}")
-    return packed[0]  # type: ignore[no-any-return]
+    x, version = packed
+    _check_version(x, version, f"a tensor of shape {tuple(x.shape)}")
+    return x  # type: ignore[no-any-return]
 
 
 def hooks_that_free_weights(session: Session, outer: Any) -> Any:
     """A context in which autograd saves no copy of a whole weight, and gathers it again. `outer` are
-    the hooks that are active. Gives None where there is no need."""
+    the hooks that are active."""
     pack, unpack = outer or (None, None)
     # Checkpointing saves nothing, and counts the tensors that it is asked to.
     is_checkpoint = getattr(pack, "__module__", "") == "torch.utils.checkpoint"
     is_ours = getattr(pack, "func", None) is _pack
     if is_checkpoint or is_ours or session.kind is Kind.BACKWARD or backward_id() >= 0:
-        return None
+        return contextlib.nullcontext()
     return torch.autograd.graph.saved_tensors_hooks(
         functools.partial(_pack, pack), functools.partial(_unpack, unpack)
     )

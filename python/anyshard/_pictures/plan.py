@@ -155,9 +155,15 @@ def _items(model: Any, jobs: Any, mesh: tuple[int, ...]) -> list[Subject | str]:
         f"{type(model).__name__}: {_size(total)} in {model.dtype}, on {ranks} ranks."
     ]
     if (m := jobs.dim_of("tensor")) is not None:
-        note = "A picture is of the first layer. In later ones, the ranks take turns at what does not divide."
-        items = [f"{items[0]} {note}", *_pictures(model, cuts, mesh, m)]
-    note = f"To train is {_BYTES_TO_TRAIN} bytes a weight: float32, its gradient and AdamW's state, without activations."
+        items[0] = (
+            f"{items[0]} A picture is of the first layer. In later ones, the ranks take turns at what "
+            "does not divide."
+        )
+        items += _pictures(model, cuts, mesh, m)
+    note = (
+        f"To train is {_BYTES_TO_TRAIN} bytes a weight: float32, its gradient and AdamW's state, "
+        "without activations."
+    )
     if (m := jobs.dim_of("data")) is not None:
         seen = layouts_in(cuts)
         largest = max(

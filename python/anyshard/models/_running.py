@@ -153,9 +153,9 @@ class Runner:
         return method(*args, **kwargs)
 
     def resize_token_embeddings(self, method: Any, /, *args: Any, **kwargs: Any) -> Any:
-        with self._running("resize_token_embeddings", is_random=False):
-            with self.drawing("resize_token_embeddings"):  # the new rows
-                result = method(*args, **kwargs)
+        name = "resize_token_embeddings"
+        with self._running(name, is_random=False), self.drawing(name):  # it draws the new rows
+            result = method(*args, **kwargs)
         cut_new_weights(self.model)
         return result
 

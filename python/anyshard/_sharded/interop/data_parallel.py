@@ -52,8 +52,8 @@ def _require_same_pieces(*args: Any, **kwargs: Any) -> Any:
 def _refuse_fsdp(parameters: Any) -> None:
     if sharded_in(list(parameters)):
         raise RuntimeError(
-            "FSDP cannot shard a parameter that is a ShardedTensor already. Pass those as "
-            "ignored_params, or shard them along one more mesh dimension with shard_module."
+            "FSDP cannot shard a parameter that is a ShardedTensor already. Use "
+            "anyshard.fully_shard in its place, or pass those as ignored_params."
         )
 
 

@@ -419,7 +419,9 @@ TABLE = [
     step("bernoulli", partial(random.keyed, distribution=random.by_chances), always=True),
     step("normal", partial(random.keyed, distribution=random.around_means), always=True),
     native("native_dropout", random.native_dropout),
-    step(["binomial", "poisson", "rrelu", "rrelu_", "aten._standard_gamma"], random.elementwise, always=True),
+    step([
+        "binomial", "poisson", "rrelu", "rrelu_", "aten._standard_gamma",
+    ], random.elementwise, always=True),
     batch("aten._sample_dirichlet", "... _ -> ...", random=True),
     step("multinomial", multinomial.multinomial, always=True),
     step(["svd_lowrank", "pca_lowrank", "lobpcg"], gathering.seeded_on_replicas, always=True),

@@ -22,7 +22,7 @@ from anyshard._sharded.core.seeds import default_generator
 from anyshard._torch.compiler import never_compile
 from anyshard.models._files.saving import is_peft
 
-_IGNORED, _COUNT = -100, "num_items_in_batch"
+_IGNORED, _COUNT, _ROUTERS = -100, "num_items_in_batch", "output_router_logits"
 # The endings of the classes whose own loss is a mean over labels or rows, or a sum over _COUNT. True
 # where a position is scored by the next one's label.
 _SHIFTS_LABELS = {
@@ -118,7 +118,7 @@ class Dealer:
         kind = type(pretrained or module)
         if kind in self.given_up or not (pretrained or module is self._model):
             return None
-        inputs = {**dict(enumerate(args)), **kwargs}
+        inputs: dict[Any, Any] = dict(enumerate(args)) | kwargs
         batched = {name: x for name, x in inputs.items() if isinstance(x, Tensor) and x.dim()}
         rows = max(map(len, batched.values()), default=0)
         is_unknown = _COUNT in kwargs and kind not in self.divides_by_count
@@ -132,14 +132,13 @@ class Dealer:
             return None
         for name, x in inputs.items():
             is_shared = name == "position_ids" and x is not None and x.shape[:-1] == (1,)
-            if isinstance(x, list | tuple | dict) or (
-                name in batched and len(x) != rows and not is_shared
-            ):
-                return self.give_up(kind, f"its input {name!a} has no row for each example")
-        if pretrained and kwargs.get(
-            "output_router_logits", getattr(pretrained.config, "output_router_logits", False)
-        ):
-            return self.give_up(kind, "its routers' loss is one of all rows together")
+            is_uneven = name in batched and len(x) != rows and not is_shared
+            if is_uneven or isinstance(x, list | tuple | dict):
+                self.give_up(kind, f"its input {name!a} has no row for each example")
+                return None
+        if pretrained and kwargs.get(_ROUTERS, getattr(pretrained.config, _ROUTERS, False)):
+            self.give_up(kind, "its routers' loss is one of all rows together")
+            return None
         return Share(self, kind, pretrained, args, kwargs, rows)
 
     def give_up(self, kind: type, reason: str) -> None:
