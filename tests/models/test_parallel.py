@@ -194,6 +194,27 @@ def test_dropout_is_the_same_on_2_ranks_as_on_5(parallel):
     assert two == pytest.approx(five, rel=1e-6)
 
 
+def _initialised(group, parallel):
+    config = small_model("LlamaForCausalLM", tie_word_embeddings=True).config
+    with torch.device("meta"):
+        model = transformers.LlamaForCausalLM(config)
+    models.shard(model, mesh_of(group), parallel=parallel).to_empty(device="cpu")
+    torch.manual_seed(dist.get_rank())
+    with warnings.catch_warnings(action="error", category=anyshard.GatherWarning):
+        model.init_weights()
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    return anyshard.full_state_dict(model)
+
+
+@pytest.mark.ranks
+def test_a_model_from_the_meta_device_starts_the_same_on_any_mesh():
+    expected = run(_initialised, 2, "shm", parallel="data")[0]
+    assert expected["lm_head.weight"].std().item() == pytest.approx(0.02, rel=0.1)
+    for ranks, parallel in ((5, "data"), (4, ("data", "tensor"))):
+        found = run(_initialised, ranks, "shm", parallel=parallel)[-1]
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
 @on_ranks(2, transports=["shm"])
 def test_bad_jobs_raise(group):
     model = small_model("LlamaForCausalLM")

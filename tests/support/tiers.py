@@ -17,7 +17,7 @@ SAMPLED = {
     "test_training_and_generating": r"\(2, 2\)",
     "test_a_checkpoint_from_5_ranks_resumes_on_2": None,
     "test_the_census": "-(LORA|LORA dora|IA3|LOHA|PREFIX_TUNING)]|gpu",
-    "test_trl_matches_one_process": r"\[(SFT|DPO|GRPO)]",
+    "test_trl_matches_one_process": r"\[(SFT|DPO|GRPO|DPO, data and tensor)]",
     "test_sentence_transformers_match_one_process": "ranking",
     "test_they_match_one_process": "audio",
     "test_a_killed_save_leaves_the_old_model_or_the_new": "100KB-1GB-0.1",
@@ -45,6 +45,11 @@ SAMPLED = {
     "test_training_with_dropout_checkpointing_and_a_new_adapter": "torch.compile",
     "test_generate_decodes_through_the_compiled_step": "anyshard.compile|torch.compile",
     "test_other_ways_of_decoding": None,
+    "test_training_matches_one_process": r"\[(3-(shm|gateways|gpu)|4-(c10d|ours|gpu hosts))]",
+    "test_five_two_and_no_passes": r"\[(4-(shm|hosts|gpu)|3-(c10d|backend|gpu hosts))]",
+    "test_like_layers_share_a_graph": "shm-2-(torch.compile|one graph|after)|c10d-2-in place before",
+    "test_the_trainer_deals_examples_and_resumes_on_another_mesh": r"\[(causal|own loss|masked)]",
+    "test_two_jobs_load_train_generate_and_save": "(shm.*data sequence|c10d.*tensor data|gpu.*data tensor)",
     "test_twenty_batch_sizes_and_lengths_take_two_graphs": "shm-3-None|gpu-4-None",
 }
 

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from anyshard import _C
+from anyshard._errors import MismatchError
 from anyshard._fully_sharded.layers import layers_of
 from anyshard._fully_sharded.weights import (
     Layer,
@@ -113,9 +114,12 @@ class Team:
             bool(changed) or sorted(own) != self._numbered,
             torch.are_deterministic_algorithms_enabled(), self.steps,
         )  # fmt: skip
-        counts, digests, changes, wishes, steps = zip(
-            *_C.share(self.group, facts, caller, ""), strict=True
-        )
+        try:
+            rows = _C.share(self.group, facts, caller, "")
+        except MismatchError as error:
+            error.add_note("For different numbers of passes on the ranks, use anyshard.accumulate.")
+            raise
+        counts, digests, changes, wishes, steps = zip(*rows, strict=True)
         self.steps, keys = max(steps) + 1, sorted(own)
         if len(set(digests)) > 1:
             rows = _C.share(self.group, keys + [-1] * (max(counts) - len(keys)), caller, "")

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from anyshard._torch.compiler import never_compiled_itself
+from anyshard._torch.compiler import never_compile, never_compiled_itself
 
 CALL = "_call_impl"  # the method that runs a module's hooks and its forward
 
@@ -68,6 +68,7 @@ def replace_table_of_parameters(module: torch.nn.Module, kind: type[dict[str, An
         module._parameters = kind(module._parameters)
 
 
+@never_compile
 def is_compiled_wrapper(module: torch.nn.Module) -> bool:
     return "_orig_mod" in module._modules
 

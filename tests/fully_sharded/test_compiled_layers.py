@@ -65,8 +65,9 @@ def test_like_layers_share_a_graph(group, way):
     graphs = []
 
     def backend(graph, inputs):
+        compiled = torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
         graphs.append(sum("tanh" in str(node.target) for node in graph.graph.nodes))
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        return compiled
 
     model, reference = pair(lambda: Net(4))
     _steps(group, WAYS[way](model, lambda x: sharded(group, x), backend=backend), reference)
