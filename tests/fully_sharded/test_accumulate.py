@@ -174,6 +174,7 @@ def test_an_error_on_one_rank_reaches_all_and_nothing_is_lost(group, where):
     check(group, model, reference, FIVE_TWO_NONE[3:])
 
 
+@pytest.mark.internals
 @on_ranks(2, transports=["shm", "ours", "c10d"])
 def test_mistakes_within_the_block_raise(group):
     model, reference = pair()

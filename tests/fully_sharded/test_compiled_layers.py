@@ -105,14 +105,15 @@ def test_a_graph_keeps_no_weight_for_backward(group):
     loss.backward()
 
 
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.long)])
 @on_ranks(2, transports=["shm"])
-def test_inductor_on_a_sequential_and_on_a_whole_step(group):
+def test_a_sequential_and_a_whole_step(group, backend):
     torch.compiler.reset()
     model, reference = pair(lambda: Net(2).blocks, torch.float32)
     model, reference = torch.nn.Sequential(*model), torch.nn.Sequential(*reference)
     sharded(group, model)
     x = torch.linspace(-1, 1, 16).view(2, 8)
-    torch.compile(lambda: model(x).sin().sum().backward())()
+    torch.compile(lambda: model(x).sin().sum().backward(), backend=backend)()
     anyshard.compile(model, fullgraph=True, backend="aot_eager")(x).sin().sum().backward()
     (reference(x).sin().sum() * 2).backward()
     assert_alike(model, reference)

@@ -31,8 +31,6 @@ from training import (
     whole,
 )  # fmt: skip
 
-pytestmark = pytest.mark.internals
-
 
 def train(
     group, model, reference, optimizer=lambda x: torch.optim.AdamW(x, 0.01), steps=2, **tolerances
@@ -117,6 +115,7 @@ def test_layers_are_found_without_a_list():
 OPTIMIZERS = [name for name in torch.optim.__all__ if name[0].isupper() and name != "Optimizer"]
 
 
+@pytest.mark.internals
 @pytest.mark.parametrize("name", OPTIMIZERS)
 @on_ranks(3, 4, transports=["shm"])
 def test_every_optimizer(group, name):
@@ -191,6 +190,7 @@ class Reader(nn.Module):
         return self.head(self.normed(x)) + sum(x.square().mean() for x in self.parameters())
 
 
+@pytest.mark.internals
 @on_ranks(3)
 def test_weights_are_whole_wherever_they_are_read(group):
     model, reference = pair(Reader)
@@ -251,6 +251,7 @@ def test_a_gradient_penalty_and_two_modules(group):
     assert first(torch.ones(8, dtype=torch.float64)).shape == (8,)
 
 
+@pytest.mark.internals
 @pytest.mark.parametrize("way", ["param_dtype", "autocast"])
 @on_ranks(2, transports=["shm", "c10d"])
 def test_mixed_precision_and_no_more_than_two_layers_whole(group, way):
@@ -339,6 +340,7 @@ def test_a_checkpoint_resumes_on_another_mesh(tmp_path):
         run(_resumed, ranks, "shm", folder=tmp_path, step=step)
 
 
+@pytest.mark.internals
 @on_ranks(2)
 def test_habits_from_fsdp2_and_ddp(group):
     model, reference = pair()
@@ -380,6 +382,7 @@ def test_habits_from_fsdp2_and_ddp(group):
     assert gone() is None
 
 
+@pytest.mark.internals
 @on_ranks(4, transports=["shm"])
 def test_meshes_as_fsdp2_takes_them(group):
     mesh = dist.DeviceMesh.from_group(

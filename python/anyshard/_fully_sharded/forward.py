@@ -300,7 +300,7 @@ def _must_run_eagerly(is_layer: bool) -> bool:
 @never_compiled_itself
 def _call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if torch.compiler.is_dynamo_compiling():
-        if _must_run_eagerly(module._anyshard_place.is_layer):  # type: ignore[union-attr, arg-type]
+        if _must_run_eagerly(getattr(module, PLACE).is_layer):
             leave_graph(
                 "fully_shard gathers weights here. Compile the module, or each of its layers."
             )

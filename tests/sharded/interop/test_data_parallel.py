@@ -80,7 +80,7 @@ def test_fsdp_on_top(group):
         lambda model: FullyShardedDataParallel(model, group, device_id=torch.device("cpu")),
     ):
         model = linear(mesh_of(group), [Shard(0)])
-        with pytest.raises(RuntimeError, match="FSDP cannot shard.*shard_module"):
+        with pytest.raises(RuntimeError, match="FSDP cannot shard.*anyshard.fully_shard"):
             wrap(model)
         assert model.weight.tolist() == [[1], [2], [3]]
     model = linear(mesh_of(group), [Shard(0)])

@@ -94,12 +94,14 @@ def test_what_would_become_a_constant_is_refused(group):
     for program in (
         lambda x: x * x.sum().item(),
         lambda x: x[x > 2],
-        lambda x: torch.rand_like(x),
+        torch.poisson,
         lambda x: comm.all_reduce(x.to_local(), group=group, async_op=True).wait(),
     ):
         with pytest.raises(NoRuleError, match="trace"):
             make_fx(program)(x)
     assert x.sum().item() == 10
+    graph = make_fx(lambda x: torch.randn_like(x))(x)
+    assert not torch.equal(graph(x), graph(x))
 
 
 @on_ranks(3, transports=["shm"])
