@@ -5,6 +5,7 @@ import ctypes
 import functools
 import gc
 import re
+import statistics
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -119,10 +120,17 @@ def equal_batches() -> Iterator[Row]:
 
 
 def tenfold() -> Iterator[Row]:
-    batches = [_batch(ROWS, TOKENS)]
-    ours, theirs = (_plain_step(wrap(_gpt(60)), batches) for wrap in (_ours, _theirs))
-    work = f"DistilGPT2, 60 layers, {ROWS} x {TOKENS} tokens a rank"
-    yield from compare(work, ours, {FSDP2: theirs}, tolerance=1e-4, rounds=3)
+    """One after the other, since each side needs about 10 GiB."""
+    batches, results = [_batch(ROWS, TOKENS)], []
+    for wrap in (_ours, _theirs):
+        step = _plain_step(wrap(_gpt(60)), batches)
+        runs = [_once(step) for _ in range(3)]
+        results.append((runs[0][0], statistics.median(seconds for _, seconds, _ in runs)))
+        del step
+        _free_memory()
+    (loss, ours), (expected, theirs) = results
+    torch.testing.assert_close(loss, expected, rtol=1e-3, atol=0)
+    yield Row(f"DistilGPT2, 60 layers, {ROWS} x {TOKENS} tokens a rank", FSDP2, ours, theirs)
 
 
 def unequal_passes() -> Iterator[Row]:
@@ -172,10 +180,11 @@ def slow_rank() -> Iterator[Row]:
     limits: dict[str, Contender] = {
         str(rank): functools.partial(with_passes_on, rank) for rank in range(2)
     }
-    rows = compare("", functools.partial(with_passes_on, 0, 1), {}, limits=limits, rounds=5)
+    rows = compare("", functools.partial(with_passes_on, 0, 1), {}, limits=limits, rounds=9)
     rate = sum(count / row.theirs for count, row in zip(counts, rows, strict=True))
     work = f"a rank at half speed, shares (2, 1), 4 and 2 passes of {ROWS} x {TOKENS} tokens"
     yield Row(work, "their summed throughput", rows[0].ours, sum(counts) / rate, 0.9)
+    yield Row("the same", "the slower of the two alone", rows[0].ours, max(x.theirs for x in rows))
 
 
 def muon() -> Iterator[Row]:
@@ -264,23 +273,34 @@ def _packed_steps(documents: Sequence[int], model: Any, whole: Any) -> tuple[Con
 def _once(step: Contender) -> tuple[Any, float, int]:
     """Its result, its seconds, and the most that it adds to a rank's memory."""
     results = []
-    _free_memory()
     dist.barrier()
     start = time.perf_counter()
     grown = growth(lambda: results.append(step()))
     return results[0], time.perf_counter() - start, grown
 
 
-def long_context() -> Iterator[Row]:
+def _long_context() -> tuple[Row, Row]:
     """A step takes minutes and about 15 GiB, so each side runs one, after a short one."""
     model = models.load(NAME, parallel="sequence", dtype=torch.float32)
     whole = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
     for step in _packed_steps((40, 24), model, whole):
         step()
-    ours, theirs = map(_once, _packed_steps(DOCUMENTS, model, whole))
+    results = []
+    for step in _packed_steps(DOCUMENTS, model, whole):
+        _free_memory()
+        results.append(_once(step))
+    ours, theirs = results
     for found, expected in zip(ours[0], theirs[0] or ours[0], strict=True):
         assert (found - expected).abs().max() <= 1e-3 * expected.abs().max()
     work = f"SmolLM2, {sum(DOCUMENTS):,} tokens in {len(DOCUMENTS)} documents"
     peer = f"{ONE_THREAD}, a document at a time"
-    yield Row(work, peer, ours[1], theirs[1], 1.7)
-    yield Row(f"{work}, activations", peer, ours[2], theirs[2], 1 / 0.6, "bytes")
+    seconds = Row(work, peer, ours[1], theirs[1], 1.7)
+    return seconds, Row(f"{work}, activations", peer, ours[2], theirs[2], 1 / 0.6, "bytes")
+
+
+def long_context_time() -> Iterator[Row]:
+    yield _long_context()[0]
+
+
+def long_context_memory() -> Iterator[Row]:
+    yield _long_context()[1]

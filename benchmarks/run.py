@@ -71,7 +71,8 @@ SUITES = {
     "tp-plan-memory": Suite([tp_plan.memory], environment={"MALLOC_MMAP_THRESHOLD_": "131072"}),
     "compiled": Suite([compiled.decoding, compiled.beside_dtensor]),
     "fully-sharded": Suite([fully_sharded.equal_batches]),
-    "unequal-work": Suite([fully_sharded.unequal_passes, fully_sharded.slow_rank]),
+    "unequal-work": Suite([fully_sharded.unequal_passes]),
+    "slow-rank": Suite([fully_sharded.slow_rank]),
     "fully-sharded-tenfold": Suite([fully_sharded.tenfold]),
     **{
         f"fully-sharded-memory-{ranks}": Suite(
@@ -80,7 +81,8 @@ SUITES = {
         for ranks in (2, 4, 8)
     },
     "muon": Suite([fully_sharded.muon]),
-    "long-context": Suite([fully_sharded.long_context]),
+    "long-context": Suite([fully_sharded.long_context_time]),
+    "long-context-memory": Suite([fully_sharded.long_context_memory], environment=_NOTHING_KEPT),
     "model": Suite([model.beside_dtensor]),
     "space": Suite([long_inputs.resnet_time, long_inputs.interpolation_time]),
     "sequence": Suite([long_inputs.attention_time, long_inputs.documents_time]),

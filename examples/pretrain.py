@@ -5,6 +5,7 @@ process. Each copy of the model takes its own number of documents, with no paddi
 """
 
 import copy
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -24,12 +25,12 @@ class Block(nn.Module):
         self.qkv, self.out = nn.Linear(WIDTH, 3 * WIDTH, bias=False), nn.Linear(WIDTH, WIDTH)
         self.up, self.down = nn.Linear(WIDTH, 4 * WIDTH), nn.Linear(4 * WIDTH, WIDTH)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Any:
         parts = self.qkv(self.first_norm(x)).chunk(3, -1)
         q, k, v = (part.unflatten(-1, (HEADS, -1)).transpose(1, 2) for part in parts)
         attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = x + self.out(attended.transpose(1, 2).flatten(2))
-        return x.add(self.down(F.gelu(self.up(self.second_norm(x)))))
+        return x + self.down(F.gelu(self.up(self.second_norm(x))))
 
 
 class GPT(nn.Module):

@@ -283,6 +283,23 @@ def test_mixed_precision_and_no_more_than_two_layers_whole(group, way):
     assert torch.equal(anyshard.full_state_dict(model)["6.running_mean"], means[group.rank()])
 
 
+@on_ranks(2)
+def test_a_recomputed_layer_gets_its_inputs_as_they_were(group):
+    class Wide(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm = nn.LayerNorm(8)
+
+        def forward(self, x):
+            return checkpoint(self.norm, x.float() * 1.001, use_reentrant=False)
+
+    model = sharded(group, Wide(), param_dtype=torch.bfloat16)
+    dtypes = []
+    model.norm.forward = lambda x: dtypes.append(x.dtype) or (x * model.norm.weight).sin()
+    model(torch.ones(8)).sum().backward()
+    assert dtypes == [torch.float32] * 2
+
+
 def _from_meta(group):
     with torch.device("meta"):
         model = Reader() if group.size() != 4 else Net()

@@ -181,6 +181,36 @@ def test_sequence_is_right_with_padding_and_other_masks(group, name, changes):
     assert_same_step(model, reference, inputs | {"attention_mask": mask})
 
 
+@on_ranks(2)
+def test_sequence_keeps_packed_documents_apart_in_a_padded_row(group):
+    reference, inputs = small_model("LlamaForCausalLM"), packed((4, 5))
+    padded = {name: F.pad(x, (0, 3), value=-100 * (name == "labels")) for name, x in inputs.items()}
+    model = sharded_copy(group, reference, parallel="sequence")
+    loss = model(**padded, attention_mask=padded["input_ids"] > 0).loss
+    assert loss.item() == pytest.approx(one_at_a_time(reference, inputs).item(), rel=1e-5)
+
+
+class Described(torch.nn.Module):
+    """Its save runs the model, as a SentenceTransformer's does for its model card."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = small_model("LlamaModel")
+
+    def forward(self, ids):
+        return self.body(ids).last_hidden_state
+
+    def save_pretrained(self, folder):
+        torch.save(self(torch.tensor([[5, 6]])).detach(), f"{folder}/example.pt")
+
+
+@on_ranks(2, transports=["shm"])
+def test_a_save_may_run_the_model_on_the_first_rank(group, tmp_path):
+    model = models.shard(Described(), mesh_of(group), parallel="data")
+    model.save_pretrained(tmp_path)
+    torch.testing.assert_close(torch.load(tmp_path / "example.pt"), model(torch.tensor([[5, 6]])))
+
+
 def _loss_with_dropout(group, parallel):
     model = sharded_copy(group, small_model("GPT2LMHeadModel"), parallel=parallel).train()
     torch.manual_seed(dist.get_rank())

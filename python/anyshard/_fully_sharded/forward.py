@@ -35,7 +35,11 @@ from anyshard._torch.tensors import (
 )
 
 # Under autocast these only cast their weight. They get it cast, or autograd would keep that copy.
-_PRODUCTS = {"Linear", "Conv1D", "Conv1d", "Conv2d", "Conv3d"}
+_PRODUCTS = {
+    "torch.nn.modules.linear.Linear",
+    "transformers.pytorch_utils.Conv1D",
+    *(f"torch.nn.modules.conv.Conv{n}d" for n in (1, 2, 3)),
+}
 
 
 @dataclasses.dataclass
@@ -62,12 +66,12 @@ def _as_seen(x: Any) -> Any:
     if (found := _weight_in_forward(x)) is None:
         return x
     session, weight = found
-    call, dtype = session.calls[-1] if session.calls else None, None
-    if call and type(call.module).__name__ in _PRODUCTS and len(weight.shape) > 1:
-        device = weight.device.type
-        if _is_autocasting(device) and weight.seen_dtype == torch.float32:
-            dtype = torch.get_autocast_dtype(device)
-    return whole_of(session, weight, dtype)
+    device = weight.device.type
+    if session.calls and _is_autocasting(device) and weight.seen_dtype == torch.float32:
+        kind = type(session.calls[-1].module)
+        if f"{kind.__module__}.{kind.__name__}" in _PRODUCTS and len(weight.shape) > 1:
+            return whole_of(session, weight, torch.get_autocast_dtype(device))
+    return whole_of(session, weight)
 
 
 def _is_autocasting(device: str) -> bool:
@@ -252,7 +256,10 @@ def run(
     module: nn.Module, function: Callable[..., Any], is_compiled: bool, /, *args: Any, **kwargs: Any
 ) -> Any:
     """Calls `function` as a part of the module's forward."""
-    if dealer := _dealer_for(module):
+    team = _team_of(module)
+    if team.is_paused:
+        return function(*args, **kwargs)
+    if team.session is None and (dealer := team.dealer):
         args, kwargs = dealer.whole((args, kwargs))
         if share := dealer.share_of(module, args, kwargs):
             result = share.join(_run(module, function, is_compiled, *share.args, **share.kwargs))
@@ -262,9 +269,30 @@ def run(
 
 
 @never_compile
-def _dealer_for(module: nn.Module) -> Any:
-    team = team_of(vars(module)[PLACE].settings)
-    return team.session is None and team.dealer
+def _team_of(module: nn.Module) -> Team:
+    return team_of(vars(module)[PLACE].settings)
+
+
+@never_compile
+def is_outside_forward(module: nn.Module) -> bool:
+    """Whether it is fully sharded, and its weights are not whole now."""
+    if PLACE not in vars(module):
+        return False
+    team = _team_of(module)
+    return not (team.is_paused or (team.session and team.session.calls))
+
+
+@contextlib.contextmanager
+def paused(module: nn.Module) -> Iterator[None]:
+    """Within it, the module's calls do not involve the other ranks."""
+    teams = {_team_of(x) for x in modules.modules_of(module) if PLACE in vars(x)}
+    try:
+        for team in teams:
+            team.is_paused = True
+        yield
+    finally:
+        for team in teams:
+            team.is_paused = False
 
 
 @never_compiled_itself
@@ -274,7 +302,9 @@ def _run(
     stack, is_outermost = _enter(module, is_compiled or is_compiler_watching())
     try:
         place = vars(module)[PLACE]
-        if (is_outermost or place.casts_inputs) and place.settings.param_dtype:
+        # A layer that is recomputed in backward was not the outermost in forward.
+        casts = place.casts_inputs or (is_outermost and backward_id() < 0)
+        if casts and place.settings.param_dtype:
             args, kwargs = _cast((args, kwargs), place.settings.param_dtype)
         result = function(*args, **kwargs)
         if torch.is_grad_enabled() and (is_outermost or place.is_layer):

@@ -58,7 +58,7 @@ class Session:
             self.weights = {id(x.param): x for x in weights}
             with as_pieces():
                 self._versions = [version_of(x.param) for x in weights]
-                self.trained = {x for x in weights if x.param.requires_grad}
+                self.trained = {x for x in weights if x.param.requires_grad and not x.param.is_meta}
             summed = set() if kind is Kind.FORWARD else self.trained
             cut = [x for x in weights if x.dim is not None and x.device.type != "meta"]
             self.exchange: Rounds | SharedMemory

@@ -101,6 +101,7 @@ class Team:
         self.session: Any = None
         self.steps = 0  # how many sessions there have been
         self.sink: Any = None  # see gradients.py
+        self.is_paused = False  # while this rank alone has whole weights in its modules
         self.dealer: Any = None  # splits the batch of each outermost call, within the Trainer
         self._numbered: list[int] = []
 

@@ -12,8 +12,14 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from anyshard import _C
 from anyshard._compile.capture import around_graph, wanted
-from anyshard._fully_sharded.forward import cut_new_weights, in_session, run
-from anyshard._fully_sharded.team import place_of, team_of
+from anyshard._fully_sharded.forward import (
+    cut_new_weights,
+    in_session,
+    is_outside_forward,
+    paused,
+    run,
+)
+from anyshard._fully_sharded.team import place_of
 from anyshard._layouts.placements import Shard
 from anyshard._sharded import ShardedTensor
 from anyshard._sharded.core.executor import moving_views
@@ -107,7 +113,7 @@ class Runner:
         if torch.compiler.is_dynamo_compiling():
             _join_graph(self, self.model.training and not self._is_generating, self.is_off)
             return plain(method(*args, **kwargs), gather=self._is_generating)
-        if _is_called_directly(self.model):
+        if is_outside_forward(self.model):  # this method was called in place of the model
             return run(self.model, self.forward, False, method, *args, **kwargs)
         if self._is_generating:
             return plain(self._step(method)(*args, **kwargs))
@@ -208,14 +214,6 @@ class Runner:
             yield
 
 
-@never_compile
-def _is_called_directly(model: nn.Module) -> bool:
-    """Whether it is fully sharded, and its `forward` was called in place of the model itself."""
-    place = place_of(model)
-    session = place and team_of(place.settings).session
-    return bool(place) and not (session and session.calls)
-
-
 def on_device_of(mesh: Mesh | None) -> contextlib.AbstractContextManager[Any]:
     """A context that selects this rank's device, for a thread other than the one that set it."""
     index = mesh.device.index if mesh else None
@@ -267,7 +265,8 @@ def runners_off(model: nn.Module) -> Iterator[None]:
     try:
         for runner in were_on:
             runner.is_off = True
-        yield
+        with paused(model):
+            yield
     finally:
         for runner in were_on:
             runner.is_off = False

@@ -75,12 +75,16 @@ def backbone_of(model: nn.Module) -> Any:
     return found.get_decoder() if is_multimodal else found.base_model
 
 
-def _documents_in(position_ids: Tensor | None, rows: int, length: int) -> Documents:
-    """As in `transformers`, a document starts wherever a position does not follow the one before."""
-    if position_ids is None or position_ids.dim() != 2:
+def _documents_in(position_ids: Tensor | None, mask: Any, rows: int, length: int) -> Documents:
+    """As in `transformers`, a document starts wherever a position does not follow the one before.
+    The positions of padding say nothing."""
+    is_padding = isinstance(mask, Tensor) and mask.shape == (rows, length)
+    if position_ids is None or position_ids.dim() != 2 or not (mask is None or is_padding):
         return [(length,)] * rows
-    found = []
-    for row in position_ids.cpu().expand(rows, length).diff() != 1:
+    found, starts = [], position_ids.cpu().expand(rows, length).diff() != 1
+    if is_padding:
+        starts &= (mask[:, 1:] * mask[:, :-1]).bool().cpu()
+    for row in starts:
         ends = [0, *(row.nonzero().flatten() + 1).tolist(), length]
         found.append(tuple(b - a for a, b in itertools.pairwise(ends)))
     return found
@@ -120,8 +124,7 @@ class _Hooks:
             return None
         if isinstance(mask, Tensor) and mask.dim() == 2 and mask.all():
             given["attention_mask"] = mask = None
-        # With padding, positions say nothing of documents.
-        documents = _documents_in(given.get("position_ids") if mask is None else None, *x.shape[:2])
+        documents = _documents_in(given.get("position_ids"), mask, *x.shape[:2])
         if given.get("use_cache") is None and getattr(backbone.config, "use_cache", False):
             given["use_cache"] = False
         if type(x) is not ShardedTensor:

@@ -218,7 +218,9 @@ class Trainer(WholeCheckpoints):
         return self._dealer.dealing(wants_only_loss) if self._dealer else contextlib.nullcontext()
 
     def _uses_only_the_models_loss(self) -> bool:
-        is_stock = getattr(self.compute_loss, "__func__", None) is transformers.Trainer.compute_loss
+        methods = self.compute_loss, super().training_step
+        stock = transformers.Trainer.compute_loss, transformers.Trainer.training_step
+        is_stock = tuple(getattr(each, "__func__", None) for each in methods) == stock
         return is_stock and pretrained_in(unwrapped(self.model)) is not None
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
