@@ -281,6 +281,8 @@ def test_mixed_precision_and_no_more_than_two_layers_whole(group, way):
     means = comm.all_gather_list(model[6].running_mean, group=group)
     assert not torch.equal(*means)
     assert torch.equal(anyshard.full_state_dict(model)["6.running_mean"], means[group.rank()])
+    with pytest.raises(MismatchError, match="no buffer"):
+        anyshard.full_state_dict({**model.state_dict(), "no buffer": means[group.rank()]})
 
 
 @on_ranks(2)

@@ -49,7 +49,7 @@ SAMPLED = {
     "test_five_two_and_no_passes": r"\[(4-(shm|hosts|gpu)|3-(c10d|backend|gpu hosts))]",
     "test_like_layers_share_a_graph": "shm-2-(torch.compile|one graph|after)|c10d-2-in place before",
     "test_the_trainer_deals_examples_and_resumes_on_another_mesh": r"\[(causal|own loss|masked)]",
-    "test_two_jobs_load_train_generate_and_save": "(shm.*data sequence|c10d.*tensor data|gpu.*data tensor)",
+    "test_two_jobs_load_train_generate_and_save": "shm.*data seq|c10d.*tensor data|gpu.*data tensor",
     "test_three_jobs": None,
     "test_twenty_batch_sizes_and_lengths_take_two_graphs": "shm-3-None|gpu-4-None",
 }

@@ -121,7 +121,6 @@ def adopt(module: _M, settings: Settings) -> _M:
     team.number([root])
     modules.replace_apply(module, functools.partial(_keeping_ties, module))
     origins.named_modules.add(module)
-    settings.mesh.own_buffers |= 1 << settings.mesh_dim
     return module
 
 

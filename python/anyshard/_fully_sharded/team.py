@@ -71,6 +71,7 @@ class Root:
         self.signature: object = None
         self._copies = itertools.count()
         self.team.roots[self.key] = self
+        origins.with_own_buffers[module] = settings.mesh, settings.mesh_dim
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Root":
         """Its key follows from this one's, so a copy that one rank makes alone disturbs no other."""

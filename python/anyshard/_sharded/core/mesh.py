@@ -40,7 +40,6 @@ class Mesh:
         self.world = weakref.ref(dist.group.WORLD)
         self._first_device = torch.empty(0, device=device_mesh.device_type).device
         self._made = 0
-        self.own_buffers = 0  # a bit for each mesh dimension along which a module is fully sharded
         self._used = set(self.groups)
         self._spans: dict[tuple[int, ...], tuple[_C.Group, list[int]]] = {}
 

@@ -6,7 +6,7 @@ The executor gives each result its origin. This file does so where a tensor is m
 import contextlib
 import contextvars
 import weakref
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -19,10 +19,12 @@ from anyshard._sharded.core.mesh import Mesh
 from anyshard._sharded.core.spec import Spec
 from anyshard._sharded.core.tensor import ShardedTensor, label
 from anyshard._torch.compiler import never_compile
-from anyshard._torch.tensors import as_pieces
+from anyshard._torch.tensors import as_pieces, identity_of_storage
 
 # The modules in which an error message looks up the name of a parameter or a buffer.
 named_modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+# The fully sharded modules, whose buffers are each rank's own along this mesh dimension.
+with_own_buffers = weakref.WeakKeyDictionary[nn.Module, tuple[Mesh, int]]()
 
 
 @never_compile
@@ -127,6 +129,17 @@ def entries_of(state: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
             yield from entries_of(x, f"{name}.{i}")
 
 
+def _dims_of_own_buffers(mesh: Mesh) -> Callable[[Tensor], int]:
+    """For a plain tensor, the mesh dimensions along which it may differ between the ranks."""
+    found = {
+        identity_of_storage(x): 1 << mesh_dim
+        for module, (its_mesh, mesh_dim) in list(with_own_buffers.items())
+        for x in module.buffers()
+        if its_mesh is mesh and type(x) is Tensor and x.layout == torch.strided
+    }
+    return lambda x: found.get(identity_of_storage(x), 0) if x.layout == torch.strided else 0
+
+
 @never_compile
 def before_saving(state: Any, caller: str, ranks: Collection[int] | None = None) -> None:
     """Compares the values of replicas among `ranks`, since a save keeps only one of them."""
@@ -137,8 +150,9 @@ def before_saving(state: Any, caller: str, ranks: Collection[int] | None = None)
         own = [(name, x) for name, x in sharded if x._spec.mesh is mesh]
         # DDP's replicas have the same parameters, and each its own running statistics.
         dims = mesh.native.dims & ~new(mesh).joined([of(x) for _, x in own]).data_parallel
+        own_dims = _dims_of_own_buffers(mesh)
         claims = [
-            new(mesh).with_saved(x, f"the entry {name!a}", dims & ~mesh.own_buffers)
+            new(mesh).with_saved(x, f"the entry {name!a}", dims & ~own_dims(x))
             for name, x in entries
             if type(x) is not ShardedTensor
         ]

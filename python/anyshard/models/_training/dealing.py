@@ -23,6 +23,7 @@ from anyshard._torch.compiler import never_compile
 from anyshard.models._files.saving import is_peft
 
 _IGNORED, _COUNT, _ROUTERS = -100, "num_items_in_batch", "output_router_logits"
+_BY_TOKEN = {"input_ids", "attention_mask", "labels", "position_ids", "token_type_ids"}
 # The endings of the classes whose own loss is a mean over labels or rows, or a sum over _COUNT. True
 # where a position is scored by the next one's label.
 _SHIFTS_LABELS = {
@@ -185,7 +186,9 @@ class Share:
     def __post_init__(self) -> None:
         settings, self._whole = self.dealer.settings, self.kwargs
         is_one_sequence = self.pretrained and not self.pretrained.config.is_encoder_decoder
-        may_trim = self.dealer.wants_only_loss and is_one_sequence and "labels" in self.kwargs
+        given = {name for name, x in self.kwargs.items() if isinstance(x, Tensor) and x.dim()}
+        is_text = {"input_ids", "labels"} <= given <= _BY_TOKEN and not self.args
+        may_trim = self.dealer.wants_only_loss and is_one_sequence and is_text
         self._lengths = lengths = _lengths(self.kwargs) if may_trim else None
         self._dealt = deal(lengths or [1] * self.rows, settings.shares or [1] * settings.group.size)
         own = self._dealt[settings.group.rank]
