@@ -14,7 +14,7 @@ OF_FAULTS = ("test_faults.py", "test_pair_faults.py")
 # Slow tests, and a pattern for those of their cases that `make test` keeps. With None it keeps
 # none, since a quicker test makes the same kind of check.
 SAMPLED = {
-    "test_training_and_generating": r"\(2, 2\)",
+    "test_training_and_generating": r"\(2, 2\)-shm",
     "test_a_checkpoint_from_5_ranks_resumes_on_2": None,
     "test_the_census": "-(LORA|LORA dora|IA3|LOHA|PREFIX_TUNING)]|gpu",
     "test_trl_matches_one_process": r"\[(SFT|DPO|GRPO|DPO, data and tensor)]",
@@ -51,6 +51,11 @@ SAMPLED = {
     "test_the_trainer_deals_examples_and_resumes_on_another_mesh": r"\[(causal|own loss|masked)]",
     "test_two_jobs_load_train_generate_and_save": "shm.*data seq|c10d.*tensor data|gpu.*data tensor",
     "test_three_jobs": None,
+    "test_an_error_on_one_rank_reaches_all_and_nothing_is_lost": (
+        "shm-(3-caught|4-backward)|c10d-(3-forward|4-before|4-after)|gpu-4-forward"
+    ),
+    "test_random_steps": r"(shm-[35]|gateways-5|c10d-4|gpu-4)-0]|(shm-4|backend-3|gpu-3)-1]",
+    "test_sequence_builds_no_mask_for_documents_and_windows": "shm-3-(Llama|GPT2)|c10d-5-Mis|gpu-3-Gem",
     "test_twenty_batch_sizes_and_lengths_take_two_graphs": "shm-3-None|gpu-4-None",
 }
 

@@ -31,17 +31,15 @@ class Watching(TorchDispatchMode):
         return self.watch(func, args, kwargs or {})
 
 
-class RefusingRandom(Watching):
-    """A context in which an operator that draws random numbers raises `error`."""
+class ReplacingRandom(Watching):
+    """A context in which `draw(operator, *args)` stands in for each that draws random numbers."""
 
-    def __init__(self, error: Exception) -> None:
+    def __init__(self, draw: Function) -> None:
         super().__init__()
-        self._error = error
+        self._draw = draw
 
     def watch(self, func: Any, args: Any, kwargs: Any) -> Any:
-        if is_random(func):
-            raise self._error
-        return func(*args, **kwargs)
+        return self._draw(func, *args) if is_random(func) else func(*args, **kwargs)
 
 
 def without_modes() -> contextlib.AbstractContextManager[Any]:

@@ -3,7 +3,9 @@ ranks were seeded."""
 
 import contextlib
 import random
+import zlib
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +13,7 @@ from torch import Tensor
 
 from anyshard import _C
 from anyshard._errors import NoRuleError
-from anyshard._sharded.core.spec import Spec
+from anyshard._sharded.core.spec import Spec, spec_of
 from anyshard._torch import dispatching
 from anyshard._torch.dispatching import Function
 
@@ -121,6 +123,23 @@ def keyed_draws(key: Tensor, spec: Spec, dtype: torch.dtype, chance: float = 0.0
     return _C.keyed_draws(key, rows, _held(spec, len(spec.shape) - 1, key.device), dtype, chance)
 
 
+def _by_key(spec: Spec, device: torch.device, operator: Any, *args: Any) -> Any:
+    """What a graph holds for the dropout in a GPU's unfused attention. Each shard has its own key."""
+
+    def kept(like: Tensor, chance: float) -> Tensor:
+        key = key_for(spec, device) ^ zlib.crc32(str(_place(spec)).encode()) << 29
+        own = spec_of(spec.mesh, tuple(like.shape), spec.mesh.whole)
+        return keyed_draws(key, own, torch.bool, chance)
+
+    if operator is torch.ops.aten.bernoulli_.float:
+        x, *chance = args
+        return x.copy_(kept(x, *chance or [0.5]))
+    if operator is torch.ops.aten.native_dropout.default and args[2] and args[1] < 1:
+        mask = kept(args[0], 1 - args[1])
+        return args[0] * mask / (1 - args[1]), mask
+    raise NoRuleError(_NO_REPLAY)
+
+
 def seeding(call: Function, spec: Spec, device: torch.device) -> Function:
     """For an operation that cannot draw by key: runs it on a generator whose seed has this rank's
     coordinates along the sharded dimensions mixed in.
@@ -133,7 +152,7 @@ def seeding(call: Function, spec: Spec, device: torch.device) -> Function:
         if _C.is_capturing(device):
             raise NoRuleError(_NO_REPLAY)
         if _C.is_traced():
-            with dispatching.RefusingRandom(NoRuleError(_NO_REPLAY)):
+            with dispatching.ReplacingRandom(partial(_by_key, spec, device)):
                 return call(*args, **kwargs)
         own = default_generator(device)
         given = next((x for x in (*args, *kwargs.values()) if isinstance(x, torch.Generator)), None)
