@@ -38,15 +38,20 @@ class GPT(nn.Module):
         super().__init__()
         self.tokens, self.positions = nn.Embedding(VOCABULARY, WIDTH), nn.Embedding(LONGEST, WIDTH)
         self.blocks, self.norm = nn.ModuleList(Block() for _ in range(2)), nn.LayerNorm(WIDTH)
+        self.head = nn.Linear(WIDTH, VOCABULARY, bias=False)
+        self.head.weight = self.tokens.weight
         for table in (self.tokens, self.positions):
             nn.init.normal_(table.weight, std=0.05)
 
-    def forward(self, document: Tensor) -> Tensor:
-        """The mean loss of each next token."""
-        x = self.tokens(document[None, :-1]) + self.positions.weight[: len(document) - 1]
+    def forward(self, ids: Tensor) -> Any:
+        x = self.tokens(ids) + self.positions(torch.arange(ids.shape[1]))
         for block in self.blocks:
             x = block(x)
-        return F.cross_entropy(F.linear(self.norm(x), self.tokens.weight)[0], document[1:])
+        return self.head(self.norm(x))
+
+
+def loss_of(model: nn.Module, document: Tensor) -> Tensor:
+    return F.cross_entropy(model(document[None, :-1])[0], document[1:])
 
 
 def documents_of(step: int) -> list[Tensor]:
@@ -69,7 +74,7 @@ def main(steps: int = 30) -> tuple[float, float, float]:
     mesh = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
     model = GPT().double()
     reference = copy.deepcopy(model)
-    models.shard(model, mesh, parallel=("data", "tensor"), example_inputs=(torch.arange(9),))
+    models.shard(model, mesh, parallel=("data", "tensor"), example_inputs=(torch.arange(9)[None],))
     reference.load_state_dict(anyshard.full_state_dict(model))
     optimizers = [torch.optim.AdamW(each.parameters(), 0.01) for each in (model, reference)]
     losses, difference = [], 0.0
@@ -77,10 +82,13 @@ def main(steps: int = 30) -> tuple[float, float, float]:
         documents = documents_of(number)
         with anyshard.accumulate(model) as step:
             for document in dealt(documents, 2)[mesh.get_local_rank("data")]:
-                step.backward(model(document), weight=len(document) - 1)
+                step.backward(loss_of(model, document), weight=len(document) - 1)
 
         tokens = sum(len(each) - 1 for each in documents)
-        loss = torch.stack([reference(each) * (len(each) - 1) for each in documents]).sum() / tokens
+        loss = (
+            torch.stack([loss_of(reference, each) * (len(each) - 1) for each in documents]).sum()
+            / tokens
+        )
         loss.backward()
 
         for each, optimizer in zip((model, reference), optimizers, strict=True):
