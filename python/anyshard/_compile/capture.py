@@ -18,6 +18,7 @@ from anyshard._compile.nodes import INPUT, SEEN, Input, Plain, Seen
 from anyshard._compile.recorder import Recorder
 from anyshard._errors import NoRuleError
 from anyshard._sharded.core import origins
+from anyshard._sharded.core.contexts import holding
 from anyshard._sharded.core.executor import views_may_move
 from anyshard._sharded.core.mesh import on_first_mesh
 from anyshard._sharded.core.spec import Spec, contiguous_strides
@@ -32,13 +33,8 @@ from anyshard._torch.tensors import as_pieces, identity_of_storage
 is_wanted = contextvars.ContextVar("is_wanted", default=False)
 
 
-@contextlib.contextmanager
-def wanted() -> Iterator[None]:
-    before = is_wanted.set(True)
-    try:
-        yield
-    finally:
-        is_wanted.reset(before)
+def wanted() -> contextlib.AbstractContextManager[None]:
+    return holding(is_wanted, True)
 
 
 def _hint(number: Any) -> Any:

@@ -13,6 +13,7 @@ from torch import Tensor
 from anyshard import _C
 from anyshard._layouts.layout import Cut
 from anyshard._sharded.core import copies, origins
+from anyshard._sharded.core.contexts import holding
 from anyshard._sharded.core.mesh import live_meshes, mesh_of
 from anyshard._sharded.core.spec import Ints, spec_of
 from anyshard._sharded.core.tensor import ShardedTensor
@@ -27,11 +28,8 @@ _is_saving_pieces = contextvars.ContextVar("is_saving_pieces", default=False)
 @contextlib.contextmanager
 def saving_pieces() -> Iterator[None]:
     """Within it, a cut or partial tensor can be pickled. The result is only this rank's piece."""
-    before = _is_saving_pieces.set(True)
-    try:
+    with holding(_is_saving_pieces, True):
         yield
-    finally:
-        _is_saving_pieces.reset(before)
 
 
 def _attributes(x: ShardedTensor) -> dict[str, Any]:

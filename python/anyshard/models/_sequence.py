@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ from anyshard import sequence
 from anyshard._fully_sharded.team import place_of
 from anyshard._layouts.placements import Replicate, Shard
 from anyshard._sharded import ShardedTensor, distribute
+from anyshard._sharded.core.contexts import holding
 from anyshard._sharded.rules.nn.attention import within_documents
 from anyshard._torch.compiler import never_compile
 from anyshard.models import _private
@@ -38,14 +39,9 @@ _documents = contextvars.ContextVar[Documents | None]("documents", default=None)
 _is_dealing = contextvars.ContextVar("is_dealing", default=True)
 
 
-@contextlib.contextmanager
-def not_dealing() -> Iterator[None]:
+def not_dealing() -> contextlib.AbstractContextManager[None]:
     """For `generate`, whose steps have one token each."""
-    before = _is_dealing.set(False)
-    try:
-        yield
-    finally:
-        _is_dealing.reset(before)
+    return holding(_is_dealing, False)
 
 
 def deal_tokens(

@@ -3,7 +3,6 @@ has no step for a call, and for work that is too rare to be native."""
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch import Tensor
 from anyshard import _C
 from anyshard._errors import ViewError
 from anyshard._sharded.core import copies, pieces, replicas
+from anyshard._sharded.core.contexts import holding
 from anyshard._sharded.core.mesh import on_first_mesh
 from anyshard._sharded.core.registry import RULES, Rule, Use, Way, functions_of
 from anyshard._sharded.core.spec import Spec, mesh_of_specs
@@ -55,13 +55,8 @@ def _decide(
 views_may_move = contextvars.ContextVar("views_may_move", default=False)
 
 
-@contextlib.contextmanager
-def moving_views(may_move: bool = True) -> Iterator[None]:
-    before = views_may_move.set(may_move)
-    try:
-        yield
-    finally:
-        views_may_move.reset(before)
+def moving_views(may_move: bool = True) -> contextlib.AbstractContextManager[None]:
+    return holding(views_may_move, may_move)
 
 
 def _with_values(readers: list[Any], func: Function, /, *args: Any, **kwargs: Any) -> Any:

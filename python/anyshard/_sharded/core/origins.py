@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from anyshard import _C
 from anyshard._sharded.core import copies
+from anyshard._sharded.core.contexts import holding
 from anyshard._sharded.core.mesh import Mesh
 from anyshard._sharded.core.spec import Spec
 from anyshard._sharded.core.tensor import ShardedTensor, label
@@ -83,11 +84,8 @@ _verdict_follows = contextvars.ContextVar("verdict_follows", default=False)
 @contextlib.contextmanager
 def verdict_at_end() -> Iterator[None]:
     """Within it, reads from a GPU do not wait for the ranks' comparison. Its end does."""
-    token = _verdict_follows.set(True)
-    try:
+    with holding(_verdict_follows, True):
         yield
-    finally:
-        _verdict_follows.reset(token)
     _C.await_verdicts()
 
 
