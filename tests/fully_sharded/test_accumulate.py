@@ -13,8 +13,18 @@ from torch import nn
 import anyshard
 import jobs
 from anyshard import PeerError, comm
-from pool import EVERYWHERE, GATEWAYS, GPU, mesh_of, on_ranks, run
-from training import Net, assert_alike, deterministic, loss_of, pair, place, sharded, tokens_of
+from pool import EVERYWHERE, GATEWAYS, mesh_of, on_ranks, run
+from training import (
+    ROUTES,
+    Net,
+    assert_alike,
+    deterministic,
+    loss_of,
+    pair,
+    place,
+    sharded,
+    tokens_of,
+)
 
 
 def step_of(model, passes):
@@ -44,19 +54,7 @@ def check(group, model, reference, passes):
 FIVE_TWO_NONE = [(0, n, n == 3) for n in range(5)] + [(1, n, n == 0) for n in range(2)]
 
 
-@pytest.mark.parametrize(
-    "transport",
-    [
-        "shm",
-        "c10d",
-        "backend",
-        GATEWAYS,
-        "hosts",
-        "ours",
-        GPU,
-        pytest.param("gpu hosts", marks=pytest.mark.gpu),
-    ],
-)
+@pytest.mark.parametrize("transport", ROUTES)
 @pytest.mark.parametrize("size", [3, 4])
 @pytest.mark.ranks
 def test_five_two_and_no_passes(size, transport):

@@ -16,9 +16,10 @@ import anyshard
 from anyshard import Layout, MismatchError, Replicate, Shard, ShardedTensor, comm
 from anyshard._fully_sharded.cuts import Cutter, has_its_cut
 from anyshard._fully_sharded.layers import layers_of
-from pool import EVERYWHERE, GATEWAYS, GPU, device, mesh_of, on_ranks, run
+from pool import EVERYWHERE, device, mesh_of, on_ranks, run
 from training import (
     PLAN,
+    ROUTES,
     Block,
     Net,
     assert_alike,
@@ -53,19 +54,7 @@ def train(
         assert_alike(model, reference, **tolerances)
 
 
-@pytest.mark.parametrize(
-    "transport",
-    [
-        "shm",
-        "c10d",
-        "backend",
-        GATEWAYS,
-        "hosts",
-        "ours",
-        GPU,
-        pytest.param("gpu hosts", marks=pytest.mark.gpu),
-    ],
-)
+@pytest.mark.parametrize("transport", ROUTES)
 @pytest.mark.parametrize("size", [3, 4])
 @pytest.mark.ranks
 def test_training_matches_one_process(size, transport):

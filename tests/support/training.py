@@ -2,6 +2,7 @@
 
 import contextlib
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -10,8 +11,12 @@ from torch.utils.checkpoint import checkpoint
 
 import anyshard
 from anyshard import Replicate, Shard
-from pool import device, mesh_of
+from pool import GATEWAYS, GPU, device, mesh_of
 
+ROUTES = [
+    "shm", "c10d", "backend", GATEWAYS, "hosts", "ours", GPU,
+    pytest.param("gpu hosts", marks=pytest.mark.gpu),
+]  # fmt: skip
 WIDTH, VOCABULARY = 8, 23
 PLAN = {
     "*.up.weight": Shard(0),
