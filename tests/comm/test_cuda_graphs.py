@@ -93,4 +93,4 @@ def test_a_draw_that_cannot_be_replayed_is_refused(group):
     with torch.cuda.graph(torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
         x.add_(1)
         with pytest.raises(NoRuleError, match="cannot replay"):
-            x.normal_()
+            torch.poisson(x)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -42,6 +43,9 @@ _METHODS = [
     "forward", "generate", "resize_token_embeddings", "_get_stopping_criteria",
     "_prepare_cache_for_generation", "_apply",
 ]  # fmt: skip
+
+# By their ids, since torch 2.11 passes only constants to a function that it runs while tracing.
+_runners: weakref.WeakValueDictionary[int, "Runner"] = weakref.WeakValueDictionary()
 
 
 def is_cut(x: ShardedTensor) -> bool:
@@ -86,6 +90,11 @@ class Runner:
 
     is_off = False  # while the model's weights are whole
 
+    def __new__(cls, *_: Any) -> "Runner":  # which a copy goes through too
+        made = super().__new__(cls)
+        _runners[id(made)] = made
+        return made
+
     def __init__(self, model: Any, device_mesh: DeviceMesh, jobs: Jobs) -> None:
         self.model, self._device_mesh, self.jobs = model, device_mesh, jobs
         self._is_generating = self._has_prompt = False
@@ -111,7 +120,7 @@ class Runner:
         """Within `generate` it gathers the logits, so that processors, beams and streamers see plain
         tensors."""
         if torch.compiler.is_dynamo_compiling():
-            _join_graph(self, self.model.training and not self._is_generating, self.is_off)
+            _join_graph(id(self), self.model.training and not self._is_generating, self.is_off)
             return plain(method(*args, **kwargs), gather=self._is_generating)
         if is_outside_forward(self.model):  # this method was called in place of the model
             return run(self.model, self.forward, False, method, *args, **kwargs)
@@ -221,8 +230,9 @@ def on_device_of(mesh: Mesh | None) -> contextlib.AbstractContextManager[Any]:
 
 
 @constant_result
-def _join_graph(runner: Runner, is_random: bool, is_off: bool) -> None:
+def _join_graph(key: int, is_random: bool, is_off: bool) -> None:
     """Dynamo runs this as it traces `forward`. New weights fail its guards, and so come by here."""
+    runner = _runners[key]
     with graphs.outside_compiler():
         if not is_off:
             runner._look_for_changes()

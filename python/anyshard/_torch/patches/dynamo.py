@@ -40,6 +40,7 @@ class Frame:
         self.is_whole = bool(output.root_tx.one_graph)  # as under fullgraph=True
         self.is_first = output.dynamo_compile_id.frame_compile_id == 0
         self.shape_env = output.shape_env
+        self.wholes: list[Tensor] = []  # torch 2.11 holds a graph's inputs only weakly
 
     @staticmethod
     def of(output: Any) -> "Frame":
@@ -120,6 +121,10 @@ def _as_input(builder: Any, x: Any, follower: Any) -> Any:
         whole, static = follower.whole_like(x)
         if isinstance(x, torch.nn.Parameter):
             whole = torch.nn.Parameter(whole, x.requires_grad)
+    Frame.of(output).wholes.append(whole)
+    # With these, torch 2.11 skips the guard of a weight whose layout has changed.
+    torch._dynamo.config.skip_tensor_guards_with_matching_dict_tags = False
+    torch._dynamo.config.use_recursive_dict_tags_for_guards = False
     given = vars(x)
     vars(whole).update({name: set(given[name]) - static for name in _MARKS if name in given})
     whole._dynamo_static_indices = static | set(given.get("_dynamo_static_indices", ()))

@@ -82,6 +82,16 @@ def gathered(func: Function, /, *args: Any, **kwargs: Any) -> Any:
     return _C.substituted(result, [originals.get(id(y), y) for y in _C.tensors_in(result)])
 
 
+def for_empty_result(func: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """For a call that torch refuses or gives no elements. There is nothing to warn of."""
+    given = _C.tensors_in((args, kwargs))
+    wholes = [
+        to_spec(x, x._spec.with_parts(x._spec.mesh.whole)) if type(x) is ShardedTensor else x
+        for x in given
+    ]
+    return gathered(func, *(whole := _C.substituted((args, kwargs), wholes))[0], **whole[1])
+
+
 def _state(func: Function, whole: Any) -> tuple[int, int]:
     """Changes if `func` writes to `whole`. A user's kernel may do so without bumping its version."""
     piece = whole.detach().to_local()

@@ -29,8 +29,8 @@ def convolution(
     lengths = func(
         empty, *(empty.new_empty(y.shape) for y in operands[1:]), groups=groups, **options
     )
-    if 0 in lengths.shape[2:]:  # torch lets this pass only for an empty batch
-        raise RuntimeError(f"Output size is too small: {tuple(lengths.shape[2:])}, from {x.shape}")
+    if 0 in lengths.shape[2:]:  # whether that is an error depends on the device
+        return composite(gathering.for_empty_result)
     if 0 in (*weight.shape, *x.shape[channel:]):
         return composite(gathering.gathered)
     windows = windows_of_convolution(options, weight.shape[2:], lengths.shape[2:], channel + 1)
