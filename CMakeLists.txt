@@ -103,6 +103,7 @@ add_torch_layer(kernels
   csrc/kernels/masked_gather.cpp
   csrc/kernels/moments.cpp
   csrc/kernels/output.cpp
+  csrc/kernels/packed.cpp
   csrc/kernels/plan.cpp
   csrc/kernels/product.cpp
   csrc/kernels/reduce.cpp
@@ -187,6 +188,7 @@ if(ANYSHARD_EXTENSION)
     csrc/autograd/move.cpp
     csrc/autograd/node.cpp
     csrc/autograd/operator.cpp
+    csrc/autograd/packed.cpp
     csrc/autograd/pairs.cpp
     csrc/autograd/products.cpp
     csrc/autograd/ring_attention.cpp

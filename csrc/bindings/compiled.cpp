@@ -9,6 +9,7 @@
 #include "kernels/checksum.h"
 #include "kernels/decoding.h"
 #include "kernels/output.h"
+#include "kernels/packed.h"
 #include "kernels/product.h"
 
 namespace anyshard::bindings {
@@ -90,6 +91,16 @@ struct LayoutGuard {
 void bind_direct_calls(py::module_ direct) {
   direct.def("linear_of_few", linear_of_few, WithoutGil());
   direct.def("attention_of_one", attention_of_one, WithoutGil());
+  direct.def(
+      "packed_linear",
+      [](const at::Tensor& x, const at::Tensor& codes, const at::Tensor& scales,
+         const std::optional<at::Tensor>& zeros, int64_t code, int64_t group,
+         at::ScalarType scale_dtype, bool is_turned) {
+        const at::NoGradGuard no_history;
+        return packed_linear(x, packed_of(codes, scales, zeros, code, group, scale_dtype), {},
+                             is_turned);
+      },
+      WithoutGil());
   direct.def(
       "checked_index",
       [](const at::Tensor& index, int64_t length, std::optional<int64_t> ignored,

@@ -2,6 +2,7 @@
 #include "autograd/empty_views.h"
 #include "autograd/masked_gather.h"
 #include "bindings/bindings.h"
+#include "kernels/decoding.h"
 #include "kernels/dispatch.h"
 #include "kernels/indices.h"
 #include "kernels/reduce.h"
@@ -52,6 +53,7 @@ void bind_kernels(py::module_& module) {
       "partial_norm",
       [](const at::Tensor& x, double ord, const Sizes& dims) { return partial_norm(x, ord, dims); },
       WithoutGil());
+  module.def("attention_over_slots", attention_over_slots, WithoutGil());
   module.def("local_indices", local_indices, WithoutGil());
   module.def("keyed_draws", by_operator::keyed_draws, WithoutGil());
   module.def("is_traced", is_traced);

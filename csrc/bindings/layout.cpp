@@ -35,6 +35,7 @@ void bind_layout(py::module_& module) {
       .def_property_readonly("length", &Runs::length)
       .def_property_readonly("sole_owner", &Runs::sole_owner)
       .def("sizes", &Runs::sizes)
+      .def("scaled", &Runs::scaled)
       .def("sliced", &Runs::sliced)
       .def("joined", &Runs::joined)
       .def("around",

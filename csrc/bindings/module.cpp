@@ -5,6 +5,7 @@
 #include "autograd/head.h"
 #include "autograd/masked_gather.h"
 #include "autograd/move.h"
+#include "autograd/packed.h"
 #include "autograd/products.h"
 #include "autograd/ring_attention.h"
 #include "autograd/standardize.h"
@@ -22,6 +23,7 @@ PYBIND11_MODULE(_C, module) {
   anyshard::define_standardize_operators();
   anyshard::define_ring_operators();
   anyshard::define_product_operators();
+  anyshard::define_packed_operators();
 
   using namespace anyshard::bindings;
   bind_errors(module);

@@ -6,6 +6,7 @@
 #include <sys/mman.h>
 
 #include <set>
+#include <span>
 
 #include "kernels/dispatch.h"
 #include "kernels/output.h"
@@ -184,6 +185,52 @@ at::Tensor attention_of_one(const at::Tensor& query, const at::Tensor& key, cons
   };
   at::parallel_for(0, query.size(0) * heads, 1 + (kParallelGrain / ((length * key_width) + 1)),
                    attend);
+  return result;
+}
+
+at::Tensor attention_over_slots(const at::Tensor& query, const at::Tensor& keys,
+                                const at::Tensor& values, const at::Tensor& slots,
+                                const std::vector<int64_t>& starts,
+                                const std::vector<int64_t>& key_heads, double scale) {
+  check_alike("attention_over_slots", {&query, &keys, &values});
+  const auto all_below = [](std::span<const int64_t> numbers, int64_t end) {
+    return std::ranges::all_of(numbers, [&](int64_t n) { return n >= 0 && n < end; });
+  };
+  const auto fits = [&] {
+    if (query.dim() != 3 || keys.dim() != 3 || values.dim() != 3 || !slots.is_cpu()) return false;
+    return is_plain(keys) && is_plain(values) && is_plain(slots) && query.size(2) == keys.size(2) &&
+           keys.sizes().slice(0, 2) == values.sizes().slice(0, 2) &&
+           std::ssize(starts) == query.size(0) + 1 && std::ranges::is_sorted(starts) &&
+           std::ssize(key_heads) == query.size(1) && all_below(starts, slots.numel() + 1) &&
+           all_below(key_heads, keys.size(1)) &&
+           all_below({slots.const_data_ptr<int64_t>(), static_cast<size_t>(slots.numel())},
+                     keys.size(0));
+  };
+  TORCH_CHECK(fits(), "attention_over_slots cannot take a query of ", query.sizes(), ", keys of ",
+              keys.sizes(), " and values of ", values.sizes(), ", or not with these slots");
+  const int64_t heads = query.size(1), key_width = keys.size(2), value_width = values.size(2);
+  at::Tensor result =
+      new_output({query.size(0), heads, value_width}, query.scalar_type(), at::kCPU);
+  at::parallel_for(0, query.size(0) * heads, 1, [&](int64_t begin, int64_t end) {
+    thread_local std::vector<float> wide, scores, out;
+    wide.assign(round_up(key_width, kWidestStep), 0);
+    out.resize(round_up(value_width, kWidestStep));
+    for (int64_t i = begin; i < end; ++i) {
+      const int64_t request = i / heads, head = i % heads;
+      const int64_t length = starts[request + 1] - starts[request];
+      const auto rows_of = [&](const at::Tensor& x) {
+        return static_cast<const std::byte*>(x.const_data_ptr()) +
+               (key_heads[head] * x.stride(1) * x.element_size());
+      };
+      widen(query, start_of_head(query, request, head), key_width, wide.data());
+      scores.assign(length, 0);
+      vector_kernels().attend_one_query(
+          {query.scalar_type(), wide.data(), rows_of(keys), keys.stride(0), key_width,
+           rows_of(values), values.stride(0), value_width, length, static_cast<float>(scale),
+           scores.data(), out.data(), slots.const_data_ptr<int64_t>() + starts[request]});
+      narrow(out.data(), value_width, result, i * value_width);
+    }
+  });
   return result;
 }
 

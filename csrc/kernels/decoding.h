@@ -25,4 +25,12 @@ void use_huge_pages(const std::vector<at::Tensor>& tensors);
 at::Tensor attention_of_one(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                             const std::optional<at::Tensor>& mask, double scale);
 
+// The same over a paged cache, whose `keys` and `values` are (slots, key heads, width). `query` is
+// (requests, heads, width). Request i attends to the slots that `slots` lists from starts[i] to
+// starts[i + 1], and head h to the key head key_heads[h]. It reads them where they are.
+at::Tensor attention_over_slots(const at::Tensor& query, const at::Tensor& keys,
+                                const at::Tensor& values, const at::Tensor& slots,
+                                const std::vector<int64_t>& starts,
+                                const std::vector<int64_t>& key_heads, double scale);
+
 }  // namespace anyshard

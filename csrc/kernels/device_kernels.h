@@ -7,6 +7,7 @@
 #include <array>
 #include <optional>
 
+#include "kernels/packed_matrix.h"
 #include "kernels/reduction.h"
 #include "kernels/row_options.h"
 
@@ -94,6 +95,11 @@ void row_affine(const at::TensorBase& x, const at::TensorBase& other, const at::
 // `x` has floats or signed integers. Any number of rows will do: see fingerprint_rows.h.
 void fingerprint_rows(const at::TensorBase& x, double least_special, const at::TensorBase& rows);
 
+// In float32 or narrower. `x` starts at a multiple of 16 bytes, and has a few rows.
+void unpack(const PackedMatrix& weight, const at::TensorBase& result);
+void packed_product(const at::TensorBase& x, const PackedMatrix& weight,
+                    const at::TensorBase& result);
+
 }  // namespace cuda
 
 // The kernels as a table of functions. A build without CUDA has none, and a test can supply ones
@@ -115,6 +121,8 @@ struct DeviceKernels {
   decltype(&cuda::row_moments) row_moments = cuda::row_moments;
   decltype(&cuda::row_affine) row_affine = cuda::row_affine;
   decltype(&cuda::fingerprint_rows) fingerprint_rows = cuda::fingerprint_rows;
+  decltype(&cuda::unpack) unpack = cuda::unpack;
+  decltype(&cuda::packed_product) packed_product = cuda::packed_product;
 };
 
 }  // namespace anyshard

@@ -18,6 +18,7 @@
 #include "kernels/moments.h"
 #include "kernels/reduce.h"
 #include "kernels/row_totals.h"
+#include "packed_cases.h"
 
 // In a namespace of their own, since a CUDA build links the real ones too.
 #define cuda cuda_on_host
@@ -45,7 +46,9 @@ constexpr DeviceKernels kOnHost{host::masked_gather,
                                 host::divergence_gradients,
                                 host::row_moments,
                                 host::row_affine,
-                                host::fingerprint_rows};
+                                host::fingerprint_rows,
+                                host::unpack,
+                                host::packed_product};
 
 template <class Kernel>
 auto on_the_device(Kernel kernel) {
@@ -316,6 +319,13 @@ TEST(CudaOnHost, NormsRows) {
       affine.other_scale = by_row();
       expect_as_on_the_cpu([&] { return row_affine(x, affine); });
     }
+  }
+}
+
+TEST(CudaOnHost, PackedWeights) {
+  for (const auto& [weight, x] : packed_cases({1088}, {2})) {
+    expect_as_on_the_cpu([&] { return unpack(weight, x.scalar_type()); });
+    expect_as_on_the_cpu([&] { return packed_linear(x, weight, {}, false); });
   }
 }
 

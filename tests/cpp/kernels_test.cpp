@@ -11,6 +11,7 @@
 #include "kernels/output.h"
 #include "kernels/reduce.h"
 #include "kernels/top_indices.h"
+#include "packed_cases.h"
 
 namespace anyshard {
 namespace {
@@ -27,6 +28,13 @@ void expect_both_forms_agree(Kernel kernel) {
   const double tolerance = at::isReducedFloatingType(aten.scalar_type()) ? 2e-2 : 1e-4;
   ASSERT_EQ(native.sizes(), aten.sizes());
   ASSERT_TRUE(native.allclose(aten, tolerance, tolerance)) << native.sizes() << native.dtype();
+}
+
+TEST(Kernels, PackedWeights) {
+  for (const auto& [weight, x] : packed_cases({32, 160}, {1, 6})) {
+    expect_both_forms_agree([&] { return unpack(weight, x.scalar_type()); });
+    expect_both_forms_agree([&] { return packed_linear(x, weight, {}, false); });
+  }
 }
 
 TEST(Kernels, LossRows) {

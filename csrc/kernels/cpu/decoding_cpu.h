@@ -77,10 +77,11 @@ inline void attend_one_query(const OneQuery& job) {
     constexpr float kMasked = -std::numeric_limits<float>::infinity();
     constexpr int64_t kStep = Lanes<T>::kStep;
     float* scores = job.scores;
+    const auto slot = [&](int64_t s) { return job.slots ? job.slots[s] : s; };
     float most = kMasked;
     for (int64_t s = 0; s < job.length; ++s) {
       if (scores[s] == kMasked) continue;
-      const T* key = static_cast<const T*>(job.keys) + (s * job.key_stride);
+      const T* key = static_cast<const T*>(job.keys) + (slot(s) * job.key_stride);
       Floats sum(0);
       for (int64_t at = 0; at < job.key_width; at += kStep) {
         const auto [low, high] = load_up_to(key + at, job.key_width - at);
@@ -100,7 +101,7 @@ inline void attend_one_query(const OneQuery& job) {
       Lanes<float>::Pair sum{Floats(0), Floats(0)};
       for (int64_t s = 0; s < job.length; ++s) {
         if (scores[s] == 0) continue;
-        const T* value = static_cast<const T*>(job.values) + (s * job.value_stride);
+        const T* value = static_cast<const T*>(job.values) + (slot(s) * job.value_stride);
         const auto [low, high] = load_up_to(value + at, job.value_width - at);
         sum = {at::vec::fmadd(low, Floats(scores[s]), sum[0]),
                at::vec::fmadd(high, Floats(scores[s]), sum[1])};

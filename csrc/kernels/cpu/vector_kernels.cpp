@@ -5,6 +5,7 @@
 #include "kernels/cpu/divergence_cpu.h"
 #include "kernels/cpu/gather_line_cpu.h"
 #include "kernels/cpu/loss_rows_cpu.h"
+#include "kernels/cpu/packed_cpu.h"
 #include "kernels/cpu/projection_cpu.h"
 #include "kernels/cpu/reduce_cpu.h"
 #include "kernels/cpu/top_indices_cpu.h"
@@ -22,7 +23,10 @@ VectorKernels vector_kernels() {
           gather_line<>,
           project,
           multiply_few_rows,
-          attend_one_query};
+          attend_one_query,
+          widen_for_packed,
+          multiply_packed,
+          unpack_rows};
 }
 
 }  // namespace anyshard::cpu::CPU_CAPABILITY

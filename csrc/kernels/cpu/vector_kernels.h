@@ -8,6 +8,7 @@
 #include <array>
 
 #include "kernels/checksum.h"
+#include "kernels/packed_matrix.h"
 #include "kernels/reduction.h"
 #include "kernels/row_options.h"
 
@@ -105,7 +106,23 @@ struct OneQuery {
   float scale;
   float* scores;  // holds the additive mask, and is overwritten
   float* out;
+  const int64_t* slots = nullptr;  // where each key and value is, unless they lie in order
 };
+
+// Rows from `widen_for_packed` times the transpose of a weight.
+struct PackedProduct {
+  PackedMatrix weight;
+  const float* x;
+  int64_t inputs;
+  float* out;
+  bool is_passing;
+};
+
+// The scales and zeros of this many rows are widened at a time, in scratch of so many floats.
+constexpr int64_t kPackedRows = 16;
+constexpr int64_t scratch_for(const PackedMatrix& matrix) {
+  return 2 * ((kPackedRows * matrix.groups) + kPackedStep);
+}
 
 struct VectorKernels {
   const char* name;
@@ -127,6 +144,12 @@ struct VectorKernels {
   // For the weight's rows from `begin` to `end`.
   void (*multiply_few_rows)(const FewRows& job, int64_t begin, int64_t end);
   void (*attend_one_query)(const OneQuery& job);
+  // Gives the input as floats, in the order in which a product with this code reads them.
+  void (*widen_for_packed)(Code code, c10::ScalarType dtype, const void* x, int64_t count,
+                           float* to);
+  void (*multiply_packed)(const PackedProduct& job, float* scratch, int64_t begin, int64_t end);
+  void (*unpack_rows)(const PackedMatrix& matrix, float* out, float* scratch, int64_t begin,
+                      int64_t end);
 };
 
 namespace DEFAULT {

@@ -7,5 +7,6 @@
 #include "kernels/cuda/loss_rows_cuda.cu"
 #include "kernels/cuda/masked_gather_cuda.cu"
 #include "kernels/cuda/moments_cuda.cu"
+#include "kernels/cuda/packed_cuda.cu"
 #include "kernels/cuda/reduce_cuda.cu"
 #include "kernels/cuda/row_totals_cuda.cu"

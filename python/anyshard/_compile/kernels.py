@@ -229,4 +229,6 @@ def with_own(
     is_flat = len({node.graph for node in general.entries}) == 1
     rewriter = _Rewriter(general, replay, may_decode=is_flat and not has_backward)
     entries = {node: rewriter.rewritten(entry) for node, entry in general.entries.items()}
-    return entries, bool(rewriter.products)
+    operators = {call.operator for entry in entries.values() for call in entry.calls}
+    is_packed = not has_backward and _ours.packed_linear.default in operators
+    return entries, bool(rewriter.products) or is_packed

@@ -13,6 +13,7 @@ from anyshard import _C
 from anyshard._compile.recorder import Recorder
 from anyshard._errors import NoRuleError
 from anyshard._sharded.core.executor import moving_views
+from anyshard._sharded.core.registry import RULES
 from anyshard._sharded.core.spec import Ints, Spec
 from anyshard._sharded.core.tensor import ShardedTensor, label
 from anyshard._torch import dispatching, graphs
@@ -132,7 +133,7 @@ _UNSEEN_MODULES = (
 def _is_followed(target: Any) -> bool:
     """Whether all that a call does shows in its operators."""
     if dispatching.is_operator(target):
-        return bool(getattr(target, "namespace", "") != "anyshard")
+        return target in RULES or getattr(target, "namespace", "") != "anyshard"
     home = str(getattr(target, "__module__", ""))
     if graphs.is_higher_order(target) or target in _UNSEEN or home.startswith(_UNSEEN_MODULES):
         return False

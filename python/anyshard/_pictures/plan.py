@@ -1,7 +1,6 @@
 """python -m anyshard plan."""
 
 import argparse
-import collections
 import functools
 import itertools
 import math
@@ -34,6 +33,7 @@ def add_command(parser: argparse.ArgumentParser) -> None:
         type=_numbers,
         help="one for each rank along the last mesh dimension, as in 2,1,1",
     )
+    parser.add_argument("--bits", type=int, choices=(4, 8), help="as quantized while it is read")
     parser.add_argument("--output", type=Path, help="a .txt, .html, .png, .svg or .pdf file")
     parser.set_defaults(run=functools.partial(_plan, parser))
 
@@ -74,7 +74,9 @@ def _plan(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> Non
         with quiet():  # the log of `transformers` quotes the configuration as it is
             # A configuration object may already make a list with an entry for each layer.
             _check_sizes(transformers.PreTrainedConfig.get_config_dict(arguments.model)[0])
-            model = on_meta(config_of(arguments.model, {}))
+            model = on_meta(
+                config_of(arguments.model, {}), arguments.bits and {"bits": arguments.bits}
+            )
             items = _items(model, jobs, mesh)
         write(items, arguments.output)
     except Exception as error:  # a model checks its configuration with errors of any class
@@ -103,19 +105,34 @@ def _size(count: int) -> str:
     return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
 
 
-def _held(layouts: list[tuple[Layout, int]]) -> list[int]:
-    """For each rank, the sum of its pieces' sizes, each times its number."""
-    factors = collections.Counter[Layout]()
-    for layout, factor in layouts:
-        factors[layout] += factor
-    ranks = range(math.prod(layouts[0][0].mesh_shape)) if layouts else ()
-    return [sum(math.prod(x.local_shape(rank)) * n for x, n in factors.items()) for rank in ranks]
+def _held(layouts: dict[Any, Layout], ranks: int, itemsize: int | None = None) -> list[int]:
+    """Each rank's bytes. A weight that is packed counts as that, whatever the `itemsize`."""
+    from anyshard.models._planning.families import PACKED
+
+    kinds: dict[Any, list[Any]] = {}
+    for x, layout in layouts.items():
+        packed = vars(x).get(PACKED)
+        form = (packed.packing, packed.is_transposed) if packed else itemsize or x.itemsize
+        kinds.setdefault((layout, form), []).append(packed)
+
+    def size(shape: Any, form: Any, packed: Any) -> int:
+        return int(packed.bytes_in(shape) if packed else math.prod(shape) * form)
+
+    return [
+        sum(
+            size(x.local_shape(rank), form, alike[0]) * len(alike)
+            for (x, form), alike in kinds.items()
+        )
+        for rank in range(ranks)
+    ]
 
 
 def _pictures(
     model: Any, cuts: dict[str, Any], mesh: tuple[int, ...], m: int
 ) -> list[Subject | str]:
     """Of the tensor-parallel cuts, which are along the mesh dimension `m`."""
+    from anyshard.models._planning.families import bytes_of
+
     kinds, weights = dict[str, Layout | None](), dict(model.named_parameters())
     for name, weight in weights.items():
         kind = _as_text(re.sub(r"\.\d+\.", ".*.", name))
@@ -127,7 +144,7 @@ def _pictures(
     items: list[Subject | str] = []
     for cut, names in alike.items():
         items += ["\n".join(names), subject_of(cut)] if cut else []
-    whole = sum(weight.nbytes for name, weight in weights.items() if name not in cuts)
+    whole = sum(bytes_of(weight) for name, weight in weights.items() if name not in cuts)
     title = "Replicated" if len(mesh) == 1 else f"Replicated along mesh dimension {m}"
     return [*items, "\n".join([f"{title}, {_size(whole)}:", *alike.get(None, [])])]
 
@@ -135,6 +152,7 @@ def _pictures(
 def _items(model: Any, jobs: Any, mesh: tuple[int, ...]) -> list[Subject | str]:
     from anyshard._fully_sharded.layers import layers_of
     from anyshard.models._jobs import tensor_plan, with_data_cuts
+    from anyshard.models._planning.families import PACKED, bytes_of
     from anyshard.models._planning.plans import fractions_of
 
     fractions = [
@@ -148,11 +166,12 @@ def _items(model: Any, jobs: Any, mesh: tuple[int, ...]) -> list[Subject | str]:
         return {x: Layout(x.shape, mesh, plan.get(name, whole)) for name, x in weights.items()}
 
     layouts = layouts_in(with_data_cuts(cuts, model, jobs, mesh))
-    held = _held([(layout, x.itemsize) for x, layout in layouts.items()])
-    trained = _held([(layout, _BYTES_TO_TRAIN) for layout in layouts.values()])
-    total, ranks = sum(weight.nbytes for weight in weights.values()), math.prod(mesh)
+    total, ranks = sum(map(bytes_of, weights.values())), math.prod(mesh)
+    held, trained = _held(layouts, ranks), _held(layouts, ranks, _BYTES_TO_TRAIN)
+    packed = sum(bytes_of(x) for x in weights.values() if PACKED in vars(x))
+    form = f", of which {_size(packed)} are quantized and the rest" * bool(packed)
     items: list[Subject | str] = [
-        f"{type(model).__name__}: {_size(total)} in {model.dtype}, on {ranks} ranks."
+        f"{type(model).__name__}: {_size(total)}{form} in {model.dtype}, on {ranks} ranks."
     ]
     if (m := jobs.dim_of("tensor")) is not None:
         items[0] = (
@@ -163,7 +182,7 @@ def _items(model: Any, jobs: Any, mesh: tuple[int, ...]) -> list[Subject | str]:
     note = (
         f"To train is {_BYTES_TO_TRAIN} bytes a weight: float32, its gradient and AdamW's state, "
         "without activations."
-    )
+    ) + " Quantized weights are frozen." * bool(packed)
     if (m := jobs.dim_of("data")) is not None:
         seen = layouts_in(cuts)
         largest = max(

@@ -54,6 +54,22 @@ def _head_gradients(head: Sequence[Any], needs: Sequence[bool]) -> list[Tensor]:
     return [head[0].new_empty(head[i].shape if needs[i] else 0) for i in range(3)]
 
 
+def codes_per_byte(code: int) -> int:
+    """As in csrc/kernels/packed_matrix.h."""
+    return 2 if code >= 2 else 1
+
+
+def _unpack(codes: Tensor, scales: Tensor, zeros: Any, code: int, *rest: Any) -> Tensor:
+    shape = *codes.shape[:-1], codes.shape[-1] * codes_per_byte(code)
+    return codes.new_empty(shape, dtype=rest[-1])
+
+
+def _packed_product(x: Tensor, codes: Tensor, *rest: Any) -> Tensor:
+    code, is_turned = rest[2], rest[5]
+    width = codes.shape[-1] * codes_per_byte(code) if is_turned else codes.shape[-2]
+    return x.new_empty((*x.shape[:-1], width))
+
+
 # Each takes the operator's arguments, and gives empty results.
 _LOCAL: dict[str, Callable[..., Any]] = {
     "masked_gather": lambda shard, index, *_: shard.new_empty(index.shape),
@@ -78,6 +94,9 @@ _LOCAL: dict[str, Callable[..., Any]] = {
         (x.shape[0], sum(each.shape[0] for each in weights)), dtype=torch.float32
     ),
     "attention_of_one": lambda q, k, v, *_: q.new_empty((*q.shape[:3], v.shape[3])),
+    "unpack": _unpack,
+    "packed_linear": _packed_product,
+    "packed_experts": _packed_product,
 }
 _COMMUNICATING: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(_COLLECTIVES, _of_shape),
@@ -94,7 +113,9 @@ _COMMUNICATING: dict[str, Callable[..., Any]] = {
 
 # The calls for which Inductor's code takes the function of `_C.direct`, by their arguments.
 _DIRECT: dict[str, Callable[..., bool]] = {
-    **dict.fromkeys(["linear_of_few", "attention_of_one", "checked_index"], lambda *_: True),
+    **dict.fromkeys(
+        ["linear_of_few", "packed_linear", "attention_of_one", "checked_index"], lambda *_: True
+    ),
     "all_reduce": lambda *arguments: arguments[9] == 0,  # its phase: it has no backward
 }
 

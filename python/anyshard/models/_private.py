@@ -40,12 +40,13 @@ def make_plain(model: nn.Module) -> None:
 @contextlib.contextmanager
 def reading_with(read: Callable[..., None]) -> Iterator[None]:
     """Within it, `from_pretrained` does all that it usually does, except that it calls
-    `read(model, files, convert)` with the model still on the meta device.
+    `read(model, files, convert)` with the model still on the meta device. It builds the model with
+    float layers, also for a quantized checkpoint.
 
     `convert(state)` puts a checkpoint's tensors into the model, and gives those that do not fit.
     """
     usual, thread = transformers.PreTrainedModel._load_pretrained_model, threading.get_ident()
-    is_pending = True
+    quantizer_for, is_pending = modeling_utils.get_hf_quantizer, True
 
     def stand_in(*given: Any, **kwargs: Any) -> Any:
         nonlocal is_pending
@@ -62,8 +63,18 @@ def reading_with(read: Callable[..., None]) -> Iterator[None]:
         del model._is_being_read
         return results[0]
 
-    with mock.patch.object(
-        transformers.PreTrainedModel, "_load_pretrained_model", staticmethod(stand_in)
+    def no_quantizer(config: Any, asked: Any, device_map: Any, *args: Any, **kwargs: Any) -> Any:
+        if not is_pending or threading.get_ident() != thread:
+            return quantizer_for(config, asked, device_map, *args, **kwargs)
+        for each in (config, config.get_text_config()):
+            vars(each).pop("quantization_config", None)
+        return None, config, device_map
+
+    with (
+        mock.patch.object(
+            transformers.PreTrainedModel, "_load_pretrained_model", staticmethod(stand_in)
+        ),
+        mock.patch.object(modeling_utils, "get_hf_quantizer", no_quantizer),
     ):
         yield
 

@@ -21,6 +21,8 @@ from anyshard.models import _compiling, _foreign, _peft, _sequence
 from anyshard.models._agreement import mark_as_agreed, together
 from anyshard.models._files import saving
 from anyshard.models._jobs import Jobs, MeshPlan, Parallel, Shares, names_in, read_jobs, tensor_plan
+from anyshard.models._quantized.layers import packed_weights
+from anyshard.models._quantized.quantizing import quantization_in
 from anyshard.models._running import Runner, replace_method, runner_in, sharded_tensors
 from anyshard.models._training import one_process
 
@@ -83,20 +85,14 @@ def shard(
             raise TypeError(f"expected a model, not {type(model).__name__}. For a name, use load.")
         if runner_in(model) or ShardedTensor in map(type, model.parameters()):
             raise ValueError("this model is sharded already")
-        refuse_quantized(getattr(model, "config", None))
+        if packed_weights(model) or quantization_in(getattr(model, "config", None)):
+            raise ValueError(
+                "this model is quantized, and shard cannot cut its packed weights. Give its "
+                "checkpoint to anyshard.models.load."
+            )
         _foreign.check_layers(list(model.modules()))
     shard_module(model, device_mesh, plan_on(model, device_mesh, jobs, example_inputs))
     return finished(model, device_mesh, jobs)
-
-
-def refuse_quantized(config: Any) -> None:
-    text = config.get_text_config() if hasattr(config, "get_text_config") else None
-    for each in filter(None, (getattr(x, "quantization_config", None) for x in (config, text))):
-        method = each.get("quant_method") if isinstance(each, dict) else each.quant_method
-        raise ValueError(
-            f"this model is quantized ({method}), and packed weights cannot be cut by index. Use "
-            "a checkpoint in float32, float16 or bfloat16."
-        )
 
 
 def shard_like(model: nn.Module, other: nn.Module) -> None:
@@ -156,13 +152,15 @@ def _outermost_pretrained(module: nn.Module) -> list[nn.Module]:
 
 
 def _warn_of_replicated(model: nn.Module, mesh_dim: int) -> None:
-    """Warns if much of the model stays replicated. Norms, and biases that follow an all-reduce, are
-    replicated by design and do not count."""
+    """Warns if much of the model stays replicated. Norms, biases that follow an all-reduce, and the
+    scales of whole rows are replicated by design and do not count."""
     weights: dict[str, torch.Tensor] = dict(model.named_parameters())
     whole = {
         n: x.nbytes
         for n, x in weights.items()
-        if x.dim() > 1 and not (type(x) is ShardedTensor and x._spec.parts[mesh_dim])
+        if x.dim() > 1
+        and not n.endswith(("_scales", "_zeros", "_order"))
+        and not (type(x) is ShardedTensor and x._spec.parts[mesh_dim])
     }
     size, total = sum(whole.values()), sum(x.nbytes for x in weights.values())
     if size > _NEGLIGIBLE * total:

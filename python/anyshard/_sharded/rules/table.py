@@ -28,7 +28,16 @@ from anyshard._sharded.rules.engine.rows import (
     view,
 )
 from anyshard._sharded.rules.index import embedding_bag, gather, getitem, masks, scatter, slicing
-from anyshard._sharded.rules.math import histograms, linalg, matmul, norms, reductions, scans, topk
+from anyshard._sharded.rules.math import (
+    histograms,
+    linalg,
+    matmul,
+    norms,
+    packed,
+    reductions,
+    scans,
+    topk,
+)
 from anyshard._sharded.rules.nn import (
     attention,
     conv,
@@ -478,6 +487,10 @@ TABLE = [
         "_batch_norm_with_update", "log_sigmoid_forward", "max_pool2d_with_indices_backward",
         "_log_softmax_backward_data", "_softmax_backward_data",
     ]), gathering.gathered),
+
+    # Quantized weights
+    step("ops.anyshard.unpack", packed.unpack),
+    step(["ops.anyshard.packed_linear", "ops.anyshard.packed_experts"], packed.product),
 
     # A sharded vocabulary
     composite("vocab.embedding", vocab.embedding, always=True),

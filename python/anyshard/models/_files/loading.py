@@ -1,6 +1,7 @@
 """`from_pretrained`, with each rank reading only its runs."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,19 +21,24 @@ from anyshard._sharded.core.tensor import label
 from anyshard.models import _foreign, _private
 from anyshard.models._agreement import random_as_first_rank, together
 from anyshard.models._files.replacing import INTERRUPTED
+from anyshard.models._files.saving import save_pretrained
 from anyshard.models._files.stored import Stored, read, sources_of, stored_in
 from anyshard.models._jobs import Parallel, Shares, names_in, read_jobs, with_data_cuts
+from anyshard.models._planning.families import PACKED
 from anyshard.models._planning.plans import class_for
+from anyshard.models._quantized.layers import dequantize
+from anyshard.models._quantized.quantizing import Quantization, install
+from anyshard.models._quantized.weights import read_parts
 from anyshard.models._quiet import quiet
-from anyshard.models._running import set_tensor
-from anyshard.models._sharding import finished, mesh_of_all_ranks, plan_on, refuse_quantized
+from anyshard.models._running import replace_method, set_tensor
+from anyshard.models._sharding import finished, mesh_of_all_ranks, plan_on
 
 _FOR_THE_HUB = (
     "cache_dir local_files_only proxies revision subfolder token trust_remote_code".split()
 )
 _REFUSED = {
     "device_map distributed_config tp_plan tp_size": "the mesh says where the weights go",
-    "quantization_config gguf_file": "quantized weights cannot be cut by index",
+    "gguf_file": "a rank can read its part only of safetensors files",
     "state_dict": "for weights that are in memory, use anyshard.models.shard",
 }
 
@@ -48,22 +54,32 @@ def load(
     Its class is the one that saved it, or `model_class`. Under plain `python` it is not sharded.
     """
     name, options = os.fspath(name_or_path), from_pretrained_arguments
-    if (device_mesh := mesh_of_all_ranks() if device_mesh is None else device_mesh) is None:
+    device_mesh = mesh_of_all_ranks() if device_mesh is None else device_mesh
+    mesh, plan = None if device_mesh is None else mesh_of(device_mesh), dict[str, list[Placement]]()
+    with together(mesh, "anyshard.models.load"):
         names_in(parallel)
-        return (model_class or class_for(config_of(name, options))).from_pretrained(name, **options)
-    mesh, plan = mesh_of(device_mesh), dict[str, list[Placement]]()
+        config = config_of(name, options)
+        quantization = Quantization(config, options.pop("quantization_config", None))
+        model_class = model_class or class_for(config)
+    if mesh is None and not quantization:
+        return model_class.from_pretrained(name, **options)
 
     def read_weights(model: nn.Module, files: Sequence[str], convert: Any) -> None:
         with together(mesh, "anyshard.models.load"):
             _foreign.check_layers(list(model.modules()))
+            stored = {key: x for file in files for key, x in stored_in(file).items()}
             with quiet():
-                mismatched = convert({k: x for file in files for k, x in stored_in(file).items()})
+                mismatched = convert(quantization.as_floats(stored, model))
             if mismatched and not options.get("ignore_mismatched_sizes"):
-                key, stored, expected = min(mismatched)
+                key, found, expected = min(mismatched)
                 raise ValueError(
-                    f"{key} has shape {tuple(stored)} in {name}, but its configuration needs "
+                    f"{key} has shape {tuple(found)} in {name}, but its configuration needs "
                     f"{tuple(expected)}. In all, {len(mismatched)} weights disagree."
                 )
+            quantization.mark_read(model)
+        if device_mesh is None or mesh is None:
+            _read_pieces(model, {}, None)
+            return
         plan.update(plan_on(model, device_mesh, jobs))
         with together(mesh, "anyshard.models.load"):
             checksum = _read_pieces(model, with_data_cuts(plan, model, jobs, mesh.shape), mesh)
@@ -77,18 +93,26 @@ def load(
         # its magnitudes from that.
         random_as_first_rank(mesh, "anyshard.models.load"),
         together(mesh, "anyshard.models.load"),
-        quiet() if mesh.position else contextlib.nullcontext(),
+        quiet() if mesh and mesh.position else contextlib.nullcontext(),
     ):
         for keys, reason in _REFUSED.items():
             for key in (key for key in keys.split() if options.get(key) is not None):
                 raise ValueError(f"anyshard.models.load takes no {key}: {reason}")
-        jobs = read_jobs(parallel, shares, mesh.shape)
-        refuse_quantized(config := config_of(name, options))
+        if mesh:
+            jobs = read_jobs(parallel, shares, mesh.shape)
         _foreign.refuse_foreign(options)
         options = _foreign.without_hub_kernels(options)
         with _private.reading_with(read_weights):
-            result = (model_class or class_for(config)).from_pretrained(name, **options)
+            result = model_class.from_pretrained(name, **options)
     model = result[0] if options.get("output_loading_info") else result
+    if quantization:
+        install(model)
+        model.dequantize = functools.partial(dequantize, model)
+        if quantization.dequantizes:
+            dequantize(model)
+    if device_mesh is None:
+        replace_method(model, "save_pretrained", save_pretrained, model)
+        return result
     # Each rank has just initialised for itself the weights that the checkpoint lacks, such as a new
     # head.
     plain = {
@@ -116,27 +140,43 @@ def config_of(name: str, options: dict[str, Any]) -> Any:
 
 
 @torch.no_grad()
-def _read_pieces(model: nn.Module, plan: dict[str, list[Placement]], mesh: Mesh) -> int:
+def _read_pieces(model: nn.Module, plan: dict[str, list[Placement]], mesh: Mesh | None) -> int:
     """Reads this rank's part of each weight. Gives a checksum of the replicated tensors."""
     checksum = 0
     found = {n: x for n, x in model.state_dict(keep_vars=True).items() if isinstance(x, Stored)}
-    device, done = mesh.device, dict[int, Tensor]()
+    device, done = mesh.device if mesh else torch.device("cpu"), dict[int, Tensor]()
+
+    def on_device(whole: Tensor) -> Tensor:
+        nonlocal checksum
+        checksum = _C.checksum(whole, checksum)
+        return whole.to(device)
+
     for name, stored in transformers.logging.tqdm(found.items(), desc="Reading weights"):
         is_weight = isinstance(stored, nn.Parameter)
         for x in sources_of(stored) if is_weight and stored.is_floating_point() else ():
             if not x.dtype.is_floating_point or x.dtype.itemsize == 1:
-                raise ValueError(f"{name} is stored as {x.dtype}, so the checkpoint is quantized")
+                raise ValueError(
+                    f"{name} is stored as {x.dtype}, so the checkpoint is quantized, but it has no "
+                    "scales that its configuration explains"
+                )
         if id(stored) not in done:
-            if name in plan:
-                spec = spec_for(mesh, stored.shape, plan[name])
+            spec = spec_for(mesh, stored.shape, plan[name]) if mesh and name in plan else None
+            if packed := vars(stored).get(PACKED):
+                for part, x in read_parts(packed, spec).items():
+                    x = x if x is None or type(x) is ShardedTensor else on_device(x)
+                    packed.parameters[part] = x if x is None else nn.Parameter(x, False)
+                # A placeholder, until `from_pretrained` has tied the weights and added adapters.
+                value = torch.ones((), dtype=stored.dtype, device=device).expand(stored.shape)
+            elif spec:
                 runs = {d: spec.stretches(d) for d in range(stored.dim()) if spec.cutting(d)}
-                value: Tensor = label(read(stored, device, runs), spec)
+                value = label(read(stored, device, runs), spec)
             else:
-                value = read(stored, "cpu")
-                value, checksum = value.to(device), _C.checksum(value, checksum)
+                value = on_device(read(stored, "cpu"))
             done[id(stored)] = (
                 nn.Parameter(value, value.is_floating_point()) if is_weight else value
             )
             _private.mark_as_loaded(done[id(stored)])
+            if packed:
+                vars(done[id(stored)])[PACKED] = packed
         set_tensor(model, name, done[id(stored)])
     return checksum

@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch.distributed as dist
 import transformers
@@ -19,6 +20,8 @@ from anyshard.models import _private
 from anyshard.models._agreement import agree_on_new_weights, expect_all_ranks, together
 from anyshard.models._files import replacing
 from anyshard.models._files.writing import NAME, on_first_rank, write_weights
+from anyshard.models._quantized import own_format
+from anyshard.models._quantized.layers import packed_weights
 from anyshard.models._running import runner_in, runners_off, set_tensor, sharded_tensors
 
 _Folder = str | os.PathLike[str]
@@ -83,7 +86,7 @@ def save_pretrained(
     options |= dict(zip(("push_to_hub", "max_shard_size", "variant"), args, strict=False))
     mesh = mesh_of_model(model)
     is_whole = state_dict is not None and ShardedTensor not in map(type, state_dict.values())
-    if mesh and not is_whole:
+    if (mesh and not is_whole) or packed_weights(model):
         with staged(save_directory, mesh) as staging:
             _write_pretrained(model, staging, mesh, options, state_dict)
     elif options.get("push_to_hub"):
@@ -163,7 +166,7 @@ def _write_pretrained(
     model: Any, staging: Path | None, mesh: Mesh | None, options: dict[str, Any],
     given: _State | None = None,
 ) -> None:  # fmt: skip
-    if mesh is None:
+    if mesh is None and not packed_weights(model):
         if staging:
             _private.save_here(model, staging, given, options)
         return
@@ -174,16 +177,21 @@ def _write_pretrained(
             )
     state = _checked_state(model, mesh, given)
     if _private.saves_adapters(model):
-        state |= _gathered(state, model.get_adapter_state_dict(state_dict=dict(state)), mesh)
+        if mesh:
+            state |= _gathered(state, model.get_adapter_state_dict(state_dict=dict(state)), mesh)
         with together(mesh, NAME):
             if staging:
                 _private.save_here(model, staging, state, options)
         return
     with together(mesh, NAME):
-        state = _private.weights_to_save(model, state)
+        packed, packings = own_format.as_saved(model, state)
+        state = _private.weights_to_save(model, state) | packed
         if staging:  # the configurations
-            _private.save_here(model, staging, {}, options)
-    is_converted = options.get("save_original_format", True)
+            with mock.patch.dict(
+                vars(model.config), {"quantization_config": packings} if packed else {}
+            ):
+                _private.save_here(model, staging, {}, options)
+    is_converted = options.get("save_original_format", True) and not packed
     write_weights(
         state, staging, mesh,
         lambda part: _private.as_first_saved(model, part) if is_converted else part, options,

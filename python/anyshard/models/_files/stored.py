@@ -16,7 +16,7 @@ from anyshard._torch.dispatching import is_in_place, name_of
 
 _Tile = tuple[list[int], Tensor]  # where it starts, and its values in any dtype
 _Runs = Sequence[tuple[int, int]]  # each a start and a length
-_KEEP_VALUES = "to", "detach", "contiguous", "clone"
+KEEP_VALUES = "to", "detach", "contiguous", "clone"
 
 
 class Source(NamedTuple):
@@ -35,21 +35,24 @@ class Stored(Tensor):
     """A meta tensor that remembers where it is stored, or the call that made it."""
 
     probe: Tensor
-    source: Source | None
+    source: Any  # a Source, or another object with its `mapped` and `dtype`
     call: tuple[Any, Any, Any, int]  # the function, its arguments, and which of its results
 
     @classmethod
-    def _made(cls, probe: Tensor, source: Source | None = None, call: Any = None) -> "Stored":
+    def of(cls, probe: Tensor, source: Any = None, call: Any = None) -> "Stored":
         made = probe.detach().as_subclass(cls)
         made.probe, made.source, made.call = probe, source, call
         return made
+
+    def mapped(self) -> Tensor:
+        return self.source.mapped()  # type: ignore[no-any-return]
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, name_of(func)
         if name == "to":  # to a device that does not matter here
             dtypes = [x for x in (*args, *kwargs.values()) if isinstance(x, torch.dtype)]
-            return cls._made(
+            return cls.of(
                 args[0].probe.to(*dtypes or [args[0].probe.dtype]), call=(func, args, {}, 0)
             )
         if name == "requires_grad_" or (name == "__getitem__" and args[1] is ...):
@@ -60,7 +63,7 @@ class Stored(Tensor):
         on_probes = _C.substituted((args, kwargs), probes)
         result = func(*on_probes[0], **on_probes[1])
         made = [
-            cls._made(y, call=(func, args, kwargs, i)) for i, y in enumerate(_C.tensors_in(result))
+            cls.of(y, call=(func, args, kwargs, i)) for i, y in enumerate(_C.tensors_in(result))
         ]
         return _C.substituted(result, made)
 
@@ -75,7 +78,7 @@ def stored_in(file: str) -> dict[str, Stored]:
         mapped = safetensors.torch.load_file(file)
     except safetensors.SafetensorError as error:
         raise OSError(f"{file} is truncated or damaged: {error}") from None
-    return {k: Stored._made(x.to("meta"), Source(file, k, x.dtype)) for k, x in mapped.items()}
+    return {k: Stored.of(x.to("meta"), Source(file, k, x.dtype)) for k, x in mapped.items()}
 
 
 def sources_of(x: Tensor) -> list[Source]:
@@ -93,7 +96,7 @@ def _tiles(x: Tensor) -> Iterator[_Tile]:
         yield [0] * x.dim(), x.source.mapped() if isinstance(x, Stored) and x.source else x
         return
     func, args, kwargs, which = x.call
-    if name_of(func) in _KEEP_VALUES:
+    if name_of(func) in KEEP_VALUES:
         yield from _tiles(args[0])
     elif func in (torch.cat, torch.stack):
         dim, at = (args[1] if len(args) > 1 else kwargs.get("dim", 0)) % x.dim(), 0
@@ -117,7 +120,7 @@ def _whole(x: Tensor) -> Tensor:
     return tiles[0][1] if len(tiles) == 1 else read(x, "cpu")
 
 
-def _overlaps(runs: _Runs, start: int, length: int) -> Iterator[tuple[slice, slice]]:
+def overlaps(runs: _Runs, start: int, length: int) -> Iterator[tuple[slice, slice]]:
     """Where the runs meet a tile: in the piece, and in the tile."""
     at = 0
     for run, count in runs:
@@ -134,7 +137,7 @@ def read(x: Tensor, device: str | torch.device, runs: Mapping[int, _Runs] | None
     held = [(runs or {}).get(dim, [(0, length)]) for dim, length in enumerate(x.shape)]
     piece = torch.empty([sum(n for _, n in each) for each in held], dtype=x.dtype, device=device)
     for starts, tile in _tiles(x):
-        for box in itertools.product(*map(_overlaps, held, starts, tile.shape)):
+        for box in itertools.product(*map(overlaps, held, starts, tile.shape)):
             in_piece, in_tile = zip(*box, strict=True)
             piece[in_piece] = tile[in_tile]
     return piece

@@ -15,6 +15,14 @@ from torch import Tensor
 from anyshard.models._planning.axes import Axis, Product, Slice
 from anyshard.models._planning.tracing import Trace
 
+# The attribute of a weight that will be packed. It has its `nbytes`, and a `unit(dim)` of neighbours
+# that must stay on one rank.
+PACKED = "_packed"
+
+
+def bytes_of(weight: Tensor) -> int:
+    return int(vars(weight).get(PACKED, weight).nbytes)
+
 
 class Member(NamedTuple):
     weight: Tensor
@@ -84,8 +92,12 @@ def _family(axes: list[Axis], relations: list[Relation], weights: _Weights) -> F
         starts[-1], device="cpu"
     )  # for each index, the lowest that it is linked to
     numbers = dict(zip(axes, lowest.split([axis.length for axis in axes]), strict=True))
-    if relations:
-        pairs = [_linked_indices(relation, numbers) for relation in relations]
+    pairs = [_linked_indices(relation, numbers) for relation in relations]
+    for axis, own in numbers.items():
+        for weight, dim in weights.get(axis, []):
+            if PACKED in vars(weight) and (unit := vars(weight)[PACKED].unit(dim)) > 1:
+                pairs.append((own, own - (own - own[0]) % unit))
+    if pairs:
         a, b = (torch.cat(side) for side in zip(*pairs, strict=True))
         while not torch.equal(left := lowest[a], right := lowest[b]):
             lowest = lowest.scatter_reduce(0, left.maximum(right), left.minimum(right), "amin")
@@ -98,7 +110,7 @@ def _family(axes: list[Axis], relations: list[Relation], weights: _Weights) -> F
         own = units[start : start + axis.length]
         for weight, dim in weights.get(axis, []):
             members.append(Member(weight, dim, own))
-            costs.index_add_(0, own, own.new_full(own.shape, weight.nbytes // axis.length))
+            costs.index_add_(0, own, own.new_full(own.shape, bytes_of(weight) // axis.length))
     return Family(members, costs)
 
 

@@ -12,6 +12,8 @@ from anyshard._layouts.placements import Shard, check_one_share_each, integer, r
 from anyshard.models import _private
 from anyshard.models._planning.families import Family, families_in
 from anyshard.models._planning.tracing import traces_of
+from anyshard.models._quantized.layers import packed_weights
+from anyshard.models._quantized.quantizing import Quantization
 
 Plan = dict[str, list[Shard]]
 MOST_RANKS = 4096  # along the one mesh dimension that cuts a model
@@ -37,9 +39,13 @@ def class_for(config: Any) -> Any:
     raise ValueError("the configuration names no architectures. Give a model_class.")
 
 
-def on_meta(config: Any) -> Any:
+def on_meta(config: Any, quantization_config: Any = None) -> Any:
+    """With a mark on each weight that `load` would pack."""
+    quantization = Quantization(config, quantization_config)
     with torch.device("meta"):
-        return _private.built(class_for(config), config)
+        model = _private.built(class_for(config), config)
+    quantization.mark_expected(model)
+    return model
 
 
 def fractions_of(shares: Iterable[float] | None, ranks: int) -> list[float]:
@@ -61,6 +67,8 @@ def plan_for(
     fractions = fractions_of(shares, world_size)
     if isinstance(model_or_config, transformers.PreTrainedConfig):
         model_or_config = on_meta(model_or_config)
+    elif isinstance(model_or_config, nn.Module) and packed_weights(model_or_config):
+        raise ValueError("this model is quantized already. Give its configuration.")
     if not isinstance(model := model_or_config, nn.Module):
         raise TypeError(f"expected a model or its configuration, not {type(model).__name__}")
     dealer, cuts = _Dealer(fractions), {}

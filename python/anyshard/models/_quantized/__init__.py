@@ -1,0 +1,1 @@
+"""Quantized weights: the formats of checkpoints, one packed form, and the layers that use it."""
