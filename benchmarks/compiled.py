@@ -32,28 +32,28 @@ UNSHARDED, EAGER, AUTO_TP = (
 SUMMED, DTENSOR = f"{UNSHARDED}, with Inductor's own products", "DTensor, compiled"
 
 
-def _prompt() -> Tensor:
+def counting_prompt() -> Tensor:
     transformers.logging.disable_progress_bar()
     return torch.tensor([transformers.AutoTokenizer.from_pretrained(NAME).encode(PROMPT)])
 
 
-def _plain(dtype: torch.dtype) -> Any:
+def plain_model(dtype: torch.dtype) -> Any:
     return transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=dtype)
 
 
-def _generate(model: Any, count: int, **options: Any) -> Contender:
-    prompt = _prompt()
+def generating(model: Any, count: int, **options: Any) -> Contender:
+    prompt = counting_prompt()
     options |= {"max_new_tokens": count, "do_sample": False, "eos_token_id": None}
     return lambda: torch.tensor(model.generate(prompt, pad_token_id=0, **options).tolist())
 
 
-def _per_token(rows: list[Row], count: int) -> Iterator[Row]:
+def per_token(rows: list[Row], count: int) -> Iterator[Row]:
     for row in rows:
         row.ours, row.theirs = row.ours / count, row.theirs / count
         yield row
 
 
-def _reading(model: Any) -> Contender:
+def reading(model: Any) -> Contender:
     """As many bytes as this rank's weights, in one block of huge pages."""
     pieces = [x.detach().to_local() if hasattr(x, "to_local") else x for x in model.parameters()]
     block = torch.ones(sum(x.nbytes for x in pieces) // 4)
@@ -61,7 +61,7 @@ def _reading(model: Any) -> Contender:
     return lambda: [block.sum() for _ in range(TOKENS)]
 
 
-def _on_first_rank(make: Any, threads: int) -> Contender:
+def on_first_rank(make: Any, threads: int) -> Contender:
     """Only the first rank makes this peer and runs it. The others sleep, and get its tokens."""
     torch.set_num_threads(threads)
     contender = make() if dist.get_rank() == 0 else None
@@ -76,8 +76,9 @@ def _llama_cpp(dtype: torch.dtype) -> dict[str, Contender]:
         print("llama.cpp is left out: llama-cpp-python is not installed", file=sys.stderr)
         return {}
     return {
-        LLAMA_CPP: _on_first_rank(
-            lambda: llama_cpp_peer.generate(_plain(dtype), _prompt(), TOKENS, 2), 2
+        LLAMA_CPP: on_first_rank(
+            lambda: llama_cpp_peer.Llama(plain_model(dtype), 2).generate(counting_prompt(), TOKENS),
+            2,
         )
     }
 
@@ -93,7 +94,7 @@ class _SummedLinear(torch.nn.Linear):
 
 def _unsharded_compiled(*, with_mkl: bool) -> Contender:
     """As `transformers` compiles on a GPU: the prompt eagerly, then steps on a static cache."""
-    model = _plain(torch.float32)
+    model = plain_model(torch.float32)
     for layer in model.modules():
         if type(layer) is torch.nn.Linear and not with_mkl:
             layer.__class__ = _SummedLinear
@@ -104,7 +105,7 @@ def _unsharded_compiled(*, with_mkl: bool) -> Contender:
         return (step if input_ids.shape[1] == 1 else eager)(input_ids, **kwargs)
 
     model.forward = functools.update_wrapper(forward, eager)
-    return _generate(model, TOKENS, cache_implementation="static")
+    return generating(model, TOKENS, cache_implementation="static")
 
 
 def decoding() -> Iterator[Row]:
@@ -114,15 +115,15 @@ def decoding() -> Iterator[Row]:
     ]:
         torch.compiler.reset()
         model = anyshard.models.load(NAME, dtype=dtype)
-        ours = _generate(anyshard.compile(model, fullgraph=True), TOKENS)
-        peers = _llama_cpp(dtype) | {EAGER: _generate(model, TOKENS)}
+        ours = generating(anyshard.compile(model, fullgraph=True), TOKENS)
+        peers = _llama_cpp(dtype) | {EAGER: generating(model, TOKENS)}
         if UNSHARDED in targets:
             for name, with_mkl in [(UNSHARDED, True), (SUMMED, False)]:
                 make = functools.partial(_unsharded_compiled, with_mkl=with_mkl)
-                peers[name] = _on_first_rank(make, 2)
+                peers[name] = on_first_rank(make, 2)
         work = f"a token, {str(dtype).removeprefix('torch.')}"
-        rows = compare(work, ours, peers, targets, limits={READING: _reading(model)}, rounds=9)
-        yield from _per_token(rows, TOKENS)
+        rows = compare(work, ours, peers, targets, limits={READING: reading(model)}, rounds=9)
+        yield from per_token(rows, TOKENS)
         if dtype == torch.float32:
             yield from _beside_auto_tp(model)
 
@@ -135,11 +136,11 @@ def _beside_auto_tp(model: Any) -> Iterator[Row]:
             with contextlib.redirect_stdout(sys.stderr):
                 size = {"tp_size": dist.get_world_size()}
                 theirs = deepspeed.init_inference(
-                    _plain(torch.float32), tensor_parallel=size, dtype=torch.float32
+                    plain_model(torch.float32), tensor_parallel=size, dtype=torch.float32
                 )
-            ours = _generate(anyshard.compile(model, fullgraph=True), TOKENS)
-            peers = {AUTO_TP: _generate(theirs, TOKENS)}
-            yield from _per_token(
+            ours = generating(anyshard.compile(model, fullgraph=True), TOKENS)
+            peers = {AUTO_TP: generating(theirs, TOKENS)}
+            yield from per_token(
                 compare("a token, float32", ours, peers, {AUTO_TP: 1.6}, rounds=3), TOKENS
             )
 
@@ -147,10 +148,10 @@ def _beside_auto_tp(model: Any) -> Iterator[Row]:
 def beside_dtensor() -> Iterator[Row]:
     """With the heads read so that `tp_plan="auto"` can divide them."""
     torch.compiler.reset()
-    ours = _generate(anyshard.compile(tp_plan.load_ours(), fullgraph=True), FEWER_TOKENS)
-    peers = {tp_plan.PEER: _generate(tp_plan.load_theirs(), FEWER_TOKENS)}
+    ours = generating(anyshard.compile(tp_plan.load_ours(), fullgraph=True), FEWER_TOKENS)
+    peers = {tp_plan.PEER: generating(tp_plan.load_theirs(), FEWER_TOKENS)}
     rows = compare("a token, float32, 12 heads", ours, peers, {tp_plan.PEER: 3}, rounds=3)
-    yield from _per_token(rows, FEWER_TOKENS)
+    yield from per_token(rows, FEWER_TOKENS)
     batch = torch.randint(49_152, (BATCH, LENGTH), generator=torch.Generator().manual_seed(0))
     steps = {
         EAGER: tp_plan.training_step(tp_plan.load_ours(), batch),

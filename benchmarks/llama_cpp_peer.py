@@ -9,7 +9,7 @@ import torch
 
 from timing import Contender
 
-_CONTEXT = 256
+CONTEXT = 256
 
 
 def _interleaved(weight: torch.Tensor, heads: int) -> Any:
@@ -17,7 +17,7 @@ def _interleaved(weight: torch.Tensor, heads: int) -> Any:
     return weight.unflatten(0, (heads, 2, -1)).transpose(1, 2).flatten(0, 2)
 
 
-def _write(model: Any, file: Path) -> None:
+def _write(model: Any, file: Path, kind: str | None) -> None:
     import gguf
 
     config, writer = model.config, gguf.GGUFWriter(file, "llama")
@@ -37,7 +37,10 @@ def _write(model: Any, file: Path) -> None:
         x, theirs = parameter.detach(), names.get_name(name, try_suffixes=(".weight",))
         if (kind := name.split(".")[-2]) in heads:
             x = _interleaved(x, heads[kind])
-        if x.dim() > 1 and x.dtype == torch.bfloat16:
+        if x.dim() > 1 and kind:
+            form = gguf.GGMLQuantizationType[kind]
+            writer.add_tensor(theirs, gguf.quantize(x.float().numpy(), form), raw_dtype=form)
+        elif x.dim() > 1 and x.dtype == torch.bfloat16:
             writer.add_tensor(
                 theirs, x.view(torch.uint8).numpy(), raw_dtype=gguf.GGMLQuantizationType.BF16
             )
@@ -49,28 +52,44 @@ def _write(model: Any, file: Path) -> None:
     writer.close()
 
 
-def generate(model: Any, prompt: torch.Tensor, count: int, threads: int) -> Contender:
-    """Greedy decoding through its C interface, with nothing else in the loop."""
-    import llama_cpp as ll
+class Llama:
+    """Through its C interface. A `kind` such as "Q8_0" quantizes every matrix."""
 
-    ll._logger.set_verbose(False)
-    ll.llama_backend_init()
-    with tempfile.TemporaryDirectory() as folder:
-        _write(model, file := Path(folder, "model.gguf"))
-        loaded = ll.llama_model_load_from_file(bytes(file), ll.llama_model_default_params())
-    options = ll.llama_context_default_params()
-    options.n_ctx, options.n_threads, options.n_threads_batch = _CONTEXT, threads, threads
-    context, classes = ll.llama_init_from_model(loaded, options), model.config.vocab_size
+    def __init__(self, model: Any, threads: int, kind: str | None = None) -> None:
+        import llama_cpp as ll
 
-    def run() -> torch.Tensor:
-        ll.llama_memory_clear(ll.llama_get_memory(context), False)
-        tokens = new = prompt[0].tolist()
-        for _ in range(count):
-            given = (ll.llama_token * len(new))(*new)
-            if ll.llama_decode(context, ll.llama_batch_get_one(given, len(new))):
-                raise RuntimeError("llama.cpp could not decode")
-            logits = np.ctypeslib.as_array(ll.llama_get_logits_ith(context, -1), (classes,))
-            tokens = tokens + (new := [int(logits.argmax())])
-        return torch.tensor([tokens])
+        ll._logger.set_verbose(False)
+        ll.llama_backend_init()
+        with tempfile.TemporaryDirectory() as folder:
+            _write(model, file := Path(folder, "model.gguf"), kind)
+            loaded = ll.llama_model_load_from_file(bytes(file), ll.llama_model_default_params())
+        options = ll.llama_context_default_params()
+        options.n_ctx, options.n_threads, options.n_threads_batch = CONTEXT, threads, threads
+        self._ll, self._classes = ll, model.config.vocab_size
+        self._context = ll.llama_init_from_model(loaded, options)
 
-    return run
+    def _forget(self) -> None:
+        self._ll.llama_memory_clear(self._ll.llama_get_memory(self._context), False)
+
+    def _logits_after(self, new: list[int]) -> Any:
+        ll, given = self._ll, (self._ll.llama_token * len(new))(*new)
+        if ll.llama_decode(self._context, ll.llama_batch_get_one(given, len(new))):
+            raise RuntimeError("llama.cpp could not decode")
+        return np.ctypeslib.as_array(ll.llama_get_logits_ith(self._context, -1), (self._classes,))
+
+    def generate(self, prompt: torch.Tensor, count: int) -> Contender:
+        """Greedy decoding, with nothing else in the loop."""
+
+        def run() -> torch.Tensor:
+            self._forget()
+            tokens = new = prompt[0].tolist()
+            for _ in range(count):
+                tokens = tokens + (new := [int(self._logits_after(new).argmax())])
+            return torch.tensor([tokens])
+
+        return run
+
+    def loss(self, tokens: torch.Tensor) -> float:
+        self._forget()
+        logits = np.stack([self._logits_after([token]).copy() for token in tokens[:-1].tolist()])
+        return torch.nn.functional.cross_entropy(torch.from_numpy(logits), tokens[1:]).item()

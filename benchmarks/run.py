@@ -34,8 +34,10 @@ import loss
 import model
 import open_mpi
 import post_training
+import quantized
 import released
 import sampling
+import serving
 import sharded
 import shortcuts
 import tp_plan
@@ -70,6 +72,10 @@ SUITES = {
     "tp-plan": Suite([tp_plan.speed]),
     "tp-plan-memory": Suite([tp_plan.memory], environment={"MALLOC_MMAP_THRESHOLD_": "131072"}),
     "compiled": Suite([compiled.decoding, compiled.beside_dtensor]),
+    "quantized": Suite([quantized.decoding, quantized.products]),
+    "quantized-avx2": Suite([quantized.products], environment={"ATEN_CPU_CAPABILITY": "avx2"}),
+    "serving": Suite([serving.clients]),
+    "serving-soak": Suite([serving.soak]),
     "fully-sharded": Suite([fully_sharded.equal_batches]),
     "unequal-work": Suite([fully_sharded.unequal_passes]),
     "slow-rank": Suite([fully_sharded.slow_rank]),
@@ -169,7 +175,7 @@ def measure(name: str) -> list[Row]:
             return beside_open_mpi(name)
         if name == "two-hosts":
             return on_two_hosts(name)
-        if name == "released":  # it starts ranks of its own
+        if name in ("released", "serving", "serving-soak"):  # they start ranks of their own
             return [row for part in SUITES[name].parts for row in part()]
         return anyshard.spawn(on_rank, SUITES[name].ranks, SUITES[name])[0]
     finally:

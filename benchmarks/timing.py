@@ -46,6 +46,7 @@ def duration(seconds: float) -> str:
 _UNITS: dict[str, Callable[[float], str]] = {
     "s": duration,
     "bytes": lambda size: f"{size / 2**20:.1f} MiB" if size >= 2**16 else f"{size:.0f} B",
+    "perplexity": lambda value: f"{value:.2f}",
     "adds": lambda count: f"{count:.2f} adds",
 }
 

@@ -155,8 +155,8 @@ Packed packed_of(const at::Tensor& codes, const at::Tensor& scales,
       // A piece without columns may still have the scale that a whole row shares.
       (scales.size(last) == ceil_div(weight.width(), group) || codes.size(last) == 0) &&
       scales.itemsize() == c10::elementSize(scale_dtype) && scales.device() == codes.device() &&
-      (!zeros || (zeros->scalar_type() == at::kChar && zeros->sizes() == scales.sizes() &&
-                  zeros->device() == codes.device()));
+      (!zeros || (is_integer(weight.code) && zeros->scalar_type() == at::kChar &&
+                  zeros->sizes() == scales.sizes() && zeros->device() == codes.device()));
   TORCH_CHECK(agree, "codes of ", codes.sizes(), " and ", codes.dtype(), " in groups of ", group,
               " disagree with their scales of ", scales.sizes(), " and ", scales.dtype(),
               ", or with their zeros");

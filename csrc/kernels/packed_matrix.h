@@ -15,6 +15,8 @@ namespace anyshard {
 enum class Code : uint8_t { Int8, Float8, Int4, NormalFloat4, Float4, BnbFloat4 };
 
 constexpr int64_t codes_per_byte(Code code) { return code >= Code::Int4 ? 2 : 1; }
+// Only these may have zeros.
+constexpr bool is_integer(Code code) { return code == Code::Int8 || code == Code::Int4; }
 
 // The quick kernels take this many weights at a time, all of one group.
 constexpr int64_t kPackedStep = 32;

@@ -24,7 +24,9 @@ inline std::vector<std::pair<Packed, at::Tensor>> packed_cases(at::IntArrayRef w
         const auto zeros = at::randint(-8, 8, {19, groups}, at::kChar);
         cases.emplace_back(
             packed_of(codes, scales.view(scale_dtype == at::kFloat ? at::kInt : at::kShort),
-                      turn % 2 == 0 ? std::optional(zeros) : std::nullopt, code, 64, scale_dtype),
+                      turn % 2 == 0 && is_integer(static_cast<Code>(code)) ? std::optional(zeros)
+                                                                           : std::nullopt,
+                      code, 64, scale_dtype),
             at::randn({inputs, width}).to(kDtypes[(turn + code + 1) % 3]));
       }
     }

@@ -214,7 +214,7 @@ def test_what_gptqmodel_wrote(name):
 
     def body(group):
         found = load(folder, group, dtype=torch.float32)(ids).logits.full_tensor()
-        assert_close(found, logits, rtol=2e-3, atol=2e-3)  # theirs are of float16 weights
+        assert_close(found, logits, rtol=0, atol=5e-3)  # theirs are computed in float16
 
     pool.run(body, 3, "shm")
 
@@ -481,6 +481,8 @@ def test_bad_requests(tmp_path):
             load(folder, group)
         with pytest.raises(ValueError, match="Give its checkpoint"):
             settings = {"quant_method": "gptq"}
-            models.shard(small_model("LlamaForCausalLM", quantization_config=settings), mesh_of(group))
+            models.shard(
+                small_model("LlamaForCausalLM", quantization_config=settings), mesh_of(group)
+            )
 
     pool.run(body, 2, "shm")

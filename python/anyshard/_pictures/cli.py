@@ -7,7 +7,7 @@ import sys
 import torch
 
 from anyshard import _C, _build_check, _version
-from anyshard._pictures import plan, show
+from anyshard._pictures import plan, serve, show
 
 _DESCRIPTION = "Fast, differentiable operations on tensors that do not split evenly."
 
@@ -19,6 +19,7 @@ def main() -> None:
     info.set_defaults(run=_info)
     show.add_command(commands.add_parser("show", help="draw a layout, and a view of it"))
     plan.add_command(commands.add_parser("plan", help="show how a model would be cut"))
+    serve.add_command(commands.add_parser("serve", help="serve a model with OpenAI's API"))
     # argparse would take the "-1,4" of "--view -1,4" for an option.
     words = "\0".join(sys.argv[1:]).replace("--view\0-", "--view=-")
     arguments = parser.parse_args(words.split("\0") if words else [])

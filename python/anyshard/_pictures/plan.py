@@ -30,7 +30,7 @@ def add_command(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--parallel", help="a job for each mesh dimension, as in data,tensor")
     parser.add_argument(
         "--shares",
-        type=_numbers,
+        type=numbers,
         help="one for each rank along the last mesh dimension, as in 2,1,1",
     )
     parser.add_argument("--bits", type=int, choices=(4, 8), help="as quantized while it is read")
@@ -38,7 +38,7 @@ def add_command(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=functools.partial(_plan, parser))
 
 
-def _numbers(text: str) -> list[float]:
+def numbers(text: str) -> list[float]:
     try:
         return [float(word) for word in text.split(",")]
     except ValueError:
@@ -80,7 +80,7 @@ def _plan(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> Non
             items = _items(model, jobs, mesh)
         write(items, arguments.output)
     except Exception as error:  # a model checks its configuration with errors of any class
-        parser.error("\n".join(map(_as_text, str(error).split("\n"))))
+        parser.error("\n".join(map(as_text, str(error).split("\n"))))
 
 
 def _check_sizes(value: Any, key: str = "") -> None:
@@ -96,7 +96,7 @@ def _check_sizes(value: Any, key: str = "") -> None:
                 raise ValueError(f"the configuration's {key} is {value}, and the limit is {limit}")
 
 
-def _as_text(text: str) -> str:
+def as_text(text: str) -> str:
     """With each control character spelled out."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
@@ -135,7 +135,7 @@ def _pictures(
 
     kinds, weights = dict[str, Layout | None](), dict(model.named_parameters())
     for name, weight in weights.items():
-        kind = _as_text(re.sub(r"\.\d+\.", ".*.", name))
+        kind = as_text(re.sub(r"\.\d+\.", ".*.", name))
         layout = Layout(weight.shape, mesh[m : m + 1], [cuts[name][m]]) if name in cuts else None
         kinds.setdefault(kind, layout)
     alike: dict[Layout | None, list[str]] = {}

@@ -200,3 +200,39 @@ def replace_sdpa(backbone: Any, name: str) -> None:
     """Only for a model that looks its attention up by name."""
     if backbone.config._attn_implementation == "sdpa" and backbone._can_set_attn_implementation():
         backbone.config._attn_implementation = {"": name}
+
+
+def check_release_for_batching() -> None:
+    if tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 27):
+        raise ImportError(
+            f"continuous batching on a sharded model needs transformers 5.27, not {transformers.__version__}"
+        )
+
+
+def takes_logits_to_keep(model: Any) -> bool:
+    return bool(model._supports_logits_to_keep())
+
+
+def keeps_only_keys_and_values(model: Any) -> bool:
+    """And looks its attention up by name."""
+    is_decoder = model.can_generate() and not model.config.is_encoder_decoder
+    return bool(is_decoder and model._can_set_attn_implementation())
+
+
+@contextlib.contextmanager
+def attending_with(model: Any, name: str) -> Iterator[None]:
+    config = model.config.get_text_config()
+    usual, config._attn_implementation = config._attn_implementation, {"": name}
+    try:
+        yield
+    finally:
+        config._attn_implementation = {"": usual}
+
+
+def logits_processors(model: Any, config: Any, prompt_length: int, eos: Any) -> Any:
+    """Those that `generate` would apply. It changes `config`."""
+    ends = [
+        token for token in torch.tensor([] if eos is None else eos).view(-1).tolist() if token >= 0
+    ]
+    config._eos_token_tensor = torch.tensor(ends, device=model.device) if ends else None
+    return model._get_logits_processor(config, prompt_length, device=model.device)

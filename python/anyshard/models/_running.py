@@ -41,7 +41,7 @@ from anyshard.models._jobs import Jobs
 
 _METHODS = [
     "forward", "generate", "resize_token_embeddings", "_get_stopping_criteria",
-    "_prepare_cache_for_generation", "_apply",
+    "_prepare_cache_for_generation", "_apply", "init_continuous_batching",
 ]  # fmt: skip
 
 # By their ids, since torch 2.11 passes only constants to a function that it runs while tracing.
@@ -161,6 +161,18 @@ class Runner:
                 return plain(method(*args, **kwargs))
             finally:
                 self._is_generating = was_generating
+
+    def init_continuous_batching(
+        self, _: Any, /, generation_config: Any = None, continuous_batching_config: Any = None,
+        workload_hints: Any = None,
+    ) -> Any:  # fmt: skip
+        _private.check_release_for_batching()
+        from anyshard.models._serving.manager import Manager
+
+        if place_of(self.model) or "sequence" in self.jobs.names:
+            raise ValueError('continuous batching needs a model with only the job "tensor"')
+        settings = generation_config, continuous_batching_config, workload_hints
+        return Manager(self.model, mesh_of(self.device_mesh), *settings)
 
     def _prepare_cache_for_generation(self, method: Any, /, *args: Any, **kwargs: Any) -> Any:
         if _compiling.compiler.get() or is_compiled_in_place(self.model):

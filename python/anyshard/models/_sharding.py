@@ -30,8 +30,9 @@ _M = TypeVar("_M", bound=nn.Module)
 _NEGLIGIBLE = 0.01  # of the weights, as routers and small heads are
 
 
-def mesh_of_all_ranks() -> DeviceMesh | None:
-    """A 1-D mesh of the whole job, or None under plain `python`."""
+def mesh_of_all_ranks(**meeting: Any) -> DeviceMesh | None:
+    """A 1-D mesh of the whole job, or None under plain `python`. `meeting` is for
+    `init_process_group`."""
     if not (dist.is_initialized() or "RANK" in os.environ):
         return None
     gpu = torch.accelerator.current_accelerator(check_available=True)
@@ -42,7 +43,7 @@ def mesh_of_all_ranks() -> DeviceMesh | None:
         # NCCL refuses two ranks on one GPU.
         if has_gpu := gpus >= int(os.environ.get("LOCAL_WORLD_SIZE", 1)):
             torch.accelerator.set_device_index(int(os.environ.get("LOCAL_RANK", 0)) % gpus)
-        dist.init_process_group(f"cpu:gloo,{on_gpus}" if has_gpu else "gloo")
+        dist.init_process_group(f"cpu:gloo,{on_gpus}" if has_gpu else "gloo", **meeting)
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     assert dist.group.WORLD is not None
     is_on_gpus = on_gpus in dist.get_backend_config().split(",")

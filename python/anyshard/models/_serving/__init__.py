@@ -1,0 +1,1 @@
+"""Continuous batching on a sharded model, and the server over it."""
