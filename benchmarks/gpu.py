@@ -1,6 +1,8 @@
 """The CUDA kernels on one GPU, against torch's own on the same tensor."""
 
-from collections.abc import Iterator
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +16,7 @@ from timing import Row, compare
 DEVICE = "cuda" if torch.cuda.device_count() else "cpu"  # the CPU only rehearses
 EAGER, COMPILED = "F.cross_entropy", "F.cross_entropy, compiled"
 LIMIT = "copy_ of as many bytes"
+_COPIES = 4
 
 
 def _name(dtype: torch.dtype) -> str:
@@ -79,12 +82,53 @@ def _lookups(tokens: int) -> Iterator[Row]:
         )  # fmt: skip
 
 
+def _packed(inputs: int, side: int, bits: int) -> list[Row]:
+    """Each call goes through several weights, so that none stays in the GPU's cache."""
+    x, rows = torch.randn(inputs, side, dtype=torch.bfloat16, device=DEVICE), 2 * side
+    codes = torch.randint(256, (rows, side * bits // 8), dtype=torch.uint8, device=DEVICE)
+    group = 128 if bits == 4 else side  # as torch's kernels take them
+    scales = torch.rand(rows, side // group, device=DEVICE).div(side).bfloat16()
+    form = None, 2 if bits == 4 else 0, group, torch.bfloat16
+    weight = torch.ops.anyshard.unpack(codes, scales.view(torch.int16), *form, x.dtype)
+
+    def on_copies(product: Callable[..., Tensor], *parts: Tensor) -> Callable[[], Tensor]:
+        copies = [[each.clone() for each in parts] for _ in range(_COPIES)]
+        return lambda: [product(*each) for each in copies][-1]
+
+    peers = {"F.linear, unquantized": on_copies(lambda w: F.linear(x, w), weight)}
+    if bits == 8:
+        peers["torch's _weight_int8pack_mm"] = on_copies(
+            lambda *w: torch._weight_int8pack_mm(x, *w), codes.view(torch.int8), scales[:, 0]
+        )
+    elif DEVICE == "cuda":
+        peers["torch's _weight_int4pack_mm"] = on_copies(
+            lambda w, s: torch._weight_int4pack_mm(x, w, group, s),
+            torch._convert_weight_to_int4pack(codes << 4 | codes >> 4, 8),
+            torch.stack([scales.t(), torch.zeros_like(scales.t())], -1),
+        )
+    ours = on_copies(
+        lambda *w: torch.ops.anyshard.packed_linear(x, *w, *form, False),
+        codes,
+        scales.view(torch.int16),
+    )
+    found = compare(
+        f"{inputs} x {side:,} by {rows:,} rows in {bits} bits",
+        ours,
+        peers,
+        tolerance=2e-2,
+        rounds=3,
+    )
+    return [dataclasses.replace(x, ours=x.ours / _COPIES, theirs=x.theirs / _COPIES) for x in found]
+
+
 def kernels(tokens: int = 8192) -> Iterator[Row]:
     yield from _loss(tokens, WORDS, torch.float32)
     yield from _loss(tokens, WORDS, torch.bfloat16)
     yield from _loss(tokens, 152_000, torch.bfloat16)
     yield from _head(tokens)
     yield from _lookups(tokens)
+    for bits, inputs in itertools.product((4, 8), (1, 4, 16, 256)):
+        yield from _packed(inputs, max(tokens, 128), bits)
 
 
 def rehearsal() -> Iterator[Row]:

@@ -35,8 +35,8 @@ def _write(model: Any, file: Path, kind: str | None) -> None:
     heads = {"q_proj": config.num_attention_heads, "k_proj": config.num_key_value_heads}
     for name, parameter in model.named_parameters():
         x, theirs = parameter.detach(), names.get_name(name, try_suffixes=(".weight",))
-        if (kind := name.split(".")[-2]) in heads:
-            x = _interleaved(x, heads[kind])
+        if (layer := name.split(".")[-2]) in heads:
+            x = _interleaved(x, heads[layer])
         if x.dim() > 1 and kind:
             form = gguf.GGMLQuantizationType[kind]
             writer.add_tensor(theirs, gguf.quantize(x.float().numpy(), form), raw_dtype=form)

@@ -46,6 +46,7 @@ def _running(command: list[str], threads: int) -> Iterator[tuple[Any, psutil.Pro
                     client.models.list()
                     break
                 time.sleep(0.5)
+            assert server.poll() is None, f"{command} has ended"
             yield client, psutil.Process(server.pid)
         finally:
             server.terminate()

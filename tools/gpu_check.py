@@ -30,11 +30,13 @@ PROGRAMS = "cmake ninja nvcc"
 TESTS_END, ALL_ENDS = 440, 580
 
 # The files in tests/ that have tests marked `gpu`, with the most basic first in each stage.
-ONE_PROCESS = {"kernels and devices": "kernels ops devices"}
+ONE_PROCESS = {"kernels and devices": "kernels packed ops devices"}
 OVER_NCCL = {
     "collectives": "comm backend_route pairs vocab deferred_checks head kl_div nests cuda_graphs",
     "first calls": "first_calls",  # each of which starts its own ranks
     "models": "training model_files models_on_gpus peft",
+    "quantized": "quantized",
+    "serving": "batching serve",
     "fully sharded": "fully_shard accumulate parallel compiled_layers",
     "compiled": "graphs compiled_models lengths ranks_that_differ",
     "halos and the ring": "windows sequence",
@@ -43,7 +45,7 @@ OVER_NCCL = {
 # which make very many small calls, go over NCCL only where each rank has a GPU.
 SMALL_CALLS = {
     "ShardedTensor": "late_verdicts origins precision saving checkpoint gathering sampling "
-    "vocab_sharded rules algorithms programs make_fx opinfo"
+    "vocab_sharded rules packed_layouts algorithms programs make_fx opinfo"
 }
 SANITIZERS = "memcheck", "racecheck", "synccheck"
 PATIENCE = 60  # seconds for one test on ranks, their start included
@@ -118,7 +120,7 @@ class Check:
         # is an allocation, so that a stray access lands outside one.
         sanitizer = f"compute-sanitizer --tool {tool} --kernel-name kns=anyshard --error-exitcode 1"
         sanitizer += " --launch-timeout 0 --report-api-errors no"
-        self.test(tool, "kernels", sanitizer, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
+        self.test(tool, "kernels packed", sanitizer, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
 
     def nccl_works(self) -> bool:
         probe = self.run("NCCL alone", [sys.executable, "tests/support/nccl_probe.py"], TESTS_END)

@@ -113,9 +113,8 @@ def test_231_groups(form, ranks, transport, groups, tmp_path):
     assert sorted(pool.run(body, ranks, transport)) == groups
 
 
-@pytest.mark.parametrize(("ranks", "transport"), [(1, "shm"), (5, "shm"), (8, "shm")])
-@pytest.mark.parametrize("form", ["gptq ordered", "w8"])
-def test_fewer_groups_than_ranks(form, ranks, transport, tmp_path):
+@pytest.mark.parametrize(("form", "ranks"), [("w8", 1), ("w8", 5), ("gptq ordered", 5), ("awq", 8)])
+def test_fewer_groups_than_ranks(form, ranks, tmp_path):
     folder = write(tmp_path, form, intermediate_size=96)
 
     def body(group):
@@ -124,7 +123,10 @@ def test_fewer_groups_than_ranks(form, ranks, transport, tmp_path):
         codes = model.model.layers[0].mlp.down_proj.weight_codes
         return codes.to_local().numel() / codes.numel()
 
-    held = pool.run(body, ranks, transport)
+    if ranks > 5:
+        held = jobs.run(lambda _: body(torch.distributed.group.WORLD), ranks)
+    else:
+        held = pool.run(body, ranks, "shm")
     assert sorted(held) == ([1] if ranks == 1 else [0] * (ranks - 3) + [1 / 3] * 3)
 
 
@@ -272,9 +274,7 @@ def test_lora_trains_and_merges(form, options, ranks, transport, tmp_path):
         model.gradient_checkpointing_enable()
         model.save_pretrained(tmp_path / "adapter")
         torch.distributed.barrier(group)
-        plain = peft.PeftModel.from_pretrained(
-            oracle(tmp_path), tmp_path / "adapter", is_trainable=True
-        )
+        plain = written.oracle_with_adapter(tmp_path)
         losses = []
         for each in (model.train(), plain.train()):
             optimizer = torch.optim.SGD([x for x in each.parameters() if x.requires_grad], 0.1)
@@ -298,7 +298,6 @@ def test_lora_on_fully_sharded_packed_weights(parallel, tmp_path):
     folder = write(tmp_path, "gptq")
 
     def body(group):
-        import peft
 
         mesh = line_of(group) if parallel == "data" else mesh_of(group)
         base = models.load(folder, mesh, parallel=parallel)
@@ -308,9 +307,7 @@ def test_lora_on_fully_sharded_packed_weights(parallel, tmp_path):
         model = with_lora(base)
         model.save_pretrained(tmp_path / "adapter")
         torch.distributed.barrier(group)
-        plain = peft.PeftModel.from_pretrained(
-            oracle(tmp_path), tmp_path / "adapter", is_trainable=True
-        )
+        plain = written.oracle_with_adapter(tmp_path)
         for each in (model, plain):
             each(**sample(each)).loss.backward()
         found = [

@@ -204,3 +204,10 @@ def save_dequantized(folder, config):
 
 def oracle(folder, **options):
     return transformers.AutoModelForCausalLM.from_pretrained(folder / "floats", **options)
+
+
+def oracle_with_adapter(folder):
+    import peft
+
+    options = {"is_trainable": True, "torch_device": "cpu"}
+    return peft.PeftModel.from_pretrained(oracle(folder), folder / "adapter", **options)

@@ -56,6 +56,7 @@ def _serve(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None
         parser.error(f'{error}. The server needs the extra: pip install "anyshard[serve]"')
     except ValueError as error:
         parser.error(str(error))
+    del options.run  # the rest goes to other processes
     try:
         serve(options)
     except (OSError, ValueError, RuntimeError) as error:

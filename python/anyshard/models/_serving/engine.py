@@ -61,7 +61,7 @@ def run(
     assert mesh is not None
     model = load(
         options.model, mesh, shares=options.shares, dtype=options.dtype,
-        quantization_config=options.bits and {"bits": options.bits, "embeddings": options.bits == 8},
+        quantization_config=options.bits and {"bits": options.bits},
     )  # fmt: skip
     settings = transformers.ContinuousBatchingConfig(
         page_size=_PAGE, max_requests_per_batch=options.max_requests,

@@ -8,12 +8,14 @@ import os
 import signal
 import sys
 import tempfile
+import threading
 import time
 import traceback
 from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
+import tqdm
 from transformers.cli.serving import utils
 
 from anyshard._errors import PeerError
@@ -54,6 +56,7 @@ def _with_own_ranks(options: argparse.Namespace) -> None:
 def _own_rank(options: argparse.Namespace, rank: int, folder: str, connection: Any) -> None:
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(options.ranks))
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    tqdm.tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a killed rank would leave
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(len(os.sched_getaffinity(0)) // options.ranks, 1))
     meeting = {"init_method": f"file://{folder}/store", "rank": rank, "world_size": options.ranks}

@@ -129,7 +129,9 @@ class _Engine(model_manager.EngineClient):  # type: ignore[misc]
                 streamer.end()
             except Exception as error:
                 streamer.error = error
-                streamer.items.put_nowait(utils._StreamError(str(error)))
+                streamer.items.put_nowait(
+                    utils._StreamError({"message": str(error), "type": "server_error"})
+                )
 
         streamer.task = asyncio.create_task(until_the_end())
         return streamer

@@ -1,6 +1,8 @@
 """What every rank does in continuous batching. The first rank tells the others each batch."""
 
+import contextlib
 import pickle
+from collections.abc import Iterator
 from typing import Any
 
 import psutil
@@ -9,6 +11,7 @@ import transformers
 from torch import Tensor
 
 from anyshard import _C
+from anyshard._errors import MismatchError, PeerError
 from anyshard._sharded import ShardedTensor
 from anyshard._sharded.core.contexts import holding
 from anyshard._sharded.core.mesh import Mesh
@@ -90,11 +93,25 @@ class Steps:
             return message
         return pickle.loads(_C.broadcast(group, None, positions.index(0), None).numpy().data)
 
+    @contextlib.contextmanager
+    def _failing_together(self) -> Iterator[None]:
+        """A rank's error reaches those of its copy in the collective that they wait in, and then the
+        other copies."""
+        copy = self.mesh.groups[-1]
+        with together(self.mesh if len(self.mesh.shape) > 1 else None, NAME):
+            try:
+                yield
+            except (MismatchError, PeerError):
+                raise
+            except Exception as error:
+                _C.refuse(copy, error)
+            _C.share(copy, [], NAME, "")
+
     @torch.no_grad()
     def run(self, batch: Batch, *, gives_positions: bool = True) -> Tensor:
         """The logits of the scored requests."""
         device = self.mesh.device
-        with together(self.mesh, NAME), _private.attending_with(self.model, _ATTENTION):
+        with self._failing_together(), _private.attending_with(self.model, _ATTENTION):
             if batch.copies:
                 self.cache.copy(batch.copies)
             own = Pass(batch, self.cache, device)
