@@ -110,7 +110,7 @@ def _request(client: Any, answers: dict[str, list[str]], number: int) -> str:
     prompt, count, draw = chance.choice(list(answers)), chance.randint(1, 12), chance.random()
     ask = functools.partial(client.completions.create, model=NAME, prompt=prompt, temperature=0)
     if draw < 0.1:
-        faults = [
+        faults: list[dict[str, Any]] = [
             {"max_tokens": -1},
             {"max_tokens": 10**6},
             {"prompt": 7},

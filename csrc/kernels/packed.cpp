@@ -78,6 +78,10 @@ void over_rows(const PackedMatrix& matrix, int64_t inputs, Run run) {
 }
 
 at::Tensor few_rows_on_cpu(const at::Tensor& x, const PackedMatrix& matrix, at::IntArrayRef shape) {
+  // The kernel prefetches ahead of itself, which leaves out the start.
+  for (int64_t at = 0; at < cpu::kPackedAhead; at += 64) __builtin_prefetch(matrix.codes + at);
+  for (int64_t at = 0; at < 512; at += 64)
+    __builtin_prefetch(static_cast<const char*>(matrix.scales) + at);
   const int64_t inputs = x.numel() / matrix.width;
   thread_local std::vector<float> wide;
   wide.resize(std::max<size_t>(wide.size(), x.numel() + 16));

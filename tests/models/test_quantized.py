@@ -228,6 +228,8 @@ def test_what_gptqmodel_wrote(name):
         ("LlamaForCausalLM", {"bits": 8, "embeddings": True}, 1 / 250),
         ("GPT2LMHeadModel", {"bits": 4, "embeddings": True, "skip": ["h.0.mlp"]}, 1 / 7.9),
         ("MixtralForCausalLM", {"bits": 8, "group_size": -1}, 1 / 250),
+        ("GptOssForCausalLM", {"bits": 8}, 1 / 250),  # whose experts are transposed
+        ("OlmoForCausalLM", {"bits": 8, "embeddings": True}, 1 / 250),  # no float weight is left
         ("Gemma2ForCausalLM", {"bits": 4, "group_size": 16, "embeddings": True}, 1 / 7.9),
     ],
 )
@@ -239,7 +241,8 @@ def test_rounding_as_it_is_read(name, config, error, ranks, transport, tmp_path)
     state, plain = alone.state_dict(), copy.deepcopy(alone).dequantize()
     changed = set()
     for key, x in oracle(tmp_path).state_dict().items():
-        assert (gap := (plain.state_dict()[key] - x).abs().max()) <= error * x.abs().max()
+        gap = (plain.state_dict()[key] - x).abs().max()
+        assert gap <= error * x.abs().max()
         changed |= {key} if gap else set()
     assert changed == {key.removesuffix("_codes") for key in state if key.endswith("_codes")}
     assert changed and not any("h.0.mlp" in key for key in changed)
@@ -425,7 +428,7 @@ BAD = [
     ("gptq", None, {"quant_method": "fp8"}, r"says quantized \(fp8\), but no weight is"),
     ("gptq", without("qzeros"), {}, f"lacks {DOWN}.qzeros"),
     ("gptq", without("qweight"), {}, f"has {DOWN}.qzeros, which belongs to a quantized weight"),
-    ("gptq", changing("scales", last_is(torch.inf)), {}, f"{DOWN}.weight has a scale that is not finite"),
+    ("gptq", changing("scales", last_is(torch.inf)), {}, "1.mlp.down_proj.weight has a scale that"),
     ("gptq ordered", without("g_idx"), {}, f"lacks {DOWN}.g_idx"),
     ("gptq ordered", changing("g_idx", last_is(7)), {}, "does not put 224 inputs into groups of 32"),
     ("awq", None, {"version": "gemv"}, "version='gemv'"),
@@ -435,7 +438,7 @@ BAD = [
     ("w4", None, {"config_groups": ["x"]}, "settings of compressed-tensors are malformed"),
     ("w4 with zeros", without("weight_zero_point"), {}, f"lacks {DOWN}.weight_zero_point"),
     ("w8", without("weight_scale"), {}, "is stored as torch.int8"),
-    ("fp8", None, {"weight_block_size": [32, 32]}, r"does not fit a weight of .* in blocks of \(32, 32\)"),
+    ("fp8", None, {"weight_block_size": [32, 32]}, r"does not fit .* in blocks of \(32, 32\)"),
     ("nf4", changing("weight.absmax", lambda x: x[1:]), {}, r"absmax has shape \(223,\)"),
     ("nf4", changing("weight.quant_map", lambda x: -x), {}, "does not hold the values of nf4"),
 ]  # fmt: skip
@@ -483,3 +486,26 @@ def test_bad_requests(tmp_path):
             )
 
     pool.run(body, 2, "shm")
+
+
+def test_the_trainer_resumes_what_is_left_to_train(tmp_path):
+    small_model("LlamaForCausalLM", tie_word_embeddings=True).save_pretrained(tmp_path / "floats")
+
+    def body(rank):
+        jobs.as_under_torchrun(rank)
+        options = {"max_steps": 2, "save_steps": 1, "use_cpu": True, "learning_rate": 0.1}
+        rows = [{"input_ids": [5 + i, 6, 7], "labels": [5 + i, 6, 7]} for i in range(16)]
+        states = []
+        for checkpoint in (None, str(tmp_path / "checkpoint-1")):
+            model = models.load(
+                tmp_path / "floats", quantization_config={"bits": 4, "embeddings": True}
+            )
+            states.append(copy.deepcopy(anyshard.full_state_dict(model)))
+            arguments = transformers.TrainingArguments(str(tmp_path), **options)
+            models.Trainer(model, arguments, train_dataset=rows).train(checkpoint)
+            states.append(anyshard.full_state_dict(model))
+        assert_close(states[1], states[3])
+        changed = [key for key, x in states[0].items() if not x.equal(states[1][key])]
+        assert len(changed) == 5 and all("norm" in key for key in changed)
+
+    jobs.run(body, 2)

@@ -217,7 +217,7 @@ C10_ALWAYS_INLINE void multiply_block(const PackedProduct& job, const Unpack& un
   const int64_t steps = width / kPackedStep, in_group = job.weight.group / kPackedStep;
   const int64_t stride = steps * Unpack::kBytes;
   const uint8_t* codes = job.weight.codes + (row * stride);
-  const uint8_t* ahead = codes + std::max<int64_t>(4096, kRows * stride);
+  const uint8_t* ahead = codes + std::max(kPackedAhead, kRows * stride);
   const float* x = job.x + (input * width);
   std::array<std::array<Floats, kRows>, kInputs> sums;
   for (auto& each : sums) each.fill(Floats(0));

@@ -118,6 +118,8 @@ struct PackedProduct {
   bool is_passing;
 };
 
+constexpr int64_t kPackedAhead = 4096;  // bytes that a product prefetches
+
 // The scales and zeros of this many rows are widened at a time, in scratch of so many floats.
 constexpr int64_t kPackedRows = 16;
 constexpr int64_t scratch_for(const PackedMatrix& matrix) {

@@ -205,7 +205,7 @@ def replace_sdpa(backbone: Any, name: str) -> None:
 def check_release_for_batching() -> None:
     if tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 27):
         raise ImportError(
-            f"continuous batching on a sharded model needs transformers 5.27, not {transformers.__version__}"
+            f"batching on ranks needs transformers 5.27, not {transformers.__version__}"
         )
 
 

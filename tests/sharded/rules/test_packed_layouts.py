@@ -13,7 +13,11 @@ from pool import mesh_of, on_ranks
 
 @on_ranks(3, 4, transports=["shm", pool.GPU])
 def test_random_layouts(group):
-    mesh, chance = mesh_of(group), random.Random(0)
+    mesh, chance, ours = (
+        mesh_of(group),
+        random.Random(0),
+        vars(torch)["ops"].anyshard,
+    )  # which cannot be pickled
 
     def placed(x):
         def one(ranks):
@@ -46,9 +50,7 @@ def test_random_layouts(group):
         found = []
         for put in (torch.clone, placed):
             own, given = [put(each) for each in parts], put(x).requires_grad_()
-            y = torch.ops.anyshard.packed_linear(given, *own, *form, is_turned)
+            y = ours.packed_linear(given, *own, *form, is_turned)
             y.sin().sum().backward()
-            found.append(
-                [y.detach(), given.grad, torch.ops.anyshard.unpack(*own, *form, torch.float32)]
-            )
+            found.append([y.detach(), given.grad, ours.unpack(*own, *form, torch.float32)])
         assert_close([each.full_tensor() for each in found[1]], found[0], rtol=1e-3, atol=1e-2)

@@ -135,7 +135,13 @@ def check_writable(x: Operand) -> None:
         check_not_copied(x.own_spec)
 
 
+# As a spec's `copied`, for the unpacked copy of a weight. It is also the error for a write to one.
+UNPACKED = "this is a copy of a quantized weight. To write to it, call model.dequantize() first."
+
+
 def check_not_copied(spec: Spec) -> None:
+    if spec.copied == UNPACKED:
+        raise RuntimeError(UNPACKED)
     if spec.copied:
         raise RuntimeError(
             f"this tensor comes from {spec.copied}, so a write to it would not reach its base. "

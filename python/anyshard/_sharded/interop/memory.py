@@ -11,9 +11,8 @@ from anyshard._sharded.core import copies, origins
 from anyshard._sharded.core.moves import to_spec
 from anyshard._sharded.core.registry import no_rule
 from anyshard._sharded.core.spec import scalar_on
-from anyshard._sharded.core.step import check_not_copied
+from anyshard._sharded.core.step import UNPACKED
 from anyshard._sharded.core.tensor import ShardedTensor
-from anyshard._sharded.rules.math.packed import UNPACKED
 from anyshard._torch import tensors
 from anyshard._torch.dispatching import Function, name_of
 from anyshard._torch.tensors import as_pieces
@@ -86,7 +85,7 @@ def as_array(func: Function, x: ShardedTensor, *args: Any, **kwargs: Any) -> Any
 def assign_data(func: Function, x: ShardedTensor, data: Any) -> None:
     """`x.data = data`. A plain tensor of x's shape is cut as x is, and any other replicates x."""
     if x._spec.copied == UNPACKED:
-        check_not_copied(x._spec)
+        raise RuntimeError(UNPACKED)
     if type(data) is not ShardedTensor and data.shape == x.shape:
         data = to_spec(data, x._spec.dense())
     _take(func, x, data)

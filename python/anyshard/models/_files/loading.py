@@ -162,11 +162,13 @@ def _read_pieces(model: nn.Module, plan: dict[str, list[Placement]], mesh: Mesh 
         if id(stored) not in done:
             spec = spec_for(mesh, stored.shape, plan[name]) if mesh and name in plan else None
             if packed := vars(stored).get(PACKED):
-                for part, x in read_parts(packed, spec).items():
-                    x = x if x is None or type(x) is ShardedTensor else on_device(x)
-                    packed.parameters[part] = x if x is None else nn.Parameter(x, False)
+                for part, piece in read_parts(packed, spec).items():
+                    piece = on_device(piece) if type(piece) is Tensor else piece
+                    packed.parameters[part] = piece if piece is None else nn.Parameter(piece, False)
                 # A placeholder, until `from_pretrained` has tied the weights and added adapters.
-                value = torch.ones((), dtype=stored.dtype, device=device).expand(stored.shape)
+                value = torch.full((), torch.nan, dtype=stored.dtype, device=device).expand(
+                    stored.shape
+                )
             elif spec:
                 runs = {d: spec.stretches(d) for d in range(stored.dim()) if spec.cutting(d)}
                 value = label(read(stored, device, runs), spec)

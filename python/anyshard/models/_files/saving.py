@@ -20,7 +20,7 @@ from anyshard.models import _private
 from anyshard.models._agreement import agree_on_new_weights, expect_all_ranks, together
 from anyshard.models._files import replacing
 from anyshard.models._files.writing import NAME, on_first_rank, write_weights
-from anyshard.models._quantized import own_format
+from anyshard.models._quantized.formats.own import as_saved
 from anyshard.models._quantized.layers import packed_weights
 from anyshard.models._running import runner_in, runners_off, set_tensor, sharded_tensors
 
@@ -184,7 +184,7 @@ def _write_pretrained(
                 _private.save_here(model, staging, state, options)
         return
     with together(mesh, NAME):
-        packed, packings = own_format.as_saved(model, state)
+        packed, packings = as_saved(model, state)
         state = _private.weights_to_save(model, state) | packed
         if staging:  # the configurations
             with mock.patch.dict(

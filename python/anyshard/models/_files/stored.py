@@ -4,6 +4,8 @@ Nothing is read until a rank knows its runs. Files are mapped, so what it skips 
 """
 
 import itertools
+import json
+import mmap
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -21,14 +23,22 @@ KEEP_VALUES = "to", "detach", "contiguous", "clone"
 
 class Source(NamedTuple):
     file: str
-    key: str
+    span: range  # of its bytes
+    shape: torch.Size
     dtype: torch.dtype
 
     def mapped(self) -> Tensor:
-        """Maps the tensor's file anew, so that its pages leave the process when the tensor is
-        freed."""
-        with safetensors.safe_open(self.file, "pt") as file:
-            return file.get_tensor(self.key)  # type: ignore[no-any-return]
+        """Maps the tensor anew, so that its pages leave the process when it is freed. safetensors
+        would parse the whole header each time, which has thousands of entries for experts."""
+        if not self.span:
+            return torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        skipped = self.span.start % mmap.ALLOCATIONGRANULARITY
+        with open(self.file, "rb") as file:
+            length, start = len(self.span) + skipped, self.span.start - skipped
+            pages = mmap.mmap(file.fileno(), length, access=mmap.ACCESS_COPY, offset=start)
+        data = torch.frombuffer(pages, dtype=torch.uint8, offset=skipped)
+        is_aligned = skipped % self.dtype.itemsize == 0
+        return (data if is_aligned else data.clone()).view(self.dtype).view(self.shape)
 
 
 class Stored(Tensor):
@@ -78,7 +88,16 @@ def stored_in(file: str) -> dict[str, Stored]:
         mapped = safetensors.torch.load_file(file)
     except safetensors.SafetensorError as error:
         raise OSError(f"{file} is truncated or damaged: {error}") from None
-    return {k: Stored.of(x.to("meta"), Source(file, k, x.dtype)) for k, x in mapped.items()}
+    with open(file, "rb") as opened:
+        header = json.loads(opened.read(int.from_bytes(opened.read(8), "little")))
+        spans = {
+            key: range(*(opened.tell() + at for at in header[key]["data_offsets"]))
+            for key in mapped
+        }
+    return {
+        key: Stored.of(x.to("meta"), Source(file, spans[key], x.shape, x.dtype))
+        for key, x in mapped.items()
+    }
 
 
 def sources_of(x: Tensor) -> list[Source]:

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from anyshard._sharded import ShardedTensor
+from anyshard._sharded.core.step import UNPACKED
 from anyshard._sharded.core.tensor import label
-from anyshard._sharded.rules.math.packed import UNPACKED
 from anyshard._torch.dispatching import is_in_place, name_of
 from anyshard.models._quantized.packing import PARTS, Packing
 
@@ -82,7 +82,7 @@ def _experts(
         if self.has_gate
         else self.act_fn(times(x, "up_proj"))
     )
-    y = times(x, "down_proj")[places.argsort()].unflatten(0, top_k_index.shape)
+    y: Tensor = times(x, "down_proj")[places.argsort()].unflatten(0, top_k_index.shape)
     return (y * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
 
 
@@ -94,7 +94,7 @@ class _ReadOnly(Tensor):
         kwargs, name = kwargs or {}, name_of(func)
         is_write = is_in_place(func, kwargs) or func.__name__ == "__set__"
         if is_write and args and type(args[0]) is cls and name != "requires_grad_":
-            raise RuntimeError(f"this tensor comes from {UNPACKED}, so a write would be lost")
+            raise RuntimeError(UNPACKED)
         result = Tensor.__torch_function__(func, (), args, kwargs)
         is_view = type(result) is Tensor and args and type(args[0]) is cls
         is_view = is_view and result.untyped_storage() is args[0].untyped_storage()
@@ -158,7 +158,7 @@ def pack(module: Any, weights: dict[str, Any]) -> None:
     like = torch.empty(0, dtype=weight.dtype, device=weight.parameters["codes"].device)
     module.register_buffer("like_weights", like, persistent=False)
     module.packings = {name: (x.packing, x.is_transposed) for name, x in weights.items()}
-    module.__class__ = _packed_class(type(module), tuple(weights), is_usual)
+    module.__class__ = _packed_class(module.__class__, tuple(weights), is_usual)
 
 
 def packed_weights(model: nn.Module) -> dict[str, tuple[Any, str]]:

@@ -11,19 +11,27 @@ from torch import Tensor, nn
 
 from anyshard.models._files.stored import Stored, read, sources_of
 from anyshard.models._planning.families import PACKED
-from anyshard.models._quantized import formats, layers, own_format, rounding
-from anyshard.models._quantized.formats import Checkpoint, Config
+from anyshard.models._quantized import layers, rounding
+from anyshard.models._quantized.formats import (
+    awq,
+    bitsandbytes,
+    blocks,
+    compressed_tensors,
+    gptq,
+    own,
+)
+from anyshard.models._quantized.formats.checkpoint import Checkpoint, Config, group_size, require
 from anyshard.models._quantized.packing import Box, Matrix, Packing
 from anyshard.models._quantized.weights import AsFloats, PackedWeight, packed_weight, turned
 
 _FORMATS: dict[str, Callable[[Checkpoint, Config], Iterator[Matrix]]] = {
-    "gptq": formats.gptq,
-    "awq": formats.awq,
-    "compressed-tensors": formats.compressed_tensors,
-    "fp8": formats.fp8,
-    "mxfp4": formats.mxfp4,
-    "bitsandbytes": formats.bitsandbytes,
-    own_format.METHOD: own_format.matrices,
+    "gptq": gptq.matrices,
+    "awq": awq.matrices,
+    "compressed-tensors": compressed_tensors.matrices,
+    "fp8": blocks.fp8,
+    "mxfp4": blocks.mxfp4,
+    "bitsandbytes": bitsandbytes.matrices,
+    own.METHOD: own.matrices,
 }
 # The endings of tensors that only a quantized checkpoint has.
 _SIGNS = (
@@ -129,8 +137,8 @@ class Quantization:
     def _transposed(self, model: Any) -> Callable[[str], bool]:
         """Formats store a weight as (outputs, inputs), also where the model has it the other way."""
         assert self.stored
-        if self.stored["quant_method"] == own_format.METHOD:
-            packings = own_format.packings_in(self.stored)
+        if self.stored["quant_method"] == own.METHOD:
+            packings = own.packings_in(self.stored)
             return lambda key: packings[key][1]
         if self.stored["quant_method"] == "mxfp4":
             return lambda key: True
@@ -144,7 +152,9 @@ class Quantization:
 
     def mark_read(self, model: Any) -> None:
         """Marks the weights that will be packed, once the checkpoint's tensors are in the model."""
-        stored = {n: x for n, x in model.named_parameters() if isinstance(x, Stored)}
+        stored: dict[str, Any] = {
+            n: x for n, x in model.named_parameters() if isinstance(x, Stored)
+        }
         for name, x in stored.items() if self.stored else ():
             if weight := packed_weight(x):
                 vars(x)[PACKED] = weight
@@ -180,9 +190,9 @@ class Quantization:
         """As `mark_read`, from the configuration alone, for a plan."""
         if self.rounding:
             self._mark_rounded(model)
-        elif (config := self.stored) and config["quant_method"] == own_format.METHOD:
-            for key, (packing, is_transposed) in own_format.packings_in(config).items():
-                _mark(model.get_parameter(key), is_transposed, lambda _, own=packing: own)  # type: ignore[misc]
+        elif (config := self.stored) and config["quant_method"] == own.METHOD:
+            for key, (packing, is_transposed) in own.packings_in(config).items():
+                _mark(model.get_parameter(key), is_transposed, lambda _, given=packing: given)  # type: ignore[misc]
         elif config:
             method = config["quant_method"]
             skip = [each for key in _SKIPS for each in config.get(key) or ()]
@@ -204,18 +214,19 @@ def _expected(config: Config, shape: tuple[int, ...], dtype: torch.dtype) -> Pac
     """How a format usually packs a weight."""
     method, width = config["quant_method"], shape[-1]
     if method in ("gptq", "awq"):
-        bits = formats.require(config, "bits", [4, 8])
-        group = formats.group_size(config.get("group_size"), width)
+        bits = require(config, "bits", [4, 8])
+        group = group_size(config.get("group_size"), width)
         return Packing.of(f"int{bits}", group, torch.float16, has_zeros=True)
     if method == "compressed-tensors":
-        scheme = formats.schemes_in(config)[0]
+        scheme = compressed_tensors.schemes_in(config)[0]
         code = f"{scheme.get('type', 'int')}{scheme['num_bits']}"
-        return Packing.of(code, formats.block_of(scheme, shape)[1], dtype, not scheme["symmetric"])
+        group = compressed_tensors.block_of(scheme, shape)[1]
+        return Packing.of(code, group, dtype, not scheme["symmetric"])
     if method == "fp8":
         return Packing.of("float8", (config.get("weight_block_size") or shape)[-1], torch.float32)
     if method == "mxfp4":
         return Packing.of("e2m1", 32, torch.bfloat16)
-    formats.require(config, "load_in_4bit", [True])
+    require(config, "load_in_4bit", [True])
     return Packing.of("nf4", 64, torch.float32)
 
 
@@ -223,11 +234,14 @@ def install(model: Any) -> None:
     """Gives each layer its packed weights, in place of the placeholders that were marked."""
     seen, is_tied = set[Tensor](), False
     for module in list(model.modules()):
-        own = {n: x for n, x in module.named_parameters(recurse=False) if PACKED in vars(x)}
-        is_tied |= not seen.isdisjoint(own.values())
-        seen.update(own.values())
-        if own:
-            layers.pack(module, {name: vars(x)[PACKED] for name, x in own.items()})
+        marked = {n: x for n, x in module.named_parameters(recurse=False) if PACKED in vars(x)}
+        is_tied |= not seen.isdisjoint(marked.values())
+        seen.update(marked.values())
+        if marked:
+            layers.pack(module, {name: vars(x)[PACKED] for name, x in marked.items()})
+    if not any(x.is_floating_point() for x in model.parameters()):  # where `model.dtype` looks
+        first = next(each for each in model.modules() if isinstance(each, layers.Packed))
+        first.like_weights = nn.Parameter(first.like_weights, requires_grad=False)
     if is_tied:  # they share their parts, and `tie_weights` would look for float weights
         model.tie_weights = _already_tied
 

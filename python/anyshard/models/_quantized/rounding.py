@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from anyshard.models._quantized.formats import BNB_CODES, group_size, table_of
+from anyshard.models._quantized.formats.bitsandbytes import BNB_CODES, table_of
+from anyshard.models._quantized.formats.checkpoint import group_size
 from anyshard.models._quantized.packing import CODES, Box, Matrix, Packing, Parts, from_nibbles
 
 _DEFAULTS = {"bits": None, "group_size": 32, "embeddings": False, "skip": ()}
@@ -52,10 +53,10 @@ def rounding_for(config: Any) -> Rounding:
             f"It is {given!a}."
         )
     group_size(options["group_size"], 1)
-    skip = [options["skip"]] if isinstance(options["skip"], str) else options["skip"]
+    names = [options["skip"]] if isinstance(options["skip"], str) else options["skip"]
     return Rounding(
         f"int{options['bits']}", options["group_size"], torch.float16, bool(options["embeddings"]),
-        tuple(skip),
+        tuple(names),
     )  # fmt: skip
 
 

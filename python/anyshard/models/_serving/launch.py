@@ -20,6 +20,7 @@ from transformers.cli.serving import utils
 
 from anyshard._errors import PeerError
 from anyshard.models._serving import engine, server
+from anyshard.models._serving.client import Ranks
 from anyshard.models._sharding import mesh_of_all_ranks
 
 _processes = multiprocessing.get_context("spawn")
@@ -45,7 +46,7 @@ def _with_own_ranks(options: argparse.Namespace) -> None:
                 ).start()
                 ranks.append(process)
             far.close()
-            server.run(options, listener, server.Ranks(near, ranks))
+            server.run(options, listener, Ranks(near, ranks))
         finally:
             for process in ranks:
                 process.kill()
@@ -100,6 +101,6 @@ def _within_a_job(options: argparse.Namespace) -> None:
 def _http(options: argparse.Namespace, listener: Any, connection: Connection) -> None:
     try:
         with contextlib.suppress(KeyboardInterrupt):
-            server.run(options, listener, server.Ranks(connection, []))
+            server.run(options, listener, Ranks(connection, []))
     except utils.EngineDeadError as error:
         sys.exit(f"error: {error}")

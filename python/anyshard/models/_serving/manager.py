@@ -75,6 +75,8 @@ class _Exchange:
 
 
 class Manager(continuous_api.ContinuousBatchingManager):  # type: ignore[misc]
+    _request_counter: int
+
     def __init__(self, model: Any, mesh: Mesh, generation: Any, settings: Any, hints: Any) -> None:
         generation = copy.copy(generation or model.generation_config)
         settings = settings or transformers.ContinuousBatchingConfig()
@@ -96,7 +98,7 @@ class Manager(continuous_api.ContinuousBatchingManager):  # type: ignore[misc]
             max_blocks_per_request=0, use_cuda_graph=False, use_async_batching=False,
             default_compile_level=0, varlen_compile_config=None, decode_compile_config=None,
         )  # fmt: skip
-        ledger = SimpleNamespace(
+        ledger: Any = SimpleNamespace(
             config=transformers.LlamaConfig(num_hidden_layers=1), device=_CPU, dtype=torch.uint8,
             eval=lambda: ledger, _get_logits_processor=lambda _: transformers.LogitsProcessorList(),
         )  # fmt: skip

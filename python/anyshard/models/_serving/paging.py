@@ -2,9 +2,8 @@
 
 import contextvars
 import dataclasses
-import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -89,8 +88,13 @@ class Pass:
         self.starts = [0, *itertools.accumulate(len(each.tokens) for each in batch.requests)]
         new = [slots[each.past :] for slots, each in zip(self._slots, batch.requests, strict=True)]
         self._written = self._tensor(np.concatenate(new))
-        self._decoding = functools.cache(self._find_decoding)
-        self._groups = functools.cache(self._find_groups)
+        self._indices: dict[Any, Any] = {}
+
+    def _once(self, find: Callable[..., Any], *args: int) -> Any:
+        """Layers with the same window share their indices."""
+        if (key := (find.__name__, args)) not in self._indices:
+            self._indices[key] = find(*args)
+        return self._indices[key]
 
     def _tensor(self, values: Any) -> Tensor:
         return torch.from_numpy(np.asarray(values, np.int64)).to(self.device, non_blocking=True)
@@ -158,13 +162,13 @@ class Pass:
             sinks is None and not layer.softcap and keys.dtype == values.dtype != torch.float64
         )
         if keys.is_cpu and is_plain:
-            (own, slots, starts), least = self._decoding(layer.window), 2
+            (own, slots, starts), least = self._once(self._find_decoding, layer.window), 2
             given = rows if len(own) == len(rows) else rows[own]
             found = _C.attention_over_slots(
                 given, keys, values, slots, starts, heads.of, layer.scale
             )
             result = found if given is rows else result.index_copy_(0, own, found)
-        for group in self._groups(layer.window, least):
+        for group in self._once(self._find_groups, layer.window, least):
             operands = rows[group.rows], keys[group.slots], values[group.slots]
             result[group.rows] = _attention(*operands, group.visible, sinks, heads.of, layer)
         return result[None].to(query.dtype)

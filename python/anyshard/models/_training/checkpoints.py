@@ -29,6 +29,7 @@ from anyshard._sharded.core.mesh import Mesh
 from anyshard._torch.modules import unwrapped
 from anyshard.models._agreement import first_ranks, together
 from anyshard.models._files import replacing, saving
+from anyshard.models._quantized.layers import packed_weights
 
 NAME = "anyshard.models.Trainer"
 _OPTIMIZER = "optimizer-sharded"  # the stock Trainer takes "optimizer" for a sign of its own format
@@ -139,6 +140,8 @@ class WholeCheckpoints(transformers.Trainer):  # type: ignore[misc]
             super()._load_best_model()
 
     def _issue_warnings_after_load(self, result: Any) -> None:
+        empty = packed_weights(self.model)  # as the checkpoint has them, beside their parts
+        result.unexpected_keys[:] = [key for key in result.unexpected_keys if key not in empty]
         if self._mesh and result.missing_keys and result.unexpected_keys:
             raise ValueError(
                 f"the checkpoint has {result.unexpected_keys[0]} and lacks {result.missing_keys[0]}, so "
@@ -193,6 +196,9 @@ class WholeCheckpoints(transformers.Trainer):  # type: ignore[misc]
         dcp.load(state, checkpoint_id=folder)
         options = states.StateDictOptions(strict=False)
         states.set_optimizer_state_dict(holder, optimizer, state, options=options)
+        # Torch loses the settings of a group without weights, unless that is the last.
+        for group, saved in zip(optimizer.param_groups, state["param_groups"], strict=True):
+            group.update({key: value for key, value in saved.items() if key != "params"})
         self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER_NAME)))
 
 

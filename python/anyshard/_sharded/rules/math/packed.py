@@ -11,9 +11,6 @@ from anyshard._sharded.core.step import Kind, Operand, Placed, Step, at, composi
 from anyshard._torch.dispatching import Function
 from anyshard._torch.operators import codes_per_byte
 
-# What a write to an unpacked weight is told.
-UNPACKED = "a quantized weight, and is a copy until you call model.dequantize()"
-
 
 def _keeps_groups(cut: Cut, group: int) -> bool:
     *others, last = [n for n in cut.runs.sizes() if n] or [0]

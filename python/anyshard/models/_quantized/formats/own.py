@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from anyshard.models._quantized.formats import Checkpoint, Config, require
+from anyshard.models._quantized.formats.checkpoint import Checkpoint, Config, require
 from anyshard.models._quantized.layers import packed_weights
 from anyshard.models._quantized.packing import CODES, PARTS, Box, Matrix, Packing, Parts
 
@@ -21,9 +21,10 @@ def as_saved(model: nn.Module, state: dict[str, Tensor]) -> tuple[dict[str, Tens
     Under a weight's own name goes an empty tensor. `from_pretrained` then refuses the folder, where
     it would leave the weight random.
     """
-    saved, forms, seen = {}, dict[Any, list[str]](), set[Tensor]()
+    saved, forms, seen = dict[str, Tensor](), dict[Any, list[str]](), set[Tensor]()
     for key, (module, name) in packed_weights(model).items():
         parts = {f"{key}_{x}": state.pop(f"{key}_{x}") for x in PARTS if f"{key}_{x}" in state}
+        state.pop(f"{key.removesuffix(name)}like_weights", None)
         if (codes := getattr(module, f"{name}_codes")) not in seen and parts:  # it may be tied
             seen.add(codes)
             saved |= parts | {key: torch.empty(0, device=codes.device)}
@@ -44,7 +45,7 @@ def as_saved(model: nn.Module, state: dict[str, Tensor]) -> tuple[dict[str, Tens
 
 def packings_in(config: Config) -> dict[str, tuple[Packing, bool]]:
     require(config, "version", [VERSION])
-    found = {}
+    found: dict[str, tuple[Packing, bool]] = {}
     for form in config["forms"]:
         code, dtype = require(form, "code", CODES), require(form, "scale_dtype", _SCALE_DTYPES)
         if type(group := form["group_size"]) is not int or group < 1:
