@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import io
+import math
 import re
 import sys
 from pathlib import Path
@@ -103,7 +104,17 @@ def test_231_groups(form, ranks, transport, groups, tmp_path):
     folder = write(tmp_path, form, intermediate_size=231 * 32, num_hidden_layers=1)
 
     def body(group):
-        model = load(folder, group)
+        from anyshard.models._quantized import weights
+
+        def counted(*args, boxes=weights._boxes):
+            for box in boxes(*args):
+                read.append(math.prod(span.stop - span.start for span in box[2]))
+                yield box
+
+        read = []
+        with mock.patch.object(weights, "_boxes", counted):
+            model = load(folder, group)
+        assert sum(read) < 1.02 * 3 * 64 * 231 * 32 / ranks + 3 * 64 * 64
         assert_like(model, oracle(tmp_path))
         down = model.model.layers[0].mlp.down_proj
         count = down.weight_scales.to_local().shape[1]
@@ -324,7 +335,7 @@ def test_lora_on_fully_sharded_packed_weights(parallel, tmp_path):
 @pytest.mark.parametrize(("ranks", "transport"), [(3, "shm"), ON_GPUS])
 @pytest.mark.parametrize("form", ["gptq ordered", "mxfp4", "rounded"])
 @pytest.mark.internals
-def test_compiled(form, ranks, transport, tmp_path):
+def test_packed_weights_compile(form, ranks, transport, tmp_path):
     folder = written.write_mxfp4(tmp_path) if form == "mxfp4" else write(tmp_path, "gptq ordered")
 
     def body(group):

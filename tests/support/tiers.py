@@ -57,6 +57,15 @@ SAMPLED = {
     "test_random_steps": r"(shm-[35]|gateways-5|c10d-4|gpu-4)-0]|(shm-4|backend-3|gpu-3)-1]",
     "test_sequence_builds_no_mask_for_documents_and_windows": "shm-3-(Llama|GPT2)|c10d-5-Mis|gpu-3-Gem",
     "test_twenty_batch_sizes_and_lengths_take_two_graphs": "shm-3-None|gpu-4-None",
+    "test_each_format_loads_saves_and_loads_again": r"shm|\[(gptq ordered|fp8|w4 with zeros)-2-gpu",
+    "test_experts_and_fused_or_transposed_projections": "shm|mxfp4",
+    "test_rounding_as_it_is_read": "shm|Llama",
+    "test_lora_trains_and_merges": "ordered.*-3-shm|awq.*gpu",
+    "test_packed_weights_compile": "rounded-3-shm|ordered-2-gpu",
+    "test_fewer_groups_than_ranks": "w8-1|ordered|awq",
+    "test_generate_batch_gives_every_rank_the_results": "shm|GptOss|Mistral",
+    "test_when_a_rank_dies": "own-1|torchrun-0",
+    "test_a_model_that_cannot_be_loaded_is_one_line": None,
 }
 
 

@@ -146,7 +146,8 @@ class _Lowering:
             contexts=contexts,
         )
         try:
-            function = backend(local.finish(results), self._examples(local, examples))
+            with graphs.without_size_checks() if decodes else contextlib.nullcontext():
+                function = backend(local.finish(results), self._examples(local, examples))
         except graphs.backend_failure():
             edges.report_failure()
             raise

@@ -141,3 +141,11 @@ def gives_list(overload: Any) -> bool:
 def backend_failure() -> type[Exception]:
     """What a backend raises when Dynamo neither tries again nor runs the frame eagerly."""
     return torch._dynamo.exc.ShortenTraceback
+
+
+def without_size_checks() -> Any:
+    """Inductor's code would check the shape of each input again after Dynamo's guards, and of each
+    operator's result. That is about 900 calls in a step of decoding."""
+    from torch._inductor import config
+
+    return config.patch(size_asserts=False)  # type: ignore[attr-defined]
