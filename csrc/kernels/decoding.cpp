@@ -176,10 +176,10 @@ at::Tensor attention_of_one(const at::Tensor& query, const at::Tensor& key, cons
       widen(query, start_of_head(query, sample, head), key_width, wide.data());
       scores.assign(length, 0);
       if (mask) widen(*mask, start_of_head(*mask, sample, head), length, scores.data());
-      vector_kernels().attend_one_query({query.scalar_type(), wide.data(), rows_of(keys),
-                                         keys.stride(2), key_width, rows_of(values),
-                                         values.stride(2), value_width, length,
-                                         static_cast<float>(scale), scores.data(), out.data()});
+      vector_kernels().attend_one_query(
+          {query.scalar_type(), wide.data(), rows_of(keys), keys.stride(2), key_width,
+           rows_of(values), values.stride(2), value_width, length, static_cast<float>(scale),
+           scores.data(), out.data(), nullptr});
       narrow(out.data(), value_width, result, i * value_width);
     }
   };

@@ -149,6 +149,17 @@ def call_products(x):
     torch.ops.anyshard.attention_of_one(x, x, x, None, 1.0)
 
 
+def call_packed(x):
+    codes, scales = (
+        torch.randint(256, (1, 3, 2), dtype=torch.uint8),
+        torch.rand(1, 3, 1).view(torch.int32),
+    )
+    form = None, 2, 4, torch.float32
+    torch.ops.anyshard.unpack(codes, scales, *form, torch.float32)
+    torch.ops.anyshard.packed_linear(x, codes[0], scales[0], *form, False)
+    torch.ops.anyshard.packed_experts(x, codes, scales, *form, False, torch.tensor([1]))
+
+
 def sharded_calls(mesh, whole):
     """Those whose operators only a ShardedTensor calls."""
     x = anyshard.distribute(whole, mesh, [anyshard.Shard(2)])
@@ -188,6 +199,7 @@ def test_opcheck(group):
     with seen:
         x = torch.randn(1, 2, 1, 4)
         call_products(x)
+        call_packed(x[0, 0])
     registered = {n for n in torch._C._dispatch_get_all_op_names() if n.startswith("anyshard::")}
     assert {operator.name() for operator in seen.calls} == registered
     for operator in sorted(seen.calls, key=str):

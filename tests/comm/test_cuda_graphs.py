@@ -39,7 +39,12 @@ def test_operators_that_wait_are_tagged_and_no_others():
     names = [*operators._LOCAL, *operators._COMMUNICATING]
     tags = {name: getattr(torch.ops.anyshard, name).default.tags for name in names}
     unsafe = {name for name in names if torch.Tag.cudagraph_unsafe in tags[name]}
-    assert unsafe == {"unsaid_gradient", "with_compared_gradient", *operators._COMMUNICATING}
+    assert unsafe == {
+        "unsaid_gradient",
+        "with_compared_gradient",
+        "packed_experts",
+        *operators._COMMUNICATING,
+    }
 
 
 @on_ranks(2, transports=CAPTURABLE)

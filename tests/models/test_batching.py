@@ -181,7 +181,8 @@ def test_each_request_samples_by_its_own_settings(group):
 def test_forks_copy_their_pages_on_every_rank(group):
     plain = small_model("LlamaForCausalLM")
     config = greedy(do_sample=True, num_return_sequences=3)
-    results = sharded_copy(group, plain).generate_batch([PROMPTS[0]], config, settings(seed=0))
+    (model := sharded_copy(group, plain)).compile(fullgraph=True)  # which its steps leave aside
+    results = model.generate_batch([PROMPTS[0]], config, settings(seed=0))
     assert len({tuple(each.generated_tokens) for each in results.values()}) == 3
     for each in results.values():
         expected = log_probs(plain, PROMPTS[0], each.generated_tokens)[

@@ -160,6 +160,9 @@ def defined_names(source):
 INSIDE = (
     "_torch",
     "models._private",
+    "models._serving.client",
+    "models._serving.manager",
+    "models._serving.server",
     "models._training.trainer",
     "models._training.checkpoints",
     "models._training.one_process",

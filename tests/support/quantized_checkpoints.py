@@ -48,7 +48,11 @@ def gptq(bits=4, group_size=32, desc_act=False, checkpoint_format="gptq"):
         return stored | {"g_idx": group_of.int()}, values
 
     settings = {"bits": bits, "group_size": group_size, "desc_act": desc_act}
-    return pack, {"quant_method": "gptq", "checkpoint_format": checkpoint_format, **settings}
+    return pack, {
+        "quant_method": "gptq",
+        "checkpoint_format": checkpoint_format.upper(),
+        **settings,
+    }
 
 
 def awq():

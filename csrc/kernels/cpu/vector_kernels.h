@@ -106,7 +106,7 @@ struct OneQuery {
   float scale;
   float* scores;  // holds the additive mask, and is overwritten
   float* out;
-  const int64_t* slots = nullptr;  // where each key and value is, unless they lie in order
+  const int64_t* slots;  // where each key and value is, or null if they lie in order
 };
 
 // Rows from `widen_for_packed` times the transpose of a weight.

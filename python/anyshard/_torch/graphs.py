@@ -148,4 +148,4 @@ def without_size_checks() -> Any:
     operator's result. That is about 900 calls in a step of decoding."""
     from torch._inductor import config
 
-    return config.patch(size_asserts=False)  # type: ignore[attr-defined]
+    return config.patch(size_asserts=False)

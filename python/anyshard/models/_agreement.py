@@ -157,3 +157,9 @@ def random_as_first_rank(mesh: Mesh | None, name: str) -> Iterator[None]:
     finally:
         if first_digest != digest:
             _set_random_state(generators, own)
+
+
+def on_device_of(mesh: Mesh | None) -> contextlib.AbstractContextManager[Any]:
+    """A context that selects this rank's device, for a thread other than the one that set it."""
+    index = mesh.device.index if mesh else None
+    return contextlib.nullcontext() if index is None else torch.accelerator.device_index(index)

@@ -236,3 +236,12 @@ def logits_processors(model: Any, config: Any, prompt_length: int, eos: Any) -> 
     ]
     config._eos_token_tensor = torch.tensor(ends, device=model.device) if ends else None
     return model._get_logits_processor(config, prompt_length, device=model.device)
+
+
+def is_experts(module: Any) -> bool:
+    """Whether it follows `transformers`' interface for a batch of experts."""
+    return all(hasattr(module, x) for x in ("_apply_gate", "has_gate", "is_transposed"))
+
+
+def gated(experts: Any, gate_and_up: Tensor) -> Tensor:
+    return experts._apply_gate(gate_and_up)  # type: ignore[no-any-return]

@@ -35,7 +35,12 @@ from anyshard._torch.compiler import (
 )
 from anyshard._torch.modules import is_compiled_in_place, modules_of
 from anyshard.models import _compiling, _private, _sequence
-from anyshard.models._agreement import agree_on_new_weights, has_new_weights, random_as_first_rank
+from anyshard.models._agreement import (
+    agree_on_new_weights,
+    has_new_weights,
+    on_device_of,
+    random_as_first_rank,
+)
 from anyshard.models._foreign import check_layers
 from anyshard.models._jobs import Jobs
 
@@ -233,12 +238,6 @@ class Runner:
         own = None if self.is_off else mesh_of(self.device_mesh)
         with moving_views(), on_device_of(own), random_as_first_rank(mesh, name):
             yield
-
-
-def on_device_of(mesh: Mesh | None) -> contextlib.AbstractContextManager[Any]:
-    """A context that selects this rank's device, for a thread other than the one that set it."""
-    index = mesh.device.index if mesh else None
-    return contextlib.nullcontext() if index is None else torch.accelerator.device_index(index)
 
 
 @constant_result

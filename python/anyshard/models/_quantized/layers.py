@@ -17,19 +17,15 @@ from anyshard._sharded import ShardedTensor
 from anyshard._sharded.core.step import UNPACKED
 from anyshard._sharded.core.tensor import label
 from anyshard._torch.dispatching import is_in_place, name_of
+from anyshard.models import _private
 from anyshard.models._quantized.packing import PARTS, Packing
 
 _ops = torch.ops.anyshard
 
 
-def is_experts(module: nn.Module) -> bool:
-    """Whether it follows `transformers`' interface for a batch of experts."""
-    return all(hasattr(module, x) for x in ("_apply_gate", "has_gate", "is_transposed"))
-
-
 def matrices_in(module: nn.Module) -> dict[str, bool]:
     """The weights that a packed layer multiplies by, and whether each is of (inputs, outputs)."""
-    if is_experts(module):
+    if _private.is_experts(module):
         first = "gate_up_proj" if module.has_gate else "up_proj"
         return dict.fromkeys([first, "down_proj"], bool(module.is_transposed))
     if isinstance(module, nn.Linear | nn.Embedding | Conv1D):
@@ -78,7 +74,7 @@ def _experts(
 
     x = hidden_states[places // top_k_index.shape[-1]]
     x = (
-        self._apply_gate(times(x, "gate_up_proj"))
+        _private.gated(self, times(x, "gate_up_proj"))
         if self.has_gate
         else self.act_fn(times(x, "up_proj"))
     )

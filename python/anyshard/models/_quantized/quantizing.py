@@ -33,17 +33,8 @@ _FORMATS: dict[str, Callable[[Checkpoint, Config], Iterator[Matrix]]] = {
     "bitsandbytes": bitsandbytes.matrices,
     own.METHOD: own.matrices,
 }
-# The endings of tensors that only a quantized checkpoint has.
-_SIGNS = (
-    ".qweight",
-    ".qzeros",
-    ".weight_packed",
-    ".weight_scale",
-    "_scale_inv",
-    "proj_blocks",
-    ".absmax",
-    ".weight_codes",
-)
+# The endings of tensors that stand in for a weight, which would else be left random.
+_SIGNS = ".qweight", ".qzeros", ".weight_packed", "proj_blocks", ".weight_codes"
 _SKIPS = "modules_to_not_convert", "ignore", "llm_int8_skip_modules", "ignored_layers"
 
 
@@ -113,11 +104,11 @@ class Quantization:
 
     def as_floats(self, tensors: dict[str, Stored], model: Any) -> dict[str, Any]:
         """The checkpoint's tensors, with one that poses as floats for each quantized weight."""
-        found = dict[str, Any](tensors)
+        found, names = dict[str, Any](tensors), model.state_dict().keys()
         if self.stored:
             method = self.stored["quant_method"]
             try:
-                matrices = list(_FORMATS[method](Checkpoint(found), self.stored))
+                matrices = list(_FORMATS[method](Checkpoint(found, names), self.stored))
             except (KeyError, TypeError, AttributeError) as error:
                 raise ValueError(f"the settings of {method} are malformed: {error!r}") from error
             if not matrices:
@@ -126,7 +117,7 @@ class Quantization:
             for matrix in matrices:
                 x = AsFloats(matrix).stored()
                 found[matrix.name] = x.transpose(-1, -2) if is_transposed(matrix.name) else x
-        unknown = found.keys() - model.state_dict().keys()
+        unknown = found.keys() - names
         for key in sorted(key for key in unknown if key.endswith(_SIGNS)):
             raise ValueError(
                 f"the checkpoint has {key}, which belongs to a quantized weight, but its "

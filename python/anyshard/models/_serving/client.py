@@ -34,7 +34,9 @@ class Ranks:
                 if isinstance(message := self._connection.recv(), str):  # the first rank's error
                     raise utils.EngineDeadError(message)
                 return message
-        wait(sentinels, 1 if sentinels else 0)
+        gone = wait(sentinels, 1 if sentinels else 0)
+        for process in (each for each in self._processes if each.sentinel in gone):
+            process.join(5)
         codes = {
             rank: x.exitcode for rank, x in enumerate(self._processes) if x.exitcode is not None
         }
@@ -84,8 +86,7 @@ class Engine(model_manager.EngineClient):  # type: ignore[misc]
             try:
                 return self._ranks.receive()
             except utils.EngineDeadError as error:
-                if not self.has_ended.is_set():
-                    self._mark_dead(str(error))
+                self._mark_dead(str(error))
                 self.end(str(error))
         self._shutdown_requested.wait()
         raise queue.Empty
@@ -108,8 +109,9 @@ class Engine(model_manager.EngineClient):  # type: ignore[misc]
         return await super()._send_request(*args, **kwargs)
 
     def _mark_dead(self, reason: str) -> None:
-        if not self.has_ended.is_set():  # in which case this is only a request's error
-            super()._mark_dead(reason)
+        """Without its log, since the command reports the reason once."""
+        if not self.has_ended.is_set():  # else this is only a request's error
+            self.is_dead, self.fatal_error = True, reason
 
     def _started(self, inputs: Any, settings: dict[str, Any], parser: Any) -> _Streamer:
         streamer = _Streamer(self.processor, parser, stop_words.get())
@@ -125,6 +127,8 @@ class Engine(model_manager.EngineClient):  # type: ignore[misc]
                 )
 
         streamer.task = asyncio.create_task(until_the_end())
+        if request := asyncio.current_task():  # its client may leave before the stream begins
+            request.add_done_callback(lambda _: streamer.cancel())
         return streamer
 
     def generate_streaming(self, inputs: Any, settings: Any, response_parser: Any = None) -> Any:

@@ -7,12 +7,14 @@ The messages are those of `transformers`' own engine: ("generate", id, inputs, s
 import argparse
 import contextlib
 import gc
+import logging
 import threading
 from multiprocessing.connection import Connection
 from typing import Any
 
 import transformers
 from torch.distributed.device_mesh import DeviceMesh
+from transformers.cli.serving.utils import EngineDeadError
 from transformers.generation.continuous_batching.continuous_api import OutputRouter
 
 from anyshard.models._files.loading import load
@@ -26,11 +28,11 @@ _BATCH_TOKENS = {
 class _Sender(OutputRouter):  # type: ignore[misc]
     """Sends each step's tokens from the thread that made them."""
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, status: Any) -> None:
         super().__init__()
         self.finished: list[Any] = []  # the other ranks need no results
         self.streams: dict[str, bool] = {}
-        self._connection = connection
+        self._connection, self._status, self._sending = connection, status, threading.Lock()
 
     def deliver(self, output: Any) -> None:
         self.deliver_batch([output])
@@ -45,12 +47,14 @@ class _Sender(OutputRouter):  # type: ignore[misc]
             if each.is_finished():
                 self.streams.pop(each.request_id, None)
                 # A request that was refused never got its prompt.
-                kind = RuntimeError if each.prompt_ids else ValueError
+                kind: type[Exception] = RuntimeError if each.prompt_ids else ValueError
+                if self._status.local_status != self._status.DONT_STOP:
+                    kind = EngineDeadError
                 finished.append((number, kind(each.error) if each.error else each.generated_tokens))
         self.send((ids, tokens, finished))
 
     def send(self, message: Any) -> None:
-        with self._lock, contextlib.suppress(OSError):  # the reader notices a closed connection
+        with self._sending, contextlib.suppress(OSError):  # the reader notices a closed connection
             self._connection.send(message)
 
 
@@ -70,9 +74,10 @@ def run(
     )  # fmt: skip
     model.generation_config.update(num_return_sequences=1, num_beams=1)
     manager = model.init_continuous_batching(continuous_batching_config=settings)
+    logging.getLogger("ContinuousBatchingLogger").disabled = True  # its error is raised below
     gc.freeze()  # a full collection would stall every rank
     if connection is not None:
-        manager.output_router = sender = _Sender(connection)
+        manager.output_router = sender = _Sender(connection, manager.background_thread_status)
         sender.send(manager.context)
     manager.start()
     if connection is not None:

@@ -19,8 +19,7 @@ from transformers.generation.continuous_batching import continuous_api
 from transformers.generation.continuous_batching.requests import RequestState
 
 from anyshard._sharded.core.mesh import Mesh
-from anyshard.models._agreement import together
-from anyshard.models._running import on_device_of
+from anyshard.models._agreement import on_device_of, together
 from anyshard.models._serving.paging import Batch, Request
 from anyshard.models._serving.sampling import Sampler
 from anyshard.models._serving.steps import NAME, Steps, context_of

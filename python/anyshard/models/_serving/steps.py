@@ -15,6 +15,7 @@ from anyshard._errors import MismatchError, PeerError
 from anyshard._sharded import ShardedTensor
 from anyshard._sharded.core.contexts import holding
 from anyshard._sharded.core.mesh import Mesh
+from anyshard._torch.modules import is_compiled_in_place
 from anyshard.models import _private
 from anyshard.models._agreement import together
 from anyshard.models._serving import paging
@@ -72,8 +73,8 @@ class Steps:
         """Gives the cache `pages`, or else as many as are useful and fit every rank's memory."""
         device, size = self.mesh.device, self.cache.page_size
         if pages is None:
-            if device.type == "cuda":
-                room = torch.cuda.mem_get_info(device)[0] * (fraction or 0.7)
+            if device.type != "cpu":
+                room = torch.accelerator.get_memory_info(device)[0] * (fraction or 0.7)
             else:  # the ranks may share this memory
                 room = psutil.virtual_memory().available * (fraction or 0.5) / len(self.mesh.ranks)
                 most_tokens = min(most_tokens, max(context_of(self.model) or 0, _LEAST_TOKENS))
@@ -122,8 +123,9 @@ class Steps:
             ids, places, kept = given.split([len(tokens), len(tokens), len(last)])
             options = {"logits_to_keep": kept} if self._keeps_logits else {}
             options |= {"position_ids": places[None]} if gives_positions else {}
+            call = self.model.forward if is_compiled_in_place(self.model) else self.model
             with holding(paging.current, own):
-                logits = self.model(input_ids=ids[None], use_cache=False, **options).logits[0]
+                logits = call(input_ids=ids[None], use_cache=False, **options).logits[0]
             logits = logits if self._keeps_logits else logits[kept]
             whole: Tensor = logits.full_tensor() if type(logits) is ShardedTensor else logits
             return whole[: len(batch.scored)]

@@ -1,5 +1,6 @@
 """A checkpoint's tensors and settings, checked as they are taken."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -12,8 +13,9 @@ POWERS_OF_TWO = torch.uint8, torch.float8_e8m0fnu
 
 
 class Checkpoint:
-    def __init__(self, tensors: dict[str, Stored]) -> None:
+    def __init__(self, tensors: dict[str, Stored], names_in_model: Iterable[str]) -> None:
         self.tensors = tensors
+        self._wanted = {name.rpartition(".")[2] for name in names_in_model}
 
     def prefixes(self, suffix: str) -> list[str]:
         return [key.removesuffix(suffix) for key in self.tensors if key.endswith(suffix)]
@@ -37,8 +39,10 @@ class Checkpoint:
         return x
 
     def drop(self, *suffixes: str) -> None:
+        """But for those that may be the model's own."""
         for key in [key for key in self.tensors if key.endswith(suffixes)]:
-            del self.tensors[key]
+            if key.rpartition(".")[2] not in self._wanted:
+                del self.tensors[key]
 
 
 def _fits(shape: Any, pattern: Any) -> bool:
@@ -60,8 +64,9 @@ def weight_text(shape: tuple[int, ...], group: Any) -> str:
 
 
 def require(config: Config, key: str, allowed: Any, default: Any = None) -> Any:
-    value = config.get(key, default)
-    if (value.lower() if isinstance(value, str) else value) not in list(allowed):
+    value = default if config.get(key) is None else config[key]
+    value = value.lower() if isinstance(value, str) else value
+    if value not in list(allowed):
         choices = ", ".join(repr(each) for each in allowed if each is not None)
         raise ValueError(
             f"this checkpoint is quantized with {key}={value!a}, and anyshard reads only {choices}"

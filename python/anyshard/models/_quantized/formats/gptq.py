@@ -19,8 +19,9 @@ from anyshard.models._quantized.packing import Box, Matrix, Packing, Parts
 
 
 def matrices(checkpoint: Checkpoint, config: Config) -> Iterator[Matrix]:
-    version = config.get("checkpoint_format") or config.get("format") or "gptq"
-    require({"format": version}, "format", ["gptq", "gptq_v2"])
+    version = require(
+        config, "checkpoint_format", ["gptq", "gptq_v2"], config.get("format", "gptq")
+    )
     require(config, "pack_dtype", ["int32"], "int32")
     require(config, "is_marlin_format", [False], False)
     for name in checkpoint.prefixes(".qweight"):
