@@ -150,7 +150,7 @@ def private_uses(source):
 
 def defined_names(source):
     for node in ast.walk(ast.parse(source)):
-        if isinstance(node, ast.FunctionDef):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
             yield node.name
         elif isinstance(getattr(node, "ctx", None), ast.Store):
             yield getattr(node, "attr", getattr(node, "id", None))
