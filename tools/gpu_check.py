@@ -35,8 +35,7 @@ OVER_NCCL = {
     "collectives": "comm backend_route pairs vocab deferred_checks head kl_div nests cuda_graphs",
     "first calls": "first_calls",  # each of which starts its own ranks
     "models": "training model_files models_on_gpus peft",
-    "quantized": "quantized",
-    "serving": "batching serve",
+    "quantized and served": "quantized batching serve",
     "fully sharded": "fully_shard accumulate parallel compiled_layers",
     "compiled": "graphs compiled_models lengths ranks_that_differ",
     "halos and the ring": "windows sequence",

@@ -220,10 +220,13 @@ def test_what_bitsandbytes_writes_and_what_we_round_for_its_config(tmp_path):
     pool.run(body, 2, "shm")
 
 
-@pytest.mark.parametrize("name", ["gptq", "gptq-act-order", "awq"])
+@pytest.mark.parametrize("name", ["gptq", "gptq-act-order", "awq", "quantized-v1"])
 def test_what_gptqmodel_wrote(name):
-    folder = Path(__file__).with_name("written_by_gptqmodel") / name
-    ids, logits = torch.load(folder / "logits.pt")
+    """The last is the second, as `save` writes it in version 1 of its format."""
+    folder = source = Path(__file__).with_name("written_by_gptqmodel") / name
+    if name == "quantized-v1":
+        folder, source = source.parents[2] / "released" / name, source.with_name("gptq-act-order")
+    ids, logits = torch.load(source / "logits.pt")
 
     def body(group):
         found = load(folder, group, dtype=torch.float32)(ids).logits.full_tensor()
