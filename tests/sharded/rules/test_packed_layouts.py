@@ -13,11 +13,8 @@ from pool import mesh_of, on_ranks
 
 @on_ranks(3, 4, transports=["shm", pool.GPU])
 def test_random_layouts(group):
-    mesh, chance, ours = (
-        mesh_of(group),
-        random.Random(0),
-        vars(torch)["ops"].anyshard,
-    )  # which cannot be pickled
+    mesh, chance = mesh_of(group), random.Random(0)
+    ours = vars(torch)["ops"].anyshard  # `torch.ops` here would be pickled for the ranks
 
     def placed(x):
         def one(ranks):
@@ -26,17 +23,11 @@ def test_random_layouts(group):
                 return Replicate()
             # Some cuts keep the groups of a row together, and the others part them.
             unit = 16 if x.shape[dim] % 16 == 0 and chance.random() < 0.7 else 1
-            edges = [
-                0,
-                *sorted(chance.choices(range(0, x.shape[dim] + 1, unit), k=ranks - 1)),
-                x.shape[dim],
-            ]
-            return Shard(dim, torch.tensor(edges).diff().tolist())
+            inner = sorted(chance.choices(range(0, x.shape[dim] + 1, unit), k=ranks - 1))
+            return Shard(dim, torch.tensor([0, *inner, x.shape[dim]]).diff().tolist())
 
         placements = [one(n) for n in mesh.shape]
-        if len(placements) > 1 and getattr(placements[0], "dim", -1) == getattr(
-            placements[1], "dim", -2
-        ):
+        if len({getattr(each, "dim", None) for each in placements}) < len(placements):
             placements[0] = Replicate()
         return anyshard.distribute(x, mesh, placements)
 
@@ -53,4 +44,4 @@ def test_random_layouts(group):
             y = ours.packed_linear(given, *own, *form, is_turned)
             y.sin().sum().backward()
             found.append([y.detach(), given.grad, ours.unpack(*own, *form, torch.float32)])
-        assert_close([each.full_tensor() for each in found[1]], found[0], rtol=1e-3, atol=1e-2)
+        assert_close([x.full_tensor().cpu() for x in found[1]], found[0], rtol=1e-3, atol=1e-2)
