@@ -57,6 +57,9 @@ def assert_like(model, plain, tolerance=1e-4):
 
 
 def line_of(group):
+    """A 1-D mesh, also of 4 ranks."""
+    if group.size() != 4:
+        return mesh_of(group)
     return torch.distributed.DeviceMesh.from_group(group, pool.device())
 
 
