@@ -20,9 +20,8 @@ from transformers.generation.continuous_batching.continuous_api import OutputRou
 from anyshard.models._files.loading import load
 
 _PAGE = 32  # tokens
-_BATCH_TOKENS = {
-    "cpu": 256
-}  # A long prompt goes in steps of this many, between which others decode.
+# A long prompt goes in steps of this many tokens, between which the other requests decode.
+_STEP_ON_CPU, _STEP_ON_DEVICE = 256, 4096
 
 
 class _Sender(OutputRouter):  # type: ignore[misc]
@@ -69,7 +68,7 @@ def run(
     )  # fmt: skip
     settings = transformers.ContinuousBatchingConfig(
         page_size=_PAGE, max_requests_per_batch=options.max_requests,
-        max_batch_tokens=_BATCH_TOKENS.get(mesh.device_type, 4096),
+        max_batch_tokens=_STEP_ON_CPU if mesh.device_type == "cpu" else _STEP_ON_DEVICE,
         num_blocks=options.cache_tokens and -(-options.cache_tokens // _PAGE),
     )  # fmt: skip
     model.generation_config.update(num_return_sequences=1, num_beams=1)

@@ -39,11 +39,8 @@ def _with_own_ranks(options: argparse.Namespace) -> None:
         try:
             for rank in range(options.ranks):
                 arguments = _own_rank, options, rank, folder, None if rank else far
-                (
-                    process := _processes.Process(
-                        target=utils.run_until_parent_exits, args=arguments
-                    )
-                ).start()
+                process = _processes.Process(target=utils.run_until_parent_exits, args=arguments)
+                process.start()
                 ranks.append(process)
             far.close()
             server.run(options, listener, Ranks(near, ranks))
