@@ -18,7 +18,7 @@ from anyshard._sharded.core.step import UNPACKED
 from anyshard._sharded.core.tensor import label
 from anyshard._torch.dispatching import is_in_place, name_of
 from anyshard.models import _private
-from anyshard.models._quantized.packing import PARTS, Packing
+from anyshard.models._quantized.packing import PARTS, Packing, in_input_order
 
 _ops = torch.ops.anyshard
 
@@ -99,8 +99,7 @@ class _ReadOnly(Tensor):
 
 def _unpacked(module: Any, name: str) -> Tensor:
     weight: Tensor = _ops.unpack(*_operands(module, name), module.like_weights.dtype)
-    if (order := getattr(module, f"{name}_order")) is not None:
-        weight = weight.gather(-1, order.argsort()[..., None, :].expand(weight.shape))
+    weight = in_input_order(weight, getattr(module, f"{name}_order"))
     return weight.mT if module.packings[name][1] else weight
 
 

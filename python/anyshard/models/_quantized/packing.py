@@ -87,7 +87,14 @@ def from_nibbles(nibbles: Tensor) -> Tensor:
     return nibbles[..., ::2] | nibbles[..., 1::2] << 4
 
 
-def unpacked(parts: Parts, packing: Packing, dtype: torch.dtype = torch.float32) -> Tensor:
+def in_input_order(weight: Tensor, order: Tensor | None) -> Tensor:
+    """Puts back the columns that activation order has sorted by group."""
+    if order is None:
+        return weight
+    return weight.gather(-1, order.argsort()[..., None, :].expand(weight.shape))
+
+
+def unpacked(parts: Parts, packing: Packing) -> Tensor:
     scales = parts.scales.contiguous().view(packing.bits_dtype)
     form = packing.code, packing.group, packing.scale_dtype
-    return torch.ops.anyshard.unpack(parts.codes, scales, parts.zeros, *form, dtype)  # type: ignore[no-any-return]
+    return torch.ops.anyshard.unpack(parts.codes, scales, parts.zeros, *form, torch.float32)  # type: ignore[no-any-return]

@@ -17,7 +17,7 @@ from anyshard._sharded.core.tensor import label
 from anyshard._sharded.rules.math.packed import specs_of_parts
 from anyshard._torch.dispatching import name_of
 from anyshard.models._files.stored import KEEP_VALUES, Stored, overlaps
-from anyshard.models._quantized.packing import Box, Matrix, Packing, unpacked
+from anyshard.models._quantized.packing import Box, Matrix, Packing, in_input_order, unpacked
 
 _SLAB = 2**22  # weights that are converted at a time
 
@@ -36,9 +36,7 @@ class AsFloats:
         """Only a conversion that would part its groups reads it so."""
         matrix = self.matrix
         values = unpacked(matrix.read(tuple(slice(0, n) for n in matrix.shape)), matrix.packing)
-        if matrix.order is None:
-            return values
-        return values.gather(-1, matrix.order.argsort()[..., None, :].expand(values.shape))
+        return in_input_order(values, matrix.order)
 
     def stored(self) -> Stored:
         return Stored.of(torch.empty(self.matrix.shape, dtype=self.dtype, device="meta"), self)

@@ -2,7 +2,7 @@
 private to transformers 5.27.
 
 Its queues, scheduler and accounts of pages run on the first rank alone, on a ledger: a pretended model
-whose cache has one number for each token. The real cache and the model are in `Steps`.
+whose cache has a few bytes for each token. The real cache and the model are in `Steps`.
 """
 
 import copy
@@ -24,9 +24,8 @@ from anyshard.models._serving.paging import Batch, Request
 from anyshard.models._serving.sampling import Sampler
 from anyshard.models._serving.steps import NAME, Steps, context_of
 
-_HEARTBEAT = (
-    1.0  # seconds between messages while idle, so that no rank times out and a lost one shows
-)
+# Seconds between messages while idle, so that no rank times out and a lost one shows.
+_HEARTBEAT = 1.0
 _MOST_UNREAD = 1024  # results that a rank keeps beyond those that it has asked for
 _RESERVED_PAGES = 2  # which the ledger keeps for padding
 _CPU = torch.device("cpu")

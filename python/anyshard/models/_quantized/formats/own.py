@@ -7,7 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from anyshard.models._quantized.formats.checkpoint import Checkpoint, Config, require
+from anyshard.models._quantized.formats.checkpoint import (
+    Checkpoint,
+    Config,
+    ceil_div,
+    require,
+    weight_text,
+)
 from anyshard.models._quantized.layers import packed_weights
 from anyshard.models._quantized.packing import CODES, PARTS, Box, Matrix, Packing, Parts
 
@@ -64,8 +70,8 @@ def _matrix(checkpoint: Checkpoint, key: str, packing: Packing) -> Matrix:
     checkpoint.take(key)
     codes = checkpoint.take(f"{key}_codes", [torch.uint8])
     shape = *codes.shape[:-1], codes.shape[-1] * packing.per_byte
-    grid = *shape[:-1], -(-shape[-1] // packing.group)
-    why = f"a weight of {shape} in groups of {packing.group}"
+    grid = *shape[:-1], ceil_div(shape[-1], packing.group)
+    why = weight_text(shape, packing.group)
     scales = checkpoint.take(f"{key}_scales", [packing.bits_dtype], grid, why)
     zeros = checkpoint.take(f"{key}_zeros", [torch.int8], grid, why) if packing.has_zeros else None
     order = None
